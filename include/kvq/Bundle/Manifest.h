@@ -1,0 +1,101 @@
+// What a bundle's manifest.json says. The compiler writes it and the runtime
+// reads it, so nothing here may depend on LLVM.
+
+#ifndef KVQ_BUNDLE_MANIFEST_H
+#define KVQ_BUNDLE_MANIFEST_H
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace kvq::bundle {
+
+inline constexpr int manifestVersion = 1;
+
+/// A fixed extent, or the name of one that is known at run time. Within an
+/// entry, equal names stand for equal extents.
+using Extent = std::variant<int64_t, std::string>;
+
+/// ceil((constant + sum of factor * named extent) / divisor).
+struct Formula {
+  int64_t constant = 0;
+  std::map<std::string, int64_t> factors;
+  int64_t divisor = 1;
+};
+
+enum class Access : uint8_t { Read, Write, ReadWrite };
+
+/// What the bytes of a cache tensor mean.
+struct CacheFormat {
+  /// The `#kvq.format` attribute as text.
+  std::string format;
+  /// Empty when no preset has this format.
+  std::string preset;
+  std::string layout;
+  int64_t headDim = 0;
+};
+
+/// A tensor that the caller supplies. A dimension whose stride no launch takes
+/// as an argument must be dense over the dimensions after it.
+struct Tensor {
+  std::string name;
+  /// bf16, f16, f32, u8, i32 or i64.
+  std::string dtype;
+  std::vector<Extent> shape;
+  Access access = Access::Read;
+  /// In bytes; holds for the pointer and for every stride that is an argument.
+  int64_t alignment = 1;
+  std::optional<CacheFormat> cache;
+};
+
+/// Pointers come first; the rest are unsigned 32-bit scalars.
+struct Argument {
+  enum class Kind : uint8_t { Pointer, Scratch, Extent, ByteStride };
+  Kind kind = Kind::Pointer;
+  /// Unused for Scratch.
+  std::string tensor;
+  /// For Extent and ByteStride.
+  int64_t dimension = 0;
+};
+
+/// On `cpu` a kernel is `void kernel(void **arguments)`, called once, where
+/// arguments[i] points at the value of argument i.
+struct Launch {
+  std::string kernel;
+  /// In workgroups. A launch with an empty grid is skipped.
+  std::array<Formula, 3> grid;
+  std::array<int64_t, 3> workgroup = {1, 1, 1};
+  std::vector<Argument> arguments;
+  /// The compile report: registers, LDS, occupancy and the like.
+  std::map<std::string, int64_t> resources;
+};
+
+/// One function of the compiled program. Its launches run in order.
+struct Entry {
+  std::string name;
+  std::vector<Tensor> tensors;
+  /// Scratch needs no initialisation.
+  Formula scratchBytes;
+  int64_t scratchAlignment = 16;
+  std::vector<Launch> launches;
+  /// The lowerings chosen and why, for people to read.
+  std::vector<std::string> remarks;
+};
+
+struct Manifest {
+  int version = manifestVersion;
+  std::string chip;
+  /// The file beside the manifest that holds every kernel.
+  std::string codeObject;
+  std::vector<Entry> entries;
+};
+
+std::string toJson(const Manifest &manifest);
+
+} // namespace kvq::bundle
+
+#endif // KVQ_BUNDLE_MANIFEST_H

@@ -1,0 +1,60 @@
+// The vocabulary in which an encoding states its arithmetic once, for the
+// reference and for the GPU kernels alike.
+
+#ifndef KVQ_DIALECT_KVQ_IR_ROWBUILDER_H
+#define KVQ_DIALECT_KVQ_IR_ROWBUILDER_H
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinTypes.h"
+
+namespace mlir::kvq {
+
+enum class Reduction : uint8_t { Sum, Min, Max };
+
+/// Builds IR on statically shaped [rows, columns] tensors, where a row is one
+/// token of one head. Elementwise work uses arith and math ops directly. Their
+/// types may carry a tensor encoding, so derive them with `clone`.
+class RowBuilder {
+public:
+  explicit RowBuilder(ImplicitLocOpBuilder &builder) : builder(builder) {}
+  virtual ~RowBuilder() = default;
+
+  /// Combines each run of `group` columns into one. Min and Max skip NaNs.
+  virtual Value reduce(Reduction kind, Value rows, int64_t group) = 0;
+  /// Repeats each column of `groups` until it has the shape of `like`.
+  virtual Value broadcast(Value groups, Value like) = 0;
+  /// rows / broadcast(groups, rows).
+  virtual Value divide(Value rows, Value groups) = 0;
+  /// For each f32, the i32 count of the ascending `thresholds` that are <= it.
+  virtual Value bucketize(Value rows, ArrayRef<float> thresholds) = 0;
+  /// For each i32 index, the f32 `table[index]`.
+  virtual Value lookup(Value indices, ArrayRef<float> table) = 0;
+
+  ImplicitLocOpBuilder &builder;
+};
+
+/// A scalar, or one scalar per group, stored beside a row's codes.
+struct Field {
+  StringRef name;
+  /// f16 or i8.
+  Type type;
+  int64_t count = 1;
+};
+
+struct EncodedRows {
+  /// i32, one for each channel.
+  Value codes;
+  /// [rows, Field::count] of Field::type, in the order of the fields.
+  SmallVector<Value> fields;
+};
+
+/// A channel decodes to level[code] * scale + offset. Both are f32
+/// [rows, groups]; `offset` is null where the encoding has none.
+struct DecodeFactors {
+  Value scale;
+  Value offset;
+};
+
+} // namespace mlir::kvq
+
+#endif // KVQ_DIALECT_KVQ_IR_ROWBUILDER_H

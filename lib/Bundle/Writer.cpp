@@ -1,0 +1,83 @@
+// Writes manifest.json.
+
+#include "Spellings.h"
+#include "kvq/Bundle/Manifest.h"
+
+#include <nlohmann/json.hpp>
+
+namespace kvq::bundle {
+
+using Json = nlohmann::ordered_json;
+
+template <typename Range>
+static Json writeEach(const Range &items);
+
+static Json write(const Extent &extent) {
+  return std::visit([](const auto &value) { return Json(value); }, extent);
+}
+
+static Json write(const Formula &formula) {
+  return {{"constant", formula.constant},
+          {"factors", formula.factors},
+          {"divisor", formula.divisor}};
+}
+
+static Json write(const Tensor &tensor) {
+  Json json = {{"name", tensor.name},
+               {"dtype", tensor.dtype},
+               {"shape", writeEach(tensor.shape)},
+               {"access", accessSpellings[static_cast<size_t>(tensor.access)]},
+               {"alignment", tensor.alignment}};
+  if (tensor.cache)
+    json["cache"] = {{"format", tensor.cache->format},
+                     {"preset", tensor.cache->preset},
+                     {"layout", tensor.cache->layout},
+                     {"head_dim", tensor.cache->headDim}};
+  return json;
+}
+
+static Json write(const Argument &argument) {
+  Json json;
+  json["kind"] = argumentKindSpellings[static_cast<size_t>(argument.kind)];
+  if (argument.kind == Argument::Kind::Scratch)
+    return json;
+  json["tensor"] = argument.tensor;
+  if (argument.kind != Argument::Kind::Pointer)
+    json["dimension"] = argument.dimension;
+  return json;
+}
+
+static Json write(const Launch &launch) {
+  return {{"kernel", launch.kernel},
+          {"grid", writeEach(launch.grid)},
+          {"workgroup", launch.workgroup},
+          {"arguments", writeEach(launch.arguments)},
+          {"resources", launch.resources}};
+}
+
+static Json write(const Entry &entry) {
+  return {{"name", entry.name},
+          {"remarks", entry.remarks},
+          {"tensors", writeEach(entry.tensors)},
+          {"scratch_bytes", write(entry.scratchBytes)},
+          {"scratch_alignment", entry.scratchAlignment},
+          {"launches", writeEach(entry.launches)}};
+}
+
+template <typename Range>
+static Json writeEach(const Range &items) {
+  Json array = Json::array();
+  for (const auto &item : items)
+    array.push_back(write(item));
+  return array;
+}
+
+std::string toJson(const Manifest &manifest) {
+  Json json = {{"version", manifest.version},
+               {"chip", manifest.chip},
+               {"code_object", manifest.codeObject},
+               {"entries", writeEach(manifest.entries)}};
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+} // namespace kvq::bundle

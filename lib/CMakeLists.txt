@@ -1,1 +1,2 @@
 add_subdirectory(Bundle)
+add_subdirectory(Dialect/KVQ/IR)

@@ -1,0 +1,38 @@
+// The graph level: the kvq dialect with its attributes, types and ops.
+
+#ifndef KVQ_DIALECT_KVQ_IR_KVQ_H
+#define KVQ_DIALECT_KVQ_IR_KVQ_H
+
+#include "kvq/Dialect/KVQ/IR/RowBuilder.h"
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace mlir::kvq {
+
+enum class Side : uint8_t { Key, Value };
+
+/// Added under the root of a row's norm of levels.
+inline constexpr float levelNormEpsilon = 1e-16F;
+
+/// sqrt(sum of squares + levelNormEpsilon) for each row of f32 levels.
+Value levelNorm(RowBuilder &rowBuilder, Value levels);
+
+} // namespace mlir::kvq
+
+#include "kvq/Dialect/KVQ/IR/KVQDialect.h.inc"
+#include "kvq/Dialect/KVQ/IR/KVQEnums.h.inc"
+#include "kvq/Dialect/KVQ/IR/KVQInterfaces.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQAttrs.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQOps.h.inc"
+
+#endif // KVQ_DIALECT_KVQ_IR_KVQ_H

@@ -1,0 +1,27 @@
+#ifndef KVQ_DIALECT_KVQ_IR_KVQBASE_TD
+#define KVQ_DIALECT_KVQ_IR_KVQBASE_TD
+
+include "mlir/IR/OpBase.td"
+
+def KVQ_Dialect : Dialect {
+  let name = "kvq";
+  let cppNamespace = "::mlir::kvq";
+  let summary = "Quantized, paged KV caches and attention over them";
+  let description = [{
+    The graph level of kvq. Every op has value semantics: a write returns a new
+    cache, which the compiler then updates in place.
+
+    A *row* is the D channels of one token and one head. BS is the number of
+    tokens in a block, Hk the number of KV heads, Hq the number of query heads,
+    and G = Hq / Hk. Arithmetic is f32 whatever the operands' types. Dynamic
+    extents that an op gives the same name must be equal at run time.
+
+    A cache's format records how its keys were rotated. Ops on a cache work in
+    that stored basis, unless `rotate_key` or `rotate_query` tells them to apply
+    the format's rotation first.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
+}
+
+#endif // KVQ_DIALECT_KVQ_IR_KVQBASE_TD

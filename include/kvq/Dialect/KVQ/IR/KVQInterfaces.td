@@ -1,0 +1,47 @@
+#ifndef KVQ_DIALECT_KVQ_IR_KVQINTERFACES_TD
+#define KVQ_DIALECT_KVQ_IR_KVQINTERFACES_TD
+
+include "mlir/IR/OpBase.td"
+
+defvar KVQ_VerifyHeadDim = InterfaceMethod<
+  "Says why rows of `headDim` channels do not fit, if they do not.",
+  "::llvm::LogicalResult", "verifyHeadDim",
+  (ins "::llvm::function_ref<::mlir::InFlightDiagnostic()>":$emitError,
+       "int64_t":$headDim)>;
+
+def KVQ_EncodingAttrInterface : AttrInterface<"EncodingAttrInterface"> {
+  let cppNamespace = "::mlir::kvq";
+  let description = [{
+    How a row of floats becomes codes and fields. `encode` and `decodeFactors`
+    are the only statement of that arithmetic: every target calls them.
+  }];
+  let methods = [
+    InterfaceMethod<"The width of one code.", "unsigned", "getBits">,
+    InterfaceMethod<"What is stored after a row's codes, in order.",
+      "::llvm::SmallVector<::mlir::kvq::Field>", "getFields",
+      (ins "int64_t":$headDim)>,
+    InterfaceMethod<"The number of channels that share a scale.",
+      "int64_t", "getGroupSize", (ins "int64_t":$headDim)>,
+    InterfaceMethod<"The value of each code before scaling.",
+      "::llvm::SmallVector<float>", "getLevels", (ins "int64_t":$headDim)>,
+    InterfaceMethod<
+      "Whether decoding divides a row's levels by their `levelNorm`.",
+      "bool", "normalizesLevels">,
+    InterfaceMethod<"Quantizes f32 rows.",
+      "::mlir::kvq::EncodedRows", "encode",
+      (ins "::mlir::kvq::RowBuilder &":$rowBuilder, "::mlir::Value":$rows)>,
+    InterfaceMethod<"Turns stored fields into a scale and an offset.",
+      "::mlir::kvq::DecodeFactors", "decodeFactors",
+      (ins "::mlir::kvq::RowBuilder &":$rowBuilder,
+           "::mlir::ValueRange":$fields)>,
+    KVQ_VerifyHeadDim,
+  ];
+}
+
+def KVQ_RotationAttrInterface : AttrInterface<"RotationAttrInterface"> {
+  let cppNamespace = "::mlir::kvq";
+  let description = "An orthogonal map of a row's channels.";
+  let methods = [KVQ_VerifyHeadDim];
+}
+
+#endif // KVQ_DIALECT_KVQ_IR_KVQINTERFACES_TD

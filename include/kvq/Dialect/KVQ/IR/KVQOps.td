@@ -1,0 +1,314 @@
+#ifndef KVQ_DIALECT_KVQ_IR_KVQOPS_TD
+#define KVQ_DIALECT_KVQ_IR_KVQOPS_TD
+
+include "kvq/Dialect/KVQ/IR/KVQTypes.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+// Ops whose operands must agree in a dynamic extent are free of effects, but
+// may not be speculated.
+class KVQ_Op<string mnemonic, list<Trait> traits>
+    : Op<KVQ_Dialect, mnemonic, traits> {
+  let hasVerifier = 1;
+}
+
+def KVQ_Rows : TensorRankOf<[BF16, F16, F32], [3]>;
+def KVQ_Lse : TensorRankOf<[F32], [2]>;
+def KVQ_Slots : TensorRankOf<[I64], [1]>;
+def KVQ_Storage : TensorRankOf<[I8], [4]>;
+
+def KVQ_RotateOp : KVQ_Op<"rotate", [Pure]> {
+  let summary = "Rotates each row";
+  let description = [{
+    `result[t, h] = R · input[t, h]`, or `Rᵀ · input[t, h]` with `inverse`,
+    computed in f32 and rounded to the result's type.
+
+    A rotation and its inverse fold away when the value between them is f32 and
+    the final type is the original one.
+
+    ```mlir
+    func.func @rotate(%key: tensor<?x4x128xbf16>) -> tensor<?x4x128xf32> {
+      %rotated = kvq.rotate %key by #kvq.hadamard
+          : tensor<?x4x128xbf16> -> tensor<?x4x128xf32>
+      return %rotated : tensor<?x4x128xf32>
+    }
+    ```
+  }];
+  let arguments = (ins Arg<KVQ_Rows, "[tokens, heads, D]">:$input,
+    KVQ_RotationAttrInterface:$rotation, UnitAttr:$inverse);
+  let results = (outs Res<KVQ_Rows, "[tokens, heads, D]">:$result);
+  let assemblyFormat = [{
+    $input `by` (`inverse` $inverse^)? $rotation attr-dict
+    `:` type($input) `->` type($result)
+  }];
+  let hasFolder = 1;
+}
+
+def KVQ_QuantizeOp : KVQ_Op<"quantize", [Pure]> {
+  let summary = "Encodes each row";
+  let description = [{
+    `result[t, h] = encode(f32(input[t, h]))`, by the result's encoding.
+
+    ```mlir
+    !codes = !kvq.quantized<?x4x128, #kvq.mxfp4>
+    func.func @quantize(%value: tensor<?x4x128xbf16>) -> !codes {
+      %codes = kvq.quantize %value : tensor<?x4x128xbf16> -> !codes
+      return %codes : !codes
+    }
+    ```
+  }];
+  let arguments = (ins Arg<KVQ_Rows, "[tokens, heads, D]">:$input);
+  let results = (outs Res<KVQ_QuantizedType, "[tokens, heads, D]">:$result);
+  let assemblyFormat =
+    "$input attr-dict `:` type($input) `->` qualified(type($result))";
+}
+
+def KVQ_DequantizeOp : KVQ_Op<"dequantize", [Pure]> {
+  let summary = "Decodes each row";
+  let description = [{
+    `result[t, h, d] = level[code[t, h, d]] · scale + offset`, where the
+    encoding gives the levels and derives scale and offset from the row's
+    fields. No rotation is undone.
+
+    ```mlir
+    !codes = !kvq.quantized<?x4x128, #kvq.mxfp4>
+    func.func @dequantize(%codes: !codes) -> tensor<?x4x128xf32> {
+      %value = kvq.dequantize %codes : !codes -> tensor<?x4x128xf32>
+      return %value : tensor<?x4x128xf32>
+    }
+    ```
+  }];
+  let arguments = (ins Arg<KVQ_QuantizedType, "[tokens, heads, D]">:$input);
+  let results = (outs Res<KVQ_Rows, "[tokens, heads, D]">:$result);
+  let assemblyFormat =
+    "$input attr-dict `:` qualified(type($input)) `->` type($result)";
+}
+
+def KVQ_CacheWriteOp : KVQ_Op<"cache_write",
+    [NoMemoryEffect, AllTypesMatch<["cache", "result"]>]> {
+  let summary = "Puts quantized keys and values into their slots";
+  let description = [{
+    With `s = slot_mapping[t]`, `result[s / BS, s mod BS] = (key[t], value[t])`.
+    Every other byte is that of `cache`. A slot that is negative or beyond the
+    cache writes nothing. If tokens share a slot, its bytes are unspecified.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    !codes = !kvq.quantized<?x4x128, #kvq.mxfp4>
+    func.func @write(%key: !codes, %value: !codes, %cache: !cache,
+                     %slots: tensor<?xi64>) -> !cache {
+      %new = kvq.cache_write %key, %value into %cache[%slots]
+          : (!codes, !codes, !cache, tensor<?xi64>) -> !cache
+      return %new : !cache
+    }
+    ```
+  }];
+  let arguments = (ins
+    Arg<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
+    Arg<KVQ_QuantizedType, "[tokens, Hk, D]">:$value,
+    KVQ_CacheType:$cache,
+    Arg<KVQ_Slots, "[tokens]">:$slot_mapping);
+  let results = (outs KVQ_CacheType:$result);
+  let assemblyFormat = [{
+    $key `,` $value `into` $cache `[` $slot_mapping `]` attr-dict
+    `:` functional-type(operands, results)
+  }];
+}
+
+def KVQ_StoreOp : KVQ_Op<"store",
+    [NoMemoryEffect, AllTypesMatch<["cache", "result"]>]> {
+  let summary = "Rotates, quantizes and writes in one step";
+  let description = [{
+    `result = cache_write(quantize(k), quantize(value), cache, slot_mapping)`.
+    With `rotate_key`, k is the f32 rotation of `key` by the format's key
+    rotation; without, k is `key`.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    !rows = tensor<?x4x128xbf16>
+    func.func @store(%key: !rows, %value: !rows, %cache: !cache,
+                     %slots: tensor<?xi64>) -> !cache {
+      %new = kvq.store %key, %value into %cache[%slots] rotate_key
+          : (!rows, !rows, !cache, tensor<?xi64>) -> !cache
+      return %new : !cache
+    }
+    ```
+  }];
+  let arguments = (ins
+    Arg<KVQ_Rows, "[tokens, Hk, D]">:$key,
+    Arg<KVQ_Rows, "[tokens, Hk, D]">:$value,
+    KVQ_CacheType:$cache,
+    Arg<KVQ_Slots, "[tokens]">:$slot_mapping,
+    UnitAttr:$rotate_key);
+  let results = (outs KVQ_CacheType:$result);
+  let assemblyFormat = [{
+    $key `,` $value `into` $cache `[` $slot_mapping `]`
+    oilist(`rotate_key` $rotate_key) attr-dict
+    `:` functional-type(operands, results)
+  }];
+}
+
+def KVQ_CacheReadOp : KVQ_Op<"cache_read", [Pure]> {
+  let summary = "Takes quantized keys and values from their slots";
+  let description = [{
+    With `s = slot_mapping[t]`, `(key[t], value[t]) = cache[s / BS, s mod BS]`.
+    A slot that is negative or beyond the cache reads as zero bytes, which
+    decode to zeros.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    !codes = !kvq.quantized<?x4x128, #kvq.mxfp4>
+    func.func @read(%cache: !cache, %slots: tensor<?xi64>) -> (!codes, !codes) {
+      %key, %value = kvq.cache_read %cache[%slots]
+          : (!cache, tensor<?xi64>) -> (!codes, !codes)
+      return %key, %value : !codes, !codes
+    }
+    ```
+  }];
+  let arguments = (ins KVQ_CacheType:$cache,
+    Arg<KVQ_Slots, "[tokens]">:$slot_mapping);
+  let results = (outs
+    Res<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
+    Res<KVQ_QuantizedType, "[tokens, Hk, D]">:$value);
+  let assemblyFormat = [{
+    $cache `[` $slot_mapping `]` attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention", [NoMemoryEffect]> {
+  let summary = "Attends to each sequence's cached tokens with one query token";
+  let description = [{
+    Token i of sequence b is at position `i mod BS` of block
+    `block_table[b, i / BS]`. With k and v its decoded rows for KV head `h / G`,
+    and over `0 ≤ i < seq_lens[b]`:
+
+    ```text
+    logit[i]     = scale · q[b, h] · k[i]
+    lse[b, h]    = ln Σ exp(logit[i])
+    output[b, h] = Σ exp(logit[i] − lse[b, h]) · v[i]
+    ```
+
+    With `rotate_query`, q is the f32 rotation of `query` by the format's key
+    rotation; without, q is `query`. `scale` defaults to 1/√D. The `lse` result
+    is optional.
+
+    A length is clamped to 0 … table width · BS, and a block index into the
+    cache. Table entries past a sequence's end are never followed. A length of
+    0, or a cache of no blocks, gives output 0 and lse −∞.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    !rows = tensor<?x24x128xbf16>
+    func.func @attend(%query: !rows, %cache: !cache, %table: tensor<?x?xi32>,
+                      %lens: tensor<?xi32>) -> (!rows, tensor<?x24xf32>) {
+      %output, %lse = kvq.paged_attention %query, %cache[%table, %lens]
+          rotate_query scale(0.125)
+          : (!rows, !cache, tensor<?x?xi32>, tensor<?xi32>)
+          -> (!rows, tensor<?x24xf32>)
+      return %output, %lse : !rows, tensor<?x24xf32>
+    }
+    ```
+  }];
+  let arguments = (ins
+    Arg<KVQ_Rows, "[batch, Hq, D]">:$query,
+    KVQ_CacheType:$cache,
+    Arg<TensorRankOf<[I32], [2]>, "[batch, table width]">:$block_table,
+    Arg<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
+    UnitAttr:$rotate_query,
+    OptionalAttr<F64Attr>:$scale);
+  let results = (outs
+    Res<KVQ_Rows, "[batch, Hq, D]">:$output,
+    Res<Optional<KVQ_Lse>, "[batch, Hq]">:$lse);
+  let assemblyFormat = [{
+    $query `,` $cache `[` $block_table `,` $seq_lens `]`
+    oilist(`rotate_query` $rotate_query | `scale` `(` $scale `)`) attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    /// `scale`, or its default.
+    double getSoftmaxScale();
+  }];
+}
+
+def KVQ_MergeAttentionOp : KVQ_Op<"merge_attention", [NoMemoryEffect,
+    AllTypesMatch<["lhs", "rhs", "output"]>,
+    AllTypesMatch<["lhs_lse", "rhs_lse", "lse"]>]> {
+  let summary = "Combines attention over two disjoint sets of tokens";
+  let description = [{
+    ```text
+    lse    = ln(exp(lhs_lse) + exp(rhs_lse))
+    output = exp(lhs_lse − lse) · lhs + exp(rhs_lse − lse) · rhs
+    ```
+
+    A part whose lse is −∞ is empty, and its rows are ignored. Two empty parts
+    give output 0 and lse −∞.
+
+    ```mlir
+    !rows = tensor<?x24x128xf32>
+    !lse = tensor<?x24xf32>
+    func.func @merge(%a: !rows, %a_lse: !lse, %b: !rows, %b_lse: !lse) -> !rows {
+      %output, %lse = kvq.merge_attention (%a, %a_lse), (%b, %b_lse) : !rows, !lse
+      return %output : !rows
+    }
+    ```
+  }];
+  let arguments = (ins
+    Arg<KVQ_Rows, "[batch, Hq, D]">:$lhs, Arg<KVQ_Lse, "[batch, Hq]">:$lhs_lse,
+    Arg<KVQ_Rows, "[batch, Hq, D]">:$rhs, Arg<KVQ_Lse, "[batch, Hq]">:$rhs_lse);
+  let results = (outs
+    Res<KVQ_Rows, "[batch, Hq, D]">:$output, Res<KVQ_Lse, "[batch, Hq]">:$lse);
+  let assemblyFormat = [{
+    ` ` `(` $lhs `,` $lhs_lse `)` `,` `(` $rhs `,` $rhs_lse `)` attr-dict
+    `:` type($output) `,` type($lse)
+  }];
+}
+
+def KVQ_ViewAsCacheOp : KVQ_Op<"view_as_cache", [Pure]> {
+  let summary = "Gives bytes a format";
+  let description = [{
+    `bytes(result) = storage`. Nothing moves. It folds with a `view_as_bytes`
+    of the same cache type.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    func.func @view(%bytes: tensor<?x32x4x136xi8>) -> !cache {
+      %cache = kvq.view_as_cache %bytes : tensor<?x32x4x136xi8> -> !cache
+      return %cache : !cache
+    }
+    ```
+  }];
+  let arguments = (ins Arg<KVQ_Storage, "[blocks, BS, Hk, slot]">:$storage);
+  let results = (outs KVQ_CacheType:$result);
+  let assemblyFormat =
+    "$storage attr-dict `:` type($storage) `->` qualified(type($result))";
+  let hasFolder = 1;
+}
+
+def KVQ_ViewAsBytesOp : KVQ_Op<"view_as_bytes", [Pure]> {
+  let summary = "Gives a cache's bytes";
+  let description = [{
+    `result = bytes(cache)`. Nothing moves. It folds with a `view_as_cache` of
+    the same tensor type.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    func.func @bytes(%cache: !cache) -> tensor<?x32x4x136xi8> {
+      %bytes = kvq.view_as_bytes %cache : !cache -> tensor<?x32x4x136xi8>
+      return %bytes : tensor<?x32x4x136xi8>
+    }
+    ```
+  }];
+  let arguments = (ins KVQ_CacheType:$cache);
+  let results = (outs Res<KVQ_Storage, "[blocks, BS, Hk, slot]">:$result);
+  let assemblyFormat =
+    "$cache attr-dict `:` qualified(type($cache)) `->` type($result)";
+  let hasFolder = 1;
+}
+
+#endif // KVQ_DIALECT_KVQ_IR_KVQOPS_TD

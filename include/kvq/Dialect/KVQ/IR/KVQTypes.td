@@ -1,0 +1,48 @@
+#ifndef KVQ_DIALECT_KVQ_IR_KVQTYPES_TD
+#define KVQ_DIALECT_KVQ_IR_KVQTYPES_TD
+
+include "kvq/Dialect/KVQ/IR/KVQAttrs.td"
+
+class KVQ_Type<string name, string keyword> : TypeDef<KVQ_Dialect, name> {
+  let mnemonic = keyword;
+  let genVerifyDecl = 1;
+}
+
+def KVQ_CacheType : KVQ_Type<"Cache", "cache"> {
+  let summary = "paged KV cache";
+  let description = [{
+    The keys and values of one layer, in blocks of `block_size` tokens. The
+    number of blocks is a run-time value. Its storage is a
+    `tensor<? x block_size x kv_heads x slot bytes x i8>`.
+
+    ```mlir
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
+                        block_size = 32, kv_heads = 4, head_dim = 128>
+    ```
+  }];
+  let parameters = (ins "::mlir::kvq::FormatAttr":$format,
+    "int64_t":$block_size, "int64_t":$kv_heads, "int64_t":$head_dim);
+  let assemblyFormat = [{
+    `<` qualified($format) `,` struct($block_size, $kv_heads, $head_dim) `>`
+  }];
+  let extraClassDeclaration = [{
+    RankedTensorType getStorageType() const;
+  }];
+}
+
+def KVQ_QuantizedType : KVQ_Type<"Quantized", "quantized"> {
+  let summary = "quantized rows";
+  let description = [{
+    The codes and fields of `tokens x heads x D` floats. Only the number of
+    tokens may be dynamic.
+
+    ```mlir
+    !values = !kvq.quantized<?x4x128, #kvq.uniform<bits = 4>>
+    ```
+  }];
+  let parameters = (ins ArrayRefParameter<"int64_t">:$shape,
+    "::mlir::kvq::EncodingAttrInterface":$encoding);
+  let assemblyFormat = "`<` custom<Shape>($shape) `,` $encoding `>`";
+}
+
+#endif // KVQ_DIALECT_KVQ_IR_KVQTYPES_TD

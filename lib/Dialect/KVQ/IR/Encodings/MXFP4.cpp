@@ -1,0 +1,120 @@
+#include "Support.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <array>
+#include <cmath>
+
+namespace mlir::kvq {
+
+static constexpr int64_t groupSize = 32;
+static constexpr std::array<float, 8> magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+static constexpr int32_t mantissaBits = 23;
+static constexpr int32_t largestExponent = 254;
+
+/// The biased exponent of the power of two nearest to `x` on a log scale.
+static Value nearestExponent(ImplicitLocOpBuilder &b, Value x) {
+  // The sum carries into the exponent just when the mantissa exceeds sqrt(2).
+  constexpr int32_t firstMantissaAboveSqrt2 = 0x3504F4;
+  const Value bits = convert<arith::BitcastOp>(b, x, b.getI32Type());
+  const Value rounded = arith::AddIOp::create(
+      b, bits, splatI32(b, x, (1 << mantissaBits) - firstMantissaAboveSqrt2));
+  Value exponent =
+      arith::ShRUIOp::create(b, rounded, splatI32(b, x, mantissaBits));
+  exponent = arith::MaxUIOp::create(b, exponent, splatI32(b, x, 1));
+  return arith::MinUIOp::create(b, exponent, splatI32(b, x, largestExponent));
+}
+
+/// 2^(127 - exponent), exactly.
+static Value inversePowerOfTwo(ImplicitLocOpBuilder &b, Value exponent) {
+  Value bits = arith::SubIOp::create(b, splatI32(b, exponent, largestExponent),
+                                     exponent);
+  bits = arith::ShLIOp::create(b, bits, splatI32(b, bits, mantissaBits));
+  // 2^-127 is subnormal.
+  bits = arith::MaxUIOp::create(b, bits,
+                                splatI32(b, bits, 1 << (mantissaBits - 1)));
+  return convert<arith::BitcastOp>(b, bits, b.getF32Type());
+}
+
+static Value nearestCode(RowBuilder &rowBuilder, Value rows) {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  // Each threshold lies just above its midpoint, so that ties go down.
+  SmallVector<float> thresholds;
+  for (size_t i = 1; i < magnitudes.size(); ++i) {
+    const float midpoint = (magnitudes[i - 1] + magnitudes[i]) / 2;
+    thresholds.push_back(std::nextafter(midpoint, INFINITY));
+    thresholds.push_back(std::nextafter(-midpoint, INFINITY));
+  }
+  llvm::sort(thresholds);
+
+  // Ranks 0 ... 6 are codes 15 ... 9, and ranks 7 ... 14 are codes 0 ... 7.
+  const Value rank = rowBuilder.bucketize(rows, thresholds);
+  const Value zeroRank = splatI32(b, rank, 7);
+  const Value isNegative =
+      arith::CmpIOp::create(b, arith::CmpIPredicate::ult, rank, zeroRank);
+  const Value negative = arith::SubIOp::create(b, splatI32(b, rank, 15), rank);
+  const Value positive = arith::SubIOp::create(b, rank, zeroRank);
+  return arith::SelectOp::create(b, isNegative, negative, positive);
+}
+
+LogicalResult MXFP4Attr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                FloatAttr scaleFactor) {
+  if (scaleFactor.getType().isF32() && scaleFactor.getValue().isNormal() &&
+      !scaleFactor.getValue().isNegative())
+    return success();
+  return emitError() << "expected a positive, finite f32 scale_factor, but got "
+                     << scaleFactor;
+}
+
+LogicalResult
+MXFP4Attr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
+                         int64_t headDim) const {
+  if (headDim % groupSize == 0)
+    return success();
+  return emitError() << "expected a head size that is a multiple of "
+                     << groupSize << ", the channels of one MXFP4 scale, "
+                     << "but got " << headDim;
+}
+
+SmallVector<Field> MXFP4Attr::getFields(int64_t headDim) const {
+  return {{"scales", IntegerType::get(getContext(), 8), headDim / groupSize}};
+}
+
+int64_t MXFP4Attr::getGroupSize(int64_t /*headDim*/) const { return groupSize; }
+
+SmallVector<float> MXFP4Attr::getLevels(int64_t /*headDim*/) const {
+  SmallVector<float> levels(magnitudes.begin(), magnitudes.end());
+  for (const float magnitude : magnitudes)
+    levels.push_back(-magnitude);
+  return levels;
+}
+
+bool MXFP4Attr::normalizesLevels() const { return false; }
+
+EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows) const {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  const Value absmax = rowBuilder.reduce(
+      Reduction::Max, math::AbsFOp::create(b, rows), groupSize);
+  const Value factor =
+      splatF32(b, absmax, getScaleFactor().getValue().convertToFloat());
+  const Value exponent =
+      nearestExponent(b, arith::MulFOp::create(b, absmax, factor));
+  const Value scaled = arith::MulFOp::create(
+      b, rows, rowBuilder.broadcast(inversePowerOfTwo(b, exponent), rows));
+
+  const Value isZero = arith::CmpFOp::create(b, arith::CmpFPredicate::OEQ,
+                                             absmax, splatF32(b, absmax, 0));
+  const Value stored =
+      arith::SelectOp::create(b, isZero, splatI32(b, exponent, 0), exponent);
+  return {nearestCode(rowBuilder, scaled),
+          {convert<arith::TruncIOp>(b, stored, b.getI8Type())}};
+}
+
+DecodeFactors MXFP4Attr::decodeFactors(RowBuilder &rowBuilder,
+                                       ValueRange fields) const {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  Value bits = convert<arith::ExtUIOp>(b, fields[0], b.getI32Type());
+  bits = arith::ShLIOp::create(b, bits, splatI32(b, bits, mantissaBits));
+  return {convert<arith::BitcastOp>(b, bits, b.getF32Type()), nullptr};
+}
+
+} // namespace mlir::kvq

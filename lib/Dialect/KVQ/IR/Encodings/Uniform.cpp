@@ -1,0 +1,61 @@
+#include "Support.h"
+
+namespace mlir::kvq {
+
+LogicalResult UniformAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                  unsigned bits) {
+  return verifyBits(emitError, bits);
+}
+
+LogicalResult
+UniformAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
+                           int64_t headDim) const {
+  return verifyWholeBytes(emitError, getBits(), headDim);
+}
+
+SmallVector<Field> UniformAttr::getFields(int64_t /*headDim*/) const {
+  const Type f16 = Float16Type::get(getContext());
+  return {{"scale", f16}, {"zero", f16}};
+}
+
+int64_t UniformAttr::getGroupSize(int64_t headDim) const { return headDim; }
+
+SmallVector<float> UniformAttr::getLevels(int64_t /*headDim*/) const {
+  SmallVector<float> levels;
+  for (unsigned code = 0; code < 1U << getBits(); ++code)
+    levels.push_back(static_cast<float>(code));
+  return levels;
+}
+
+bool UniformAttr::normalizesLevels() const { return false; }
+
+EncodedRows UniformAttr::encode(RowBuilder &rowBuilder, Value rows) const {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  rows = arith::MaxNumFOp::create(b, rows, splatF32(b, rows, -largestF16));
+  rows = arith::MinNumFOp::create(b, rows, splatF32(b, rows, largestF16));
+  const Value low = rowBuilder.reduce(Reduction::Min, rows, columnsOf(rows));
+  const Value high = rowBuilder.reduce(Reduction::Max, rows, columnsOf(rows));
+
+  const auto largestCode = static_cast<float>((1U << getBits()) - 1);
+  Value scale = arith::SubFOp::create(b, high, low);
+  scale = arith::DivFOp::create(b, scale, splatF32(b, scale, largestCode));
+  scale = arith::MaxNumFOp::create(b, scale, splatF32(b, scale, 1e-8F));
+
+  // The rows are finite now, so the quotient is within a rounding error of
+  // 0 ... largestCode and the code needs no clamp.
+  Value steps = rowBuilder.divide(
+      arith::SubFOp::create(b, rows, rowBuilder.broadcast(low, rows)), scale);
+  steps = arith::AddFOp::create(b, steps, splatF32(b, steps, 0.5F));
+  return {convert<arith::FPToSIOp>(b, steps, b.getI32Type()),
+          {convert<arith::TruncFOp>(b, scale, b.getF16Type()),
+           convert<arith::TruncFOp>(b, low, b.getF16Type())}};
+}
+
+DecodeFactors UniformAttr::decodeFactors(RowBuilder &rowBuilder,
+                                         ValueRange fields) const {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  return {convert<arith::ExtFOp>(b, fields[0], b.getF32Type()),
+          convert<arith::ExtFOp>(b, fields[1], b.getF32Type())};
+}
+
+} // namespace mlir::kvq

@@ -1,0 +1,116 @@
+// The dialect and its types.
+
+#include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq {
+
+static ParseResult parseShape(AsmParser &parser, SmallVector<int64_t> &shape) {
+  return parser.parseDimensionList(shape, /*allowDynamic=*/true,
+                                   /*withTrailingX=*/false);
+}
+
+static void printShape(AsmPrinter &printer, ArrayRef<int64_t> shape) {
+  printer.printDimensionList(shape);
+}
+
+} // namespace mlir::kvq
+
+#include "kvq/Dialect/KVQ/IR/KVQDialect.cpp.inc"
+#include "kvq/Dialect/KVQ/IR/KVQEnums.cpp.inc"
+#include "kvq/Dialect/KVQ/IR/KVQInterfaces.cpp.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQAttrs.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQTypes.cpp.inc"
+
+namespace mlir::kvq {
+namespace {
+
+/// Formats and cache types are long, so printed IR names them once.
+struct Aliases : OpAsmDialectInterface {
+  using OpAsmDialectInterface::OpAsmDialectInterface;
+
+  AliasResult getAlias(Attribute attribute, raw_ostream &os) const override {
+    auto format = dyn_cast<FormatAttr>(attribute);
+    if (!format)
+      return AliasResult::NoAlias;
+    const StringRef preset = format.getPresetName();
+    os << (preset.empty() ? "format" : preset);
+    return AliasResult::OverridableAlias;
+  }
+
+  AliasResult getAlias(Type type, raw_ostream &os) const override {
+    if (!isa<CacheType>(type))
+      return AliasResult::NoAlias;
+    os << "cache";
+    return AliasResult::OverridableAlias;
+  }
+};
+
+} // namespace
+
+void KVQDialect::initialize() {
+  // The analyzer misreads the function_refs in MLIR's registration code.
+  // NOLINTBEGIN(clang-analyzer-core.StackAddressEscape)
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "kvq/Dialect/KVQ/IR/KVQAttrs.cpp.inc"
+      >();
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "kvq/Dialect/KVQ/IR/KVQTypes.cpp.inc"
+      >();
+  // NOLINTEND(clang-analyzer-core.StackAddressEscape)
+  addOperations<
+#define GET_OP_LIST
+#include "kvq/Dialect/KVQ/IR/KVQOps.cpp.inc"
+      >();
+  addInterfaces<Aliases>();
+}
+
+/// The bound keeps a block's size in bytes far inside 64 bits.
+static LogicalResult verifyExtent(function_ref<InFlightDiagnostic()> emitError,
+                                  StringRef name, int64_t extent) {
+  constexpr int64_t largest = 65536;
+  if (extent >= 1 && extent <= largest)
+    return success();
+  return emitError() << "expected " << name << " from 1 to " << largest
+                     << ", but got " << extent;
+}
+
+LogicalResult CacheType::verify(function_ref<InFlightDiagnostic()> emitError,
+                                FormatAttr format, int64_t blockSize,
+                                int64_t kvHeads, int64_t headDim) {
+  if (failed(verifyExtent(emitError, "block_size", blockSize)) ||
+      failed(verifyExtent(emitError, "kv_heads", kvHeads)) ||
+      failed(verifyExtent(emitError, "head_dim", headDim)))
+    return failure();
+  return format.verifyHeadDim(emitError, headDim);
+}
+
+RankedTensorType CacheType::getStorageType() const {
+  return RankedTensorType::get({ShapedType::kDynamic, getBlockSize(),
+                                getKvHeads(), CacheGeometry(*this).slotBytes()},
+                               IntegerType::get(getContext(), 8));
+}
+
+LogicalResult
+QuantizedType::verify(function_ref<InFlightDiagnostic()> emitError,
+                      ArrayRef<int64_t> shape, EncodingAttrInterface encoding) {
+  if (shape.size() != 3)
+    return emitError() << "expected 3 dimensions (tokens, heads, head size), "
+                       << "but got " << shape.size();
+  if (ShapedType::isDynamicShape(shape.drop_front()))
+    return emitError() << "expected static heads and head size, but got '?'";
+  if (failed(verifyExtent(emitError, "heads", shape[1])) ||
+      failed(verifyExtent(emitError, "a head size", shape[2])))
+    return failure();
+  return encoding.verifyHeadDim(emitError, shape[2]);
+}
+
+} // namespace mlir::kvq

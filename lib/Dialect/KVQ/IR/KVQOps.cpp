@@ -1,0 +1,184 @@
+// Verifiers and folds.
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+
+#include <cmath>
+
+#define GET_OP_CLASSES
+#include "kvq/Dialect/KVQ/IR/KVQOps.cpp.inc"
+
+namespace mlir::kvq {
+
+static ArrayRef<int64_t> shapeOf(Value value) {
+  if (auto quantized = dyn_cast<QuantizedType>(value.getType()))
+    return quantized.getShape();
+  return cast<ShapedType>(value.getType()).getShape();
+}
+
+static std::string toString(ArrayRef<int64_t> shape) {
+  return llvm::join(llvm::map_range(shape,
+                                    [](int64_t extent) {
+                                      return ShapedType::isDynamic(extent)
+                                                 ? std::string("?")
+                                                 : std::to_string(extent);
+                                    }),
+                    "x");
+}
+
+static LogicalResult verifyShape(Operation *op, StringRef name, Value value,
+                                 ArrayRef<int64_t> expected) {
+  if (shapeOf(value) == expected)
+    return success();
+  return op->emitOpError() << "expected " << name << " of shape "
+                           << toString(expected) << ", but got "
+                           << toString(shapeOf(value));
+}
+
+static LogicalResult verifyStaticRows(Operation *op, StringRef name,
+                                      Value rows) {
+  const ArrayRef<int64_t> shape = shapeOf(rows);
+  if (shape[1] > 0 && shape[2] > 0)
+    return success();
+  return op->emitOpError() << "expected " << name
+                           << " with static, positive heads and head size, "
+                           << "but got " << toString(shape);
+}
+
+/// Checks the keys and values that go into, or come out of, `op`'s slots.
+template <typename Op>
+static LogicalResult verifySlotRows(Op op) {
+  const CacheType cache = op.getCache().getType();
+  const SmallVector<int64_t> shape = {shapeOf(op.getSlotMapping())[0],
+                                      cache.getKvHeads(), cache.getHeadDim()};
+  auto verifySide = [&](Side side, StringRef name,
+                        Value rows) -> LogicalResult {
+    const EncodingAttrInterface expected = cache.getFormat().getEncoding(side);
+    auto quantized = dyn_cast<QuantizedType>(rows.getType());
+    if (quantized && quantized.getEncoding() != expected)
+      return op.emitOpError()
+             << "expected the cache's " << name << " encoding " << expected
+             << ", but got " << quantized.getEncoding();
+    return verifyShape(op, name, rows, shape);
+  };
+  return success(succeeded(verifySide(Side::Key, "key", op.getKey())) &&
+                 succeeded(verifySide(Side::Value, "value", op.getValue())));
+}
+
+static LogicalResult verifyHasRotation(Operation *op, StringRef flag,
+                                       CacheType cache) {
+  if (cache.getFormat().getKeyRotation())
+    return success();
+  return op->emitOpError() << "expected a format with a key_rotation for '"
+                           << flag << "', but got " << cache.getFormat();
+}
+
+static LogicalResult verifyStorage(Operation *op, Value storage,
+                                   CacheType cache) {
+  SmallVector<int64_t> expected(cache.getStorageType().getShape());
+  expected[0] = shapeOf(storage)[0];
+  return verifyShape(op, "storage", storage, expected);
+}
+
+LogicalResult RotateOp::verify() {
+  if (failed(verifyStaticRows(*this, "an input", getInput())) ||
+      failed(verifyShape(*this, "a result", getResult(), shapeOf(getInput()))))
+    return failure();
+  return getRotation().verifyHeadDim([&] { return emitOpError(); },
+                                     shapeOf(getInput())[2]);
+}
+
+OpFoldResult RotateOp::fold(FoldAdaptor /*adaptor*/) {
+  auto first = getInput().getDefiningOp<RotateOp>();
+  if (!first || first.getRotation() != getRotation() ||
+      first.getInverse() == getInverse())
+    return {};
+  // A narrower value in between is a rounding that the program asked for.
+  if (!first.getType().getElementType().isF32() ||
+      first.getInput().getType() != getType())
+    return {};
+  return first.getInput();
+}
+
+LogicalResult QuantizeOp::verify() {
+  return verifyShape(*this, "an input", getInput(), getType().getShape());
+}
+
+LogicalResult DequantizeOp::verify() {
+  return verifyShape(*this, "a result", getResult(), shapeOf(getInput()));
+}
+
+LogicalResult CacheWriteOp::verify() { return verifySlotRows(*this); }
+
+LogicalResult CacheReadOp::verify() { return verifySlotRows(*this); }
+
+LogicalResult StoreOp::verify() {
+  if (getRotateKey() &&
+      failed(verifyHasRotation(*this, "rotate_key", getType())))
+    return failure();
+  return verifySlotRows(*this);
+}
+
+LogicalResult PagedAttentionOp::verify() {
+  const CacheType cache = getCache().getType();
+  if (failed(verifyStaticRows(*this, "a query", getQuery())))
+    return failure();
+  const int64_t batch = shapeOf(getQuery())[0];
+  const int64_t heads = shapeOf(getQuery())[1];
+  if (heads % cache.getKvHeads() != 0)
+    return emitOpError() << "expected query heads that are a multiple of the "
+                         << cache.getKvHeads() << " KV heads, but got "
+                         << heads;
+  if (!std::isfinite(static_cast<float>(getSoftmaxScale())))
+    return emitOpError() << "expected a scale that is finite in f32, but got "
+                         << getScaleAttr();
+  if (getRotateQuery() &&
+      failed(verifyHasRotation(*this, "rotate_query", cache)))
+    return failure();
+
+  const SmallVector<int64_t> rows = {batch, heads, cache.getHeadDim()};
+  if (failed(verifyShape(*this, "a query", getQuery(), rows)) ||
+      failed(verifyShape(*this, "a block table", getBlockTable(),
+                         {batch, shapeOf(getBlockTable())[1]})) ||
+      failed(verifyShape(*this, "sequence lengths", getSeqLens(), {batch})) ||
+      failed(verifyShape(*this, "an output", getOutput(), rows)))
+    return failure();
+  return getLse() ? verifyShape(*this, "an lse", getLse(), {batch, heads})
+                  : success();
+}
+
+double PagedAttentionOp::getSoftmaxScale() {
+  if (const FloatAttr scale = getScaleAttr())
+    return scale.getValueAsDouble();
+  return 1 / std::sqrt(static_cast<double>(getCache().getType().getHeadDim()));
+}
+
+LogicalResult MergeAttentionOp::verify() {
+  if (failed(verifyStaticRows(*this, "parts", getOutput())))
+    return failure();
+  return verifyShape(*this, "an lse", getLse(),
+                     shapeOf(getOutput()).drop_back());
+}
+
+LogicalResult ViewAsCacheOp::verify() {
+  return verifyStorage(*this, getStorage(), getType());
+}
+
+OpFoldResult ViewAsCacheOp::fold(FoldAdaptor /*adaptor*/) {
+  auto view = getStorage().getDefiningOp<ViewAsBytesOp>();
+  if (view && view.getCache().getType() == getType())
+    return view.getCache();
+  return {};
+}
+
+LogicalResult ViewAsBytesOp::verify() {
+  return verifyStorage(*this, getResult(), getCache().getType());
+}
+
+OpFoldResult ViewAsBytesOp::fold(FoldAdaptor /*adaptor*/) {
+  auto view = getCache().getDefiningOp<ViewAsCacheOp>();
+  if (view && view.getStorage().getType() == getType())
+    return view.getStorage();
+  return {};
+}
+
+} // namespace mlir::kvq

@@ -1,2 +1,5 @@
 add_subdirectory(Bundle)
 add_subdirectory(Dialect/KVQ/IR)
+add_subdirectory(Dialect/KVQ/Transforms)
+add_subdirectory(Registration)
+add_subdirectory(Target)

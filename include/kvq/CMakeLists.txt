@@ -1,1 +1,2 @@
 add_subdirectory(Dialect/KVQ/IR)
+add_subdirectory(Dialect/KVQ/Transforms)

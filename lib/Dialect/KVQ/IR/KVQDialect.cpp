@@ -3,6 +3,8 @@
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "mlir/IR/DialectImplementation.h"
+#include "mlir/Transforms/InliningUtils.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::kvq {
@@ -52,11 +54,19 @@ struct Aliases : OpAsmDialectInterface {
   }
 };
 
+struct Inliner : DialectInlinerInterface {
+  using DialectInlinerInterface::DialectInlinerInterface;
+  using DialectInlinerInterface::isLegalToInline;
+
+  bool isLegalToInline(Operation *, Region *, bool,
+                       IRMapping &) const override {
+    return true;
+  }
+};
+
 } // namespace
 
 void KVQDialect::initialize() {
-  // The analyzer misreads the function_refs in MLIR's registration code.
-  // NOLINTBEGIN(clang-analyzer-core.StackAddressEscape)
   addAttributes<
 #define GET_ATTRDEF_LIST
 #include "kvq/Dialect/KVQ/IR/KVQAttrs.cpp.inc"
@@ -65,12 +75,35 @@ void KVQDialect::initialize() {
 #define GET_TYPEDEF_LIST
 #include "kvq/Dialect/KVQ/IR/KVQTypes.cpp.inc"
       >();
-  // NOLINTEND(clang-analyzer-core.StackAddressEscape)
   addOperations<
 #define GET_OP_LIST
 #include "kvq/Dialect/KVQ/IR/KVQOps.cpp.inc"
       >();
-  addInterfaces<Aliases>();
+  addInterfaces<Aliases, Inliner>();
+}
+
+static LogicalResult verifyTensorName(Operation *op, NamedAttribute attribute) {
+  auto name = dyn_cast<StringAttr>(attribute.getValue());
+  if (attribute.getName() == KVQDialect::tensorNameAttribute && name &&
+      !name.empty() && llvm::all_of(name.getValue(), llvm::isPrint))
+    return success();
+  return op->emitError() << "expected kvq.name with a non-empty ASCII string, "
+                         << "but got " << attribute.getName().getValue()
+                         << " = " << attribute.getValue();
+}
+
+LogicalResult KVQDialect::verifyRegionArgAttribute(Operation *op,
+                                                   unsigned /*regionIndex*/,
+                                                   unsigned /*argIndex*/,
+                                                   NamedAttribute attribute) {
+  return verifyTensorName(op, attribute);
+}
+
+LogicalResult
+KVQDialect::verifyRegionResultAttribute(Operation *op, unsigned /*regionIndex*/,
+                                        unsigned /*resultIndex*/,
+                                        NamedAttribute attribute) {
+  return verifyTensorName(op, attribute);
 }
 
 /// The bound keeps a block's size in bytes far inside 64 bits.
@@ -111,6 +144,19 @@ QuantizedType::verify(function_ref<InFlightDiagnostic()> emitError,
       failed(verifyExtent(emitError, "a head size", shape[2])))
     return failure();
   return encoding.verifyHeadDim(emitError, shape[2]);
+}
+
+RankedTensorType QuantizedType::getStorageType() const {
+  SmallVector<int64_t> shape(getShape());
+  shape.back() = llvm::sum_of(getRowPartBytes(getEncoding(), shape.back()));
+  return RankedTensorType::get(shape, IntegerType::get(getContext(), 8));
+}
+
+Type getStorageType(Type type) {
+  return TypeSwitch<Type, Type>(type)
+      .Case<CacheType, QuantizedType>(
+          [](auto encoded) { return encoded.getStorageType(); })
+      .Default(type);
 }
 
 } // namespace mlir::kvq

@@ -20,6 +20,9 @@ inline constexpr float levelNormEpsilon = 1e-16F;
 /// sqrt(sum of squares + levelNormEpsilon) for each row of f32 levels.
 Value levelNorm(RowBuilder &rowBuilder, Value levels);
 
+/// The i8 tensor that holds a cache or quantized rows; any other type itself.
+Type getStorageType(Type type);
+
 } // namespace mlir::kvq
 
 #include "kvq/Dialect/KVQ/IR/KVQDialect.h.inc"

@@ -22,6 +22,12 @@ def KVQ_Dialect : Dialect {
   }];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
+  let extraClassDeclaration = [{
+    /// On an entry's argument or result: the tensor's name in the manifest.
+    static constexpr StringLiteral tensorNameAttribute = "kvq.name";
+  }];
 }
 
 #endif // KVQ_DIALECT_KVQ_IR_KVQBASE_TD

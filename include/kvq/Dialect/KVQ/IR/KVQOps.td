@@ -28,7 +28,7 @@ def KVQ_RotateOp : KVQ_Op<"rotate", [Pure]> {
 
     ```mlir
     func.func @rotate(%key: tensor<?x4x128xbf16>) -> tensor<?x4x128xf32> {
-      %rotated = kvq.rotate %key by #kvq.hadamard
+      %rotated = kvq.rotate %key by(#kvq.hadamard)
           : tensor<?x4x128xbf16> -> tensor<?x4x128xf32>
       return %rotated : tensor<?x4x128xf32>
     }
@@ -38,7 +38,7 @@ def KVQ_RotateOp : KVQ_Op<"rotate", [Pure]> {
     KVQ_RotationAttrInterface:$rotation, UnitAttr:$inverse);
   let results = (outs Res<KVQ_Rows, "[tokens, heads, D]">:$result);
   let assemblyFormat = [{
-    $input `by` (`inverse` $inverse^)? $rotation attr-dict
+    $input `by` `(` $rotation `)` oilist(`inverse` $inverse) attr-dict
     `:` type($input) `->` type($result)
   }];
   let hasFolder = 1;

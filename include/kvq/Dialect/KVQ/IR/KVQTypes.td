@@ -34,7 +34,8 @@ def KVQ_QuantizedType : KVQ_Type<"Quantized", "quantized"> {
   let summary = "quantized rows";
   let description = [{
     The codes and fields of `tokens x heads x D` floats. Only the number of
-    tokens may be dynamic.
+    tokens may be dynamic. Its storage is a `tensor<tokens x heads x bytes x i8>`
+    in which each row holds its packed codes and then its fields.
 
     ```mlir
     !values = !kvq.quantized<?x4x128, #kvq.uniform<bits = 4>>
@@ -43,6 +44,9 @@ def KVQ_QuantizedType : KVQ_Type<"Quantized", "quantized"> {
   let parameters = (ins ArrayRefParameter<"int64_t">:$shape,
     "::mlir::kvq::EncodingAttrInterface":$encoding);
   let assemblyFormat = "`<` custom<Shape>($shape) `,` $encoding `>`";
+  let extraClassDeclaration = [{
+    RankedTensorType getStorageType() const;
+  }];
 }
 
 #endif // KVQ_DIALECT_KVQ_IR_KVQTYPES_TD

@@ -1,0 +1,31 @@
+// Which of the caller's tensors each value of a graph-level function lives in.
+
+#ifndef KVQ_DIALECT_KVQ_TRANSFORMS_SIGNATURE_H
+#define KVQ_DIALECT_KVQ_TRANSFORMS_SIGNATURE_H
+
+#include "kvq/Bundle/Manifest.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace mlir::kvq {
+
+struct Signature {
+  /// Defined for arguments, for every view and later version of a cache
+  /// argument, and for returned values.
+  std::optional<unsigned> tensorOf(Value value) const {
+    const auto found = indices.find(value);
+    return found == indices.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// The arguments in order, then the results that are not cache arguments.
+  /// Each alignment is the element's size; a target raises what it must.
+  std::vector<::kvq::bundle::Tensor> tensors;
+  DenseMap<Value, unsigned> indices;
+};
+
+/// Fails, with a diagnostic, unless `function` can be an entry that updates its
+/// caches in place.
+FailureOr<Signature> analyzeSignature(func::FuncOp function);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_DIALECT_KVQ_TRANSFORMS_SIGNATURE_H

@@ -1,0 +1,341 @@
+#include "kvq/Dialect/KVQ/Transforms/Signature.h"
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "llvm/ADT/EquivalenceClasses.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq {
+
+using ::kvq::bundle::Access;
+using ::kvq::bundle::Tensor;
+
+namespace {
+
+/// One dimension of a value.
+using Dimension = std::pair<void *, int64_t>;
+
+/// Names dynamic extents, giving one name to those that ops require equal.
+class ExtentNames {
+public:
+  explicit ExtentNames(func::FuncOp function) {
+    function.walk([&](Operation *op) { relate(op); });
+  }
+
+  /// Empty unless an equal extent has been through `name`.
+  std::string lookup(Value value, int64_t index) {
+    return names.lookup(equal.getOrInsertLeaderValue(at(value, index)));
+  }
+
+  std::string name(Value value, int64_t index, std::string stem);
+
+private:
+  static Dimension at(Value value, int64_t index) {
+    return {value.getAsOpaquePointer(), index};
+  }
+  void relate(Operation *op);
+
+  llvm::EquivalenceClasses<Dimension> equal;
+  SmallVector<std::pair<Dimension, StringRef>> roles;
+  DenseMap<Dimension, std::string> names;
+  llvm::StringSet<> taken;
+};
+
+class SignatureAnalysis {
+public:
+  explicit SignatureAnalysis(func::FuncOp function)
+      : function(function), extents(function) {}
+
+  FailureOr<Signature> run();
+
+private:
+  LogicalResult addTensor(Value value, StringAttr givenName, StringRef role,
+                          Access access, Location loc);
+  LogicalResult followCaches(Operation *op);
+  LogicalResult noteFormat(unsigned index, CacheType type, Location loc);
+  LogicalResult addResults(func::ReturnOp returnOp);
+
+  struct Cache {
+    CacheType type;
+    Operation *lastWrite = nullptr;
+    /// The values that stand for the present contents.
+    DenseSet<Value> current;
+  };
+
+  func::FuncOp function;
+  ExtentNames extents;
+  Signature signature;
+  llvm::MapVector<unsigned, Cache> caches;
+};
+
+} // namespace
+
+void ExtentNames::relate(Operation *op) {
+  const bool isElementwise = op->hasTrait<OpTrait::Elementwise>();
+  if (!isElementwise && !isa_and_present<KVQDialect>(op->getDialect()))
+    return;
+
+  // A kvq op has up to two leading extents: that of its caches, and that of
+  // everything else.
+  const bool isView = isa<ViewAsCacheOp, ViewAsBytesOp>(op);
+  SmallVector<Value> values(op->getOperands());
+  llvm::append_range(values, op->getResults());
+  Value firstCache;
+  Value firstRows;
+  for (const Value value : values) {
+    auto tensor = dyn_cast<RankedTensorType>(value.getType());
+    if (isElementwise && !tensor)
+      continue;
+    Value &first =
+        isView || isa<CacheType>(value.getType()) ? firstCache : firstRows;
+    first = first ? first : value;
+    for (int64_t i = 0; i < (isElementwise ? tensor.getRank() : 1); ++i)
+      equal.unionSets(at(first, i), at(value, i));
+  }
+
+  if (isa<PagedAttentionOp, MergeAttentionOp>(op))
+    roles.emplace_back(at(firstRows, 0), "batch");
+  if (auto attention = dyn_cast<PagedAttentionOp>(op))
+    roles.emplace_back(at(attention.getBlockTable(), 1), "table_width");
+}
+
+std::string ExtentNames::name(Value value, int64_t index, std::string stem) {
+  const Dimension leader = equal.getOrInsertLeaderValue(at(value, index));
+  std::string &name = names[leader];
+  if (!name.empty())
+    return name;
+  for (auto [dimension, role] : roles)
+    if (equal.getOrInsertLeaderValue(dimension) == leader)
+      stem = role;
+  name = stem;
+  for (int suffix = 2; !taken.insert(name).second; ++suffix)
+    name = stem + "_" + std::to_string(suffix);
+  return name;
+}
+
+/// The name of the first operand of a cache op that `value` flows into.
+static StringRef roleOfInput(Value value) {
+  if (isa<CacheType>(value.getType()))
+    return "cache";
+  for (OpOperand &use : value.getUses()) {
+    auto nameFrom = [&](std::initializer_list<StringRef> names) {
+      return ArrayRef(names)[use.getOperandNumber()];
+    };
+    const StringRef role =
+        TypeSwitch<Operation *, StringRef>(use.getOwner())
+            .Case<RotateOp, QuantizeOp, DequantizeOp, ViewAsCacheOp>(
+                [](Operation *op) { return roleOfInput(op->getResult(0)); })
+            .Case<CacheWriteOp, StoreOp>([&](Operation *) {
+              return nameFrom({"key", "value", "cache", "slot_mapping"});
+            })
+            .Case([&](CacheReadOp) {
+              return nameFrom({"cache", "slot_mapping"});
+            })
+            .Case([&](PagedAttentionOp) {
+              return nameFrom({"query", "cache", "block_table", "seq_lens"});
+            })
+            .Case([&](MergeAttentionOp) {
+              return nameFrom({"lhs", "lhs_lse", "rhs", "rhs_lse"});
+            })
+            .Default(StringRef("input"));
+    if (role != "input")
+      return role;
+  }
+  return "input";
+}
+
+static StringRef roleOfOutput(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (isa<RotateOp, DequantizeOp>(op) && op->getOperand(0).getDefiningOp())
+    return roleOfOutput(op->getOperand(0));
+  const bool isFirst = value == op->getResult(0);
+  if (isa<CacheReadOp>(op))
+    return isFirst ? "key" : "value";
+  return isa<PagedAttentionOp, MergeAttentionOp>(op) && !isFirst ? "lse"
+                                                                 : "output";
+}
+
+/// Empty for a type that a manifest cannot name.
+static StringRef getDType(Type element) {
+  const std::initializer_list<std::pair<bool, StringRef>> dtypes = {
+      {element.isBF16(), "bf16"},
+      {element.isF16(), "f16"},
+      {element.isF32(), "f32"},
+      {element.isSignlessInteger(8), "u8"},
+      {element.isSignlessInteger(32), "i32"},
+      {element.isSignlessInteger(64), "i64"}};
+  for (auto [matches, name] : dtypes)
+    if (matches)
+      return name;
+  return {};
+}
+
+static bool isCacheArgument(Value value) {
+  return isa<BlockArgument>(value) &&
+         (isa<CacheType>(value.getType()) ||
+          llvm::any_of(value.getUsers(), llvm::IsaPred<ViewAsCacheOp>));
+}
+
+LogicalResult SignatureAnalysis::addTensor(Value value, StringAttr givenName,
+                                           StringRef role, Access access,
+                                           Location loc) {
+  auto type = dyn_cast<RankedTensorType>(getStorageType(value.getType()));
+  if (!type || type.getRank() == 0 || type.getEncoding() ||
+      getDType(type.getElementType()).empty())
+    return emitError(loc)
+           << "expected an entry to take and return caches, quantized rows, or "
+              "tensors of bf16, f16, f32, i8, i32 or i64 with at least one "
+              "dimension, but got "
+           << value.getType();
+
+  Tensor tensor;
+  tensor.name = givenName ? givenName.getValue() : role;
+  tensor.dtype = getDType(type.getElementType());
+  tensor.access = access;
+  tensor.alignment = type.getElementTypeBitWidth() / 8;
+  if (llvm::any_of(signature.tensors, [&](const Tensor &other) {
+        return other.name == tensor.name;
+      }))
+    return emitError(loc) << "expected distinct tensor names, but got '"
+                          << tensor.name << "' twice; name one with kvq.name";
+
+  for (auto [index, extent] : llvm::enumerate(type.getShape())) {
+    if (ShapedType::isStatic(extent)) {
+      tensor.shape.emplace_back(extent);
+      continue;
+    }
+    if (access == Access::Write && extents.lookup(value, index).empty())
+      return emitError(loc)
+             << "expected dimension " << index << " of the result '"
+             << tensor.name << "' to be static or to follow from an argument "
+             << "through kvq and elementwise ops, but got " << value.getType();
+    const char *leading = isCacheArgument(value) ? "blocks" : "tokens";
+    tensor.shape.emplace_back(extents.name(
+        value, index,
+        index == 0 ? leading : tensor.name + "_" + std::to_string(index)));
+  }
+  signature.indices[value] = signature.tensors.size();
+  signature.tensors.push_back(std::move(tensor));
+  return success();
+}
+
+LogicalResult SignatureAnalysis::noteFormat(unsigned index, CacheType type,
+                                            Location loc) {
+  CacheType &known = caches[index].type;
+  if (known && known != type)
+    return emitError(loc) << "expected every view of '"
+                          << signature.tensors[index].name << "' to have type "
+                          << known << ", but got " << type;
+  known = type;
+  const FormatAttr format = type.getFormat();
+  std::string text;
+  llvm::raw_string_ostream(text) << format;
+  signature.tensors[index].cache = {
+      text, format.getPresetName().str(),
+      stringifyCacheLayout(format.getLayout()).str(), type.getHeadDim()};
+  return success();
+}
+
+LogicalResult SignatureAnalysis::followCaches(Operation *op) {
+  for (const Value operand : op->getOperands()) {
+    const std::optional<unsigned> index = signature.tensorOf(operand);
+    if (!index || !caches.contains(*index))
+      continue;
+    Cache &cache = caches[*index];
+    Tensor &tensor = signature.tensors[*index];
+    if (!cache.current.contains(operand)) {
+      InFlightDiagnostic error = op->emitOpError();
+      error << "expected the latest value of '" << tensor.name
+            << "', which is updated in place, but got one from before a write";
+      error.attachNote(cache.lastWrite->getLoc()) << "the write is here";
+      return error;
+    }
+    if (!isa<func::ReturnOp>(op) &&
+        (!isa_and_present<KVQDialect>(op->getDialect()) ||
+         op->getParentOp() != function))
+      return op->emitOpError() << "uses the cache '" << tensor.name
+                               << "'; expected only kvq ops directly in the "
+                                  "entry's body to do so";
+
+    if (auto view = dyn_cast<ViewAsCacheOp>(op);
+        view && failed(noteFormat(*index, view.getType(), op->getLoc())))
+      return failure();
+    if (isa<CacheWriteOp, StoreOp>(op)) {
+      tensor.access = Access::ReadWrite;
+      cache.lastWrite = op;
+      cache.current.clear();
+    }
+    if (isa<CacheWriteOp, StoreOp, ViewAsCacheOp, ViewAsBytesOp>(op)) {
+      cache.current.insert(op->getResult(0));
+      signature.indices[op->getResult(0)] = *index;
+    }
+  }
+  return success();
+}
+
+LogicalResult SignatureAnalysis::addResults(func::ReturnOp returnOp) {
+  DenseSet<unsigned> returnedCaches;
+  for (auto [position, value] : llvm::enumerate(returnOp.getOperands())) {
+    const auto givenName = function.getResultAttrOfType<StringAttr>(
+        position, KVQDialect::tensorNameAttribute);
+    const std::optional<unsigned> index = signature.tensorOf(value);
+    if (!index) {
+      if (failed(addTensor(value, givenName, roleOfOutput(value), Access::Write,
+                           returnOp.getLoc())))
+        return failure();
+      continue;
+    }
+    const std::string &name = signature.tensors[*index].name;
+    if (!caches.contains(*index))
+      return returnOp.emitOpError()
+             << "expected result " << position
+             << " to be a new value or a cache, but got '" << name << "' again";
+    if (givenName && givenName != name)
+      return returnOp.emitOpError()
+             << "expected result " << position << " to keep its cache's name '"
+             << name << "', but got " << givenName;
+    returnedCaches.insert(*index);
+  }
+
+  // Otherwise the caller would see a change that the program does not state.
+  for (auto &[index, cache] : caches)
+    if (cache.lastWrite && !returnedCaches.contains(index))
+      return cache.lastWrite->emitOpError()
+             << "updates '" << signature.tensors[index].name
+             << "' in place; expected the entry to return the new cache";
+  return success();
+}
+
+FailureOr<Signature> SignatureAnalysis::run() {
+  for (const BlockArgument argument : function.getArguments()) {
+    const unsigned index = argument.getArgNumber();
+    const auto givenName = function.getArgAttrOfType<StringAttr>(
+        index, KVQDialect::tensorNameAttribute);
+    if (failed(addTensor(argument, givenName, roleOfInput(argument),
+                         Access::Read, argument.getLoc())))
+      return failure();
+    if (isCacheArgument(argument))
+      caches[index].current.insert(argument);
+    if (auto type = dyn_cast<CacheType>(argument.getType());
+        type && failed(noteFormat(index, type, argument.getLoc())))
+      return failure();
+  }
+
+  const WalkResult walk = function.getBody().walk<WalkOrder::PreOrder>(
+      [&](Operation *op) { return WalkResult(followCaches(op)); });
+  if (walk.wasInterrupted() ||
+      failed(addResults(cast<func::ReturnOp>(function.front().back()))))
+    return failure();
+  return std::move(signature);
+}
+
+FailureOr<Signature> analyzeSignature(func::FuncOp function) {
+  if (!function.getBody().hasOneBlock() ||
+      !isa<func::ReturnOp>(function.front().back()))
+    return function.emitOpError()
+           << "expected an entry to be one block that ends in a return, but "
+           << "got " << function.getBlocks().size() << " blocks";
+  return SignatureAnalysis(function).run();
+}
+
+} // namespace mlir::kvq

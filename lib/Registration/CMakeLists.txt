@@ -1,0 +1,5 @@
+kvq_add_mlir_library(KVQRegistration Registration.cpp
+  LINK
+  KVQDialect
+  KVQTransforms
+)

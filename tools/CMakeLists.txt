@@ -1,1 +1,2 @@
 add_subdirectory(kvq-opt)
+add_subdirectory(kvq-run)

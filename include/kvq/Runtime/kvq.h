@@ -1,0 +1,171 @@
+// The C interface of libkvq-runtime.so: load a compiled bundle and launch its
+// entries. It needs neither LLVM nor, until a bundle asks for one, a GPU
+// library.
+//
+// Threads may share a bundle, unless it is emulated.
+
+#ifndef KVQ_RUNTIME_KVQ_H
+#define KVQ_RUNTIME_KVQ_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVQ_API __attribute__((visibility("default")))
+#define KVQ_MAX_RANK 8
+
+typedef enum {
+  KVQ_OK = 0,
+  /// An argument contradicts the manifest. Nothing was launched.
+  KVQ_ERROR_ARGUMENT = 1,
+  /// The bundle is missing, malformed or too new.
+  KVQ_ERROR_BUNDLE = 2,
+  /// This machine lacks the backend's library, or a GPU of the bundle's chip.
+  KVQ_ERROR_UNAVAILABLE = 3,
+  /// The driver, the emulator or the host reported a failure.
+  KVQ_ERROR_EXECUTION = 4,
+} KvqStatus;
+
+/// Why this thread's last failed call failed.
+KVQ_API const char *kvqLastError(void);
+
+//===----------------------------------------------------------------------===//
+// Bundles
+//===----------------------------------------------------------------------===//
+
+typedef struct KvqBundle KvqBundle;
+
+typedef enum {
+  /// The bundle's own chip: the current HIP or CUDA device, or the host.
+  KVQ_BACKEND_NATIVE = 0,
+  /// The CDNA emulator. A `cpu` bundle simply runs.
+  KVQ_BACKEND_EMULATOR = 1,
+} KvqBackend;
+
+/// The strings live as long as the bundle.
+typedef struct {
+  const char *chip;
+  /// What runs the kernels, such as the GPU's product name.
+  const char *device;
+  /// The text of manifest.json.
+  const char *manifest;
+  /// Nonzero if tensors live in GPU memory, zero if in host memory.
+  int onGpu;
+  size_t entryCount;
+} KvqBundleInfo;
+
+/// Loads the bundle that kvq-compile wrote to `directory`. A bundle is code:
+/// load only those that you trust.
+KVQ_API KvqStatus kvqLoad(const char *directory, KvqBackend backend,
+                          KvqBundle **bundle);
+/// Call it once the bundle's launches have finished. Accepts null.
+KVQ_API void kvqUnload(KvqBundle *bundle);
+KVQ_API KvqStatus kvqGetBundleInfo(const KvqBundle *bundle,
+                                   KvqBundleInfo *info);
+
+//===----------------------------------------------------------------------===//
+// Entries
+//===----------------------------------------------------------------------===//
+
+/// One function of the compiled program. Its bundle owns it.
+typedef struct KvqEntry KvqEntry;
+
+typedef enum { KVQ_BF16, KVQ_F16, KVQ_F32, KVQ_U8, KVQ_I32, KVQ_I64 } KvqDType;
+typedef enum { KVQ_READ, KVQ_WRITE, KVQ_READ_WRITE } KvqAccess;
+
+typedef struct {
+  const char *name;
+  size_t tensorCount;
+  uint64_t scratchAlignment;
+} KvqEntryInfo;
+
+/// What an entry expects of a tensor.
+typedef struct {
+  const char *name;
+  KvqDType dtype;
+  KvqAccess access;
+  size_t rank;
+  /// -1 where the extent is a run-time value.
+  int64_t shape[KVQ_MAX_RANK];
+  /// Null where the extent is fixed. Equal names stand for equal extents.
+  const char *extentNames[KVQ_MAX_RANK];
+  /// In bytes, of the pointer and of each run-time stride.
+  uint64_t alignment;
+  /// Null unless the tensor is a cache. `preset` is empty if its format has no
+  /// name.
+  const char *preset;
+  const char *layout;
+} KvqTensorInfo;
+
+KVQ_API KvqStatus kvqGetEntry(const KvqBundle *bundle, size_t index,
+                              const KvqEntry **entry);
+KVQ_API KvqStatus kvqFindEntry(const KvqBundle *bundle, const char *name,
+                               const KvqEntry **entry);
+KVQ_API KvqStatus kvqGetEntryInfo(const KvqEntry *entry, KvqEntryInfo *info);
+KVQ_API KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
+                                   KvqTensorInfo *info);
+
+//===----------------------------------------------------------------------===//
+// Launching
+//===----------------------------------------------------------------------===//
+
+/// A tensor of the caller's. Entries pick theirs by name and ignore the rest.
+typedef struct {
+  const char *name;
+  void *data;
+  KvqDType dtype;
+  size_t rank;
+  int64_t shape[KVQ_MAX_RANK];
+  int64_t byteStrides[KVQ_MAX_RANK];
+  /// For a cache, what its bytes hold. Each is checked unless it is null.
+  const char *preset;
+  const char *layout;
+} KvqTensor;
+
+/// The scratch that a launch on tensors of these shapes needs. Data pointers
+/// and strides are ignored.
+KVQ_API KvqStatus kvqGetScratchBytes(const KvqEntry *entry,
+                                     const KvqTensor *tensors,
+                                     size_t tensorCount, uint64_t *bytes);
+
+/// Checks the tensors against the manifest, then enqueues the entry's kernels
+/// on `stream`, a hipStream_t or CUstream. It neither allocates nor
+/// synchronises, so a graph can capture it. Scratch needs no initialisation.
+/// The host and the emulator ignore `stream` and finish before returning.
+KVQ_API KvqStatus kvqLaunch(const KvqEntry *entry, const KvqTensor *tensors,
+                            size_t tensorCount, void *scratch,
+                            uint64_t scratchBytes, void *stream);
+
+/// The emulator's counts since the last call, as a JSON object that lives until
+/// the next. Fails on any other backend.
+KVQ_API KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json);
+
+//===----------------------------------------------------------------------===//
+// GPU memory and timing, for callers with no GPU framework
+//===----------------------------------------------------------------------===//
+// These fail unless the bundle is on a GPU. The copies wait for all its work.
+
+KVQ_API KvqStatus kvqGpuAllocate(const KvqBundle *bundle, uint64_t bytes,
+                                 void **memory);
+KVQ_API KvqStatus kvqGpuFree(const KvqBundle *bundle, void *memory);
+KVQ_API KvqStatus kvqCopyToGpu(const KvqBundle *bundle, void *gpu,
+                               const void *host, uint64_t bytes);
+KVQ_API KvqStatus kvqCopyFromGpu(const KvqBundle *bundle, void *host,
+                                 const void *gpu, uint64_t bytes);
+
+/// Captures a graph that launches the entry on each of `setCount` consecutive
+/// sets of `tensorCount` tensors, warms it up, and replays it `replayCount`
+/// times. microseconds[i] is replay i's time by device events, over `setCount`.
+KVQ_API KvqStatus kvqTime(const KvqEntry *entry, const KvqTensor *tensors,
+                          size_t tensorCount, size_t setCount, void *scratch,
+                          uint64_t scratchBytes, double *microseconds,
+                          size_t replayCount);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif // KVQ_RUNTIME_KVQ_H

@@ -1,0 +1,52 @@
+// What runs a bundle's kernels: the host, the emulator or a GPU.
+
+#ifndef KVQ_LIB_RUNTIME_BACKEND_H
+#define KVQ_LIB_RUNTIME_BACKEND_H
+
+#include "kvq/Emulator/Api.h"
+
+#include <array>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace kvq::runtime {
+
+/// These let a launch keep everything on the stack.
+inline constexpr size_t maxTensors = 32;
+inline constexpr size_t maxArguments = 64;
+
+/// One kernel launch with every value known.
+struct KernelCall {
+  std::array<uint32_t, 3> grid;
+  std::array<uint32_t, 3> workgroup;
+  /// Pointers, then 32-bit scalars, with no padding.
+  alignas(void *) std::array<char, maxArguments * sizeof(void *)> arguments;
+  size_t argumentBytes;
+  size_t pointerCount;
+  /// All the memory that the kernel may touch.
+  std::span<const KvqEmulatorBuffer> buffers;
+};
+
+class Backend {
+public:
+  virtual ~Backend() = default;
+
+  virtual std::string deviceName() const = 0;
+  /// Returns a handle for `launch`, valid while `name` and the backend live.
+  virtual void *findKernel(const std::string &name) = 0;
+  virtual void launch(void *kernel, KernelCall &call, void *stream) = 0;
+  /// Returns null unless the backend counts instructions.
+  virtual const char *takeStats() { return nullptr; }
+};
+
+std::unique_ptr<Backend> openHost(const std::filesystem::path &sharedObject);
+std::unique_ptr<Backend> openEmulator(std::string codeObject);
+std::unique_ptr<Backend> openHip(const std::string &chip,
+                                 std::string codeObject);
+std::unique_ptr<Backend> openCuda(const std::string &chip, std::string ptx);
+
+} // namespace kvq::runtime
+
+#endif // KVQ_LIB_RUNTIME_BACKEND_H

@@ -1,0 +1,280 @@
+#include "Binding.h"
+
+#include "Error.h"
+#include "kvq/Bundle/DType.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace kvq::runtime {
+
+using bundle::Argument;
+
+static constexpr int64_t maxScalar = UINT32_MAX;
+
+static int64_t multiplyAdd(int64_t left, int64_t right, int64_t addend = 0) {
+  int64_t result = 0;
+  if (__builtin_mul_overflow(left, right, &result) ||
+      __builtin_add_overflow(result, addend, &result))
+    fail(KVQ_ERROR_ARGUMENT, "a size of ", left, " * ", right, " + ", addend,
+         " does not fit in 64 bits");
+  return result;
+}
+
+static std::string describe(const std::vector<bundle::Extent> &shape) {
+  std::ostringstream text;
+  for (const bundle::Extent &extent : shape) {
+    text << (&extent == shape.data() ? "" : ", ");
+    std::visit([&](const auto &value) { text << value; }, extent);
+  }
+  return "[" + text.str() + "]";
+}
+
+static std::string describeShape(const KvqTensor &tensor) {
+  return describe({tensor.shape, tensor.shape + tensor.rank});
+}
+
+static bool isEmpty(const KvqTensor &tensor) {
+  return std::count(tensor.shape, tensor.shape + tensor.rank, 0) != 0;
+}
+
+/// True unless each stride steps over all the dimensions with smaller ones.
+static bool mayOverlapItself(const KvqTensor &tensor) {
+  std::array<std::pair<int64_t, int64_t>, KVQ_MAX_RANK> steps{};
+  size_t count = 0;
+  for (size_t d = 0; d < tensor.rank; ++d)
+    if (tensor.shape[d] > 1)
+      steps[count++] = {tensor.byteStrides[d], tensor.shape[d]};
+  std::sort(steps.begin(), steps.begin() + count);
+  int64_t span = bundle::dtypes[tensor.dtype].bytes;
+  for (auto [stride, extent] : std::span(steps).first(count)) {
+    if (stride < span)
+      return true;
+    span = multiplyAdd(stride, extent - 1, span);
+  }
+  return false;
+}
+
+template <typename... Parts>
+void Binding::refuse(size_t tensor, const Parts &...parts) const {
+  fail(KVQ_ERROR_ARGUMENT, "entry '", entry.name, "', tensor '",
+       entry.tensors[tensor].name, "': ", parts...);
+}
+
+Binding::Binding(const bundle::Entry &entry,
+                 std::span<const KvqTensor> supplied)
+    : entry(entry) {
+  for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    for (const KvqTensor &candidate : supplied) {
+      if (!candidate.name || entry.tensors[i].name != candidate.name)
+        continue;
+      if (tensors[i].supplied)
+        refuse(i, "given twice");
+      tensors[i].supplied = &candidate;
+    }
+    if (!tensors[i].supplied)
+      refuse(i, "missing; expected ", entry.tensors[i].dtype, " ",
+             describe(entry.tensors[i].shape));
+    checkFormat(i);
+    checkType(i);
+    checkExtents(i);
+  }
+}
+
+void Binding::checkFormat(size_t tensor) const {
+  const auto &cache = entry.tensors[tensor].cache;
+  const KvqTensor &actual = *tensors[tensor].supplied;
+  if (!cache)
+    return;
+  if (actual.preset && cache->preset != actual.preset)
+    refuse(tensor, "expected the format ",
+           cache->preset.empty() ? cache->format : cache->preset, ", got ",
+           actual.preset);
+  if (actual.layout && cache->layout != actual.layout)
+    refuse(tensor, "expected the layout ", cache->layout, ", got ",
+           actual.layout);
+}
+
+void Binding::checkType(size_t tensor) const {
+  const bundle::Tensor &expected = entry.tensors[tensor];
+  const KvqTensor &actual = *tensors[tensor].supplied;
+  auto dtype = static_cast<size_t>(actual.dtype);
+  const char *name = dtype < bundle::dtypes.size() ? bundle::dtypes[dtype].name
+                                                   : "an unknown dtype";
+  if (expected.dtype != name)
+    refuse(tensor, "expected dtype ", expected.dtype, ", got ", name);
+  if (actual.rank != expected.shape.size())
+    refuse(tensor, "expected shape ", describe(expected.shape), ", got rank ",
+           actual.rank);
+}
+
+void Binding::checkExtents(size_t tensor) const {
+  const bundle::Tensor &expected = entry.tensors[tensor];
+  const KvqTensor &actual = *tensors[tensor].supplied;
+  for (size_t d = 0; d < actual.rank; ++d) {
+    int64_t extent = actual.shape[d];
+    if (extent < 0 || extent > maxScalar)
+      refuse(tensor, "expected an extent from 0 to ", maxScalar,
+             " in dimension ", d, ", got ", extent);
+    if (const auto *name = std::get_if<std::string>(&expected.shape[d])) {
+      Dimension first = firstUseOf(*name);
+      if (extent != extentOf(first))
+        refuse(tensor, "expected ", *name, " = ", extentOf(first),
+               " in dimension ", d, ", as in '",
+               entry.tensors[first.tensor].name, "', got ", extent);
+    } else if (extent != std::get<int64_t>(expected.shape[d])) {
+      refuse(tensor, "expected shape ", describe(expected.shape),
+             expected.cache ? " for " + expected.cache->format : "", ", got ",
+             describeShape(actual));
+    }
+  }
+  // Kernels may redirect an index that is out of range to a block that exists.
+  if (expected.cache && isEmpty(actual))
+    refuse(tensor, "expected at least one block, got shape ",
+           describeShape(actual));
+}
+
+Binding::Dimension Binding::firstUseOf(const std::string &extent) const {
+  for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    const auto &shape = entry.tensors[i].shape;
+    for (size_t d = 0; d < shape.size(); ++d)
+      if (const auto *name = std::get_if<std::string>(&shape[d]);
+          name && *name == extent)
+        return {i, d};
+  }
+  fail(KVQ_ERROR_BUNDLE, "no tensor has the extent '", extent, "'");
+}
+
+int64_t Binding::extentOf(Dimension dimension) const {
+  return tensors[dimension.tensor].supplied->shape[dimension.index];
+}
+
+uint64_t Binding::evaluate(const bundle::Formula &formula) const {
+  int64_t sum = formula.constant;
+  for (const auto &[name, factor] : formula.factors)
+    sum = multiplyAdd(factor, extentOf(firstUseOf(name)), sum);
+  return sum <= 0 ? 0 : (sum - 1) / formula.divisor + 1;
+}
+
+bool Binding::isStrideAnArgument(size_t tensor, size_t dimension) const {
+  for (const bundle::Launch &launch : entry.launches)
+    for (const Argument &argument : launch.arguments)
+      if (argument.kind == Argument::Kind::ByteStride &&
+          argument.dimension == static_cast<int64_t>(dimension) &&
+          argument.tensor == entry.tensors[tensor].name)
+        return true;
+  return false;
+}
+
+void Binding::bindStrides(size_t tensor) {
+  const bundle::Tensor &expected = entry.tensors[tensor];
+  const KvqTensor &actual = *tensors[tensor].supplied;
+  int64_t alignment = expected.alignment;
+  int64_t dense = bundle::dtypes[actual.dtype].bytes;
+  int64_t span = dense;
+  for (size_t d = actual.rank; d-- > 0;) {
+    bool meaningless = actual.shape[d] == 1 || isEmpty(actual);
+    int64_t stride = actual.byteStrides[d];
+    if (isStrideAnArgument(tensor, d)) {
+      if (meaningless)
+        stride = std::min(span + alignment - 1, maxScalar) & -alignment;
+      if (stride < 0 || stride > maxScalar || stride % alignment != 0)
+        refuse(tensor, "expected a stride from 0 to ", maxScalar,
+               " bytes and a multiple of ", alignment, " in dimension ", d,
+               ", got ", stride);
+    } else if (meaningless) {
+      stride = dense;
+    } else if (stride != dense) {
+      refuse(tensor, "expected the dense stride of ", dense,
+             " bytes in dimension ", d, ", got ", stride);
+    }
+    tensors[tensor].strides[d] = stride;
+    dense = multiplyAdd(stride, actual.shape[d]);
+    span = multiplyAdd(stride, std::max<int64_t>(actual.shape[d] - 1, 0), span);
+  }
+  buffers[tensor].bytes = isEmpty(actual) ? 0 : span;
+}
+
+void Binding::bindPointer(size_t tensor) {
+  const bundle::Tensor &expected = entry.tensors[tensor];
+  const KvqTensor &actual = *tensors[tensor].supplied;
+  KvqEmulatorBuffer &buffer = buffers[tensor];
+  buffer.name = expected.name.c_str();
+  buffer.data = actual.data;
+  buffer.writable = expected.access != bundle::Access::Read;
+  if (isEmpty(actual))
+    return;
+  if (!actual.data ||
+      reinterpret_cast<uintptr_t>(actual.data) % expected.alignment != 0)
+    refuse(tensor, "expected a pointer aligned to ", expected.alignment,
+           " bytes, got ", actual.data);
+  if (buffer.writable && mayOverlapItself(actual))
+    refuse(tensor, "it is written, but with shape ", describeShape(actual),
+           " the byte strides ",
+           describe({actual.byteStrides, actual.byteStrides + actual.rank}),
+           " overlap");
+}
+
+void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
+  for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    bindStrides(i);
+    bindPointer(i);
+  }
+  uint64_t needed = scratchBytes();
+  if (scratchCapacity < needed)
+    fail(KVQ_ERROR_ARGUMENT, "entry '", entry.name, "': expected ", needed,
+         " bytes of scratch, got ", scratchCapacity);
+  if (needed != 0 &&
+      (!scratch ||
+       reinterpret_cast<uintptr_t>(scratch) % entry.scratchAlignment != 0))
+    fail(KVQ_ERROR_ARGUMENT, "entry '", entry.name,
+         "': expected scratch aligned to ", entry.scratchAlignment,
+         " bytes, got ", scratch);
+  buffers[entry.tensors.size()] = {"scratch", scratch, needed, 1};
+}
+
+KernelCall Binding::prepare(const bundle::Launch &launch) const {
+  KernelCall call{};
+  call.buffers = std::span(buffers).first(entry.tensors.size() + 1);
+  for (size_t axis = 0; axis < 3; ++axis) {
+    uint64_t workgroups = evaluate(launch.grid[axis]);
+    // A dispatch counts its work-items in 32 bits.
+    uint64_t limit = maxScalar / launch.workgroup[axis];
+    if (workgroups > limit)
+      fail(KVQ_ERROR_ARGUMENT, "kernel '", launch.kernel,
+           "': expected at most ", limit, " workgroups on axis ", axis,
+           ", got ", workgroups);
+    call.grid[axis] = workgroups;
+    call.workgroup[axis] = launch.workgroup[axis];
+  }
+
+  auto append = [&](auto value) {
+    std::memcpy(&call.arguments[call.argumentBytes], &value, sizeof value);
+    call.argumentBytes += sizeof value;
+  };
+  for (const Argument &argument : launch.arguments) {
+    size_t tensor = argument.kind == Argument::Kind::Scratch
+                        ? entry.tensors.size()
+                        : std::ranges::find(entry.tensors, argument.tensor,
+                                            &bundle::Tensor::name) -
+                              entry.tensors.begin();
+    switch (argument.kind) {
+    case Argument::Kind::Pointer:
+    case Argument::Kind::Scratch:
+      append(reinterpret_cast<uintptr_t>(buffers[tensor].data));
+      ++call.pointerCount;
+      break;
+    case Argument::Kind::Extent:
+      append(static_cast<uint32_t>(
+          tensors[tensor].supplied->shape[argument.dimension]));
+      break;
+    case Argument::Kind::ByteStride:
+      append(
+          static_cast<uint32_t>(tensors[tensor].strides[argument.dimension]));
+      break;
+    }
+  }
+  return call;
+}
+
+} // namespace kvq::runtime

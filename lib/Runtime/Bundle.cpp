@@ -1,0 +1,88 @@
+// Loads a bundle on a backend and launches its entries.
+
+#include "Bundle.h"
+
+#include "Binding.h"
+#include "Error.h"
+#include "kvq/Bundle/Parser.h"
+
+#include <algorithm>
+#include <fstream>
+
+using namespace kvq;
+using namespace kvq::runtime;
+
+static std::string readFile(const std::filesystem::path &path) {
+  std::error_code error;
+  uintmax_t size = std::filesystem::file_size(path, error);
+  if (error)
+    fail(KVQ_ERROR_BUNDLE, "cannot read ", path.string(), ": ",
+         error.message());
+  std::string contents(size, '\0');
+  if (!std::ifstream(path, std::ios::binary).read(contents.data(), size))
+    fail(KVQ_ERROR_BUNDLE, "cannot read ", path.string());
+  return contents;
+}
+
+static void checkLimits(const bundle::Entry &entry) {
+  auto atMost = [&](size_t limit, size_t actual, const char *what) {
+    if (actual > limit)
+      fail(KVQ_ERROR_BUNDLE, "entry '", entry.name, "': expected at most ",
+           limit, " ", what, ", got ", actual);
+  };
+  atMost(maxTensors, entry.tensors.size(), "tensors");
+  for (const bundle::Tensor &tensor : entry.tensors)
+    atMost(KVQ_MAX_RANK, tensor.shape.size(), "dimensions in a tensor");
+  for (const bundle::Launch &launch : entry.launches)
+    atMost(maxArguments, launch.arguments.size(), "arguments in a launch");
+}
+
+static std::unique_ptr<Backend>
+openBackend(const std::string &chip, const std::filesystem::path &codeObject,
+            bool emulate) {
+  if (chip == "cpu")
+    return openHost(codeObject);
+  if (chip.starts_with("gfx"))
+    return emulate ? openEmulator(readFile(codeObject))
+                   : openHip(chip, readFile(codeObject));
+  if (!chip.starts_with("sm_"))
+    fail(KVQ_ERROR_BUNDLE, "expected the chip cpu, gfx* or sm_*, got '", chip,
+         "'");
+  if (emulate)
+    fail(KVQ_ERROR_UNAVAILABLE,
+         "the emulator runs AMD code objects, but the bundle is for ", chip);
+  return openCuda(chip, readFile(codeObject));
+}
+
+KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
+  std::filesystem::path path = directory / "manifest.json";
+  manifestText = readFile(path);
+  try {
+    manifest = bundle::parseManifest(manifestText);
+    std::ranges::for_each(manifest.entries, checkLimits);
+  } catch (const std::runtime_error &error) {
+    fail(KVQ_ERROR_BUNDLE, path.string(), ": ", error.what());
+  }
+  backend = openBackend(manifest.chip, directory / manifest.codeObject,
+                        kind == KVQ_BACKEND_EMULATOR);
+  device = backend->deviceName();
+  for (const bundle::Entry &entry : manifest.entries) {
+    entries.push_back({*this, entry, {}});
+    for (const bundle::Launch &launch : entry.launches)
+      entries.back().kernels.push_back(backend->findKernel(launch.kernel));
+  }
+}
+
+void KvqEntry::launch(std::span<const KvqTensor> tensors, void *scratch,
+                      uint64_t scratchBytes, void *stream) const {
+  Binding binding(description, tensors);
+  binding.bindMemory(scratch, scratchBytes);
+  // A refusal must come before the first kernel has written anything.
+  for (const bundle::Launch &launch : description.launches)
+    binding.prepare(launch);
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    KernelCall call = binding.prepare(description.launches[i]);
+    if (std::ranges::count(call.grid, 0U) == 0)
+      bundle.backend->launch(kernels[i], call, stream);
+  }
+}

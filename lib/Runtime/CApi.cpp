@@ -1,0 +1,204 @@
+// The C interface: checks handles, and turns exceptions into statuses.
+
+#include "Binding.h"
+#include "Bundle.h"
+#include "Error.h"
+#include "Gpu.h"
+#include "kvq/Bundle/DType.h"
+
+using namespace kvq;
+using namespace kvq::runtime;
+
+static_assert(std::string_view(bundle::dtypes[KVQ_I64].name) == "i64" &&
+              bundle::dtypes.size() == KVQ_I64 + 1);
+static_assert(static_cast<int>(bundle::Access::ReadWrite) == KVQ_READ_WRITE);
+
+static thread_local std::string lastError;
+
+template <typename Body>
+static KvqStatus guarded(const Body &body) {
+  try {
+    body();
+    return KVQ_OK;
+  } catch (const Error &error) {
+    lastError = error.what();
+    return error.status;
+  } catch (const std::exception &error) {
+    lastError = error.what();
+    return KVQ_ERROR_EXECUTION;
+  }
+}
+
+template <typename T>
+static T *nonNull(T *pointer, const char *name) {
+  if (!pointer)
+    fail(KVQ_ERROR_ARGUMENT, "the argument '", name, "' is null");
+  return pointer;
+}
+#define NON_NULL(pointer) nonNull(pointer, #pointer)
+
+template <typename T>
+static const T &elementAt(const std::vector<T> &items, size_t index) {
+  if (index >= items.size())
+    fail(KVQ_ERROR_ARGUMENT, "expected an index below ", items.size(), ", got ",
+         index);
+  return items[index];
+}
+
+static const Gpu &gpuOf(const KvqBundle *bundle, const char *purpose) {
+  const auto *gpu = dynamic_cast<Gpu *>(NON_NULL(bundle)->backend.get());
+  if (!gpu)
+    fail(KVQ_ERROR_ARGUMENT, purpose,
+         " needs a real GPU, but the bundle runs on the ", bundle->device);
+  return *gpu;
+}
+
+const char *kvqLastError() { return lastError.c_str(); }
+
+KvqStatus kvqLoad(const char *directory, KvqBackend backend,
+                  KvqBundle **bundle) {
+  return guarded([&] {
+    *NON_NULL(bundle) = nullptr;
+    if (backend != KVQ_BACKEND_NATIVE && backend != KVQ_BACKEND_EMULATOR)
+      fail(KVQ_ERROR_ARGUMENT, "expected a KvqBackend, got ", backend);
+    *bundle = new KvqBundle(NON_NULL(directory), backend);
+  });
+}
+
+void kvqUnload(KvqBundle *bundle) { delete bundle; }
+
+KvqStatus kvqGetBundleInfo(const KvqBundle *bundle, KvqBundleInfo *info) {
+  return guarded([&] {
+    *NON_NULL(info) = {NON_NULL(bundle)->manifest.chip.c_str(),
+                       bundle->device.c_str(), bundle->manifestText.c_str(),
+                       dynamic_cast<Gpu *>(bundle->backend.get()) != nullptr,
+                       bundle->entries.size()};
+  });
+}
+
+KvqStatus kvqGetEntry(const KvqBundle *bundle, size_t index,
+                      const KvqEntry **entry) {
+  return guarded(
+      [&] { *NON_NULL(entry) = &elementAt(NON_NULL(bundle)->entries, index); });
+}
+
+KvqStatus kvqFindEntry(const KvqBundle *bundle, const char *name,
+                       const KvqEntry **entry) {
+  return guarded([&] {
+    NON_NULL(name);
+    for (const KvqEntry &candidate : NON_NULL(bundle)->entries) {
+      if (candidate.description.name == name) {
+        *NON_NULL(entry) = &candidate;
+        return;
+      }
+    }
+    std::string known;
+    for (const KvqEntry &candidate : bundle->entries)
+      known += (known.empty() ? "" : ", ") + candidate.description.name;
+    fail(KVQ_ERROR_ARGUMENT, "expected one of the bundle's entries (", known,
+         "), got '", name, "'");
+  });
+}
+
+KvqStatus kvqGetEntryInfo(const KvqEntry *entry, KvqEntryInfo *info) {
+  return guarded([&] {
+    const bundle::Entry &description = NON_NULL(entry)->description;
+    *NON_NULL(info) = {description.name.c_str(), description.tensors.size(),
+                       static_cast<uint64_t>(description.scratchAlignment)};
+  });
+}
+
+KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
+                           KvqTensorInfo *info) {
+  return guarded([&] {
+    const auto &tensor = elementAt(NON_NULL(entry)->description.tensors, index);
+    *NON_NULL(info) = {
+        .name = tensor.name.c_str(),
+        .dtype = static_cast<KvqDType>(bundle::findDType(tensor.dtype) -
+                                       bundle::dtypes.data()),
+        .access = static_cast<KvqAccess>(tensor.access),
+        .rank = tensor.shape.size(),
+        .alignment = static_cast<uint64_t>(tensor.alignment),
+        .preset = tensor.cache ? tensor.cache->preset.c_str() : nullptr,
+        .layout = tensor.cache ? tensor.cache->layout.c_str() : nullptr};
+    for (size_t d = 0; d < info->rank; ++d) {
+      const auto *name = std::get_if<std::string>(&tensor.shape[d]);
+      info->extentNames[d] = name ? name->c_str() : nullptr;
+      info->shape[d] = name ? -1 : std::get<int64_t>(tensor.shape[d]);
+    }
+  });
+}
+
+KvqStatus kvqGetScratchBytes(const KvqEntry *entry, const KvqTensor *tensors,
+                             size_t tensorCount, uint64_t *bytes) {
+  return guarded([&] {
+    *NON_NULL(bytes) =
+        Binding(NON_NULL(entry)->description, {NON_NULL(tensors), tensorCount})
+            .scratchBytes();
+  });
+}
+
+KvqStatus kvqLaunch(const KvqEntry *entry, const KvqTensor *tensors,
+                    size_t tensorCount, void *scratch, uint64_t scratchBytes,
+                    void *stream) {
+  return guarded([&] {
+    NON_NULL(entry)->launch({NON_NULL(tensors), tensorCount}, scratch,
+                            scratchBytes, stream);
+  });
+}
+
+KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json) {
+  return guarded([&] {
+    *NON_NULL(json) = NON_NULL(bundle)->backend->takeStats();
+    if (!*json)
+      fail(KVQ_ERROR_ARGUMENT,
+           "only the emulator counts instructions, but the bundle runs on the ",
+           bundle->device);
+  });
+}
+
+KvqStatus kvqGpuAllocate(const KvqBundle *bundle, uint64_t bytes,
+                         void **memory) {
+  return guarded([&] {
+    NON_NULL(memory);
+    *memory = gpuOf(bundle, "GPU memory").allocate(bytes);
+  });
+}
+
+KvqStatus kvqGpuFree(const KvqBundle *bundle, void *memory) {
+  return guarded([&] { gpuOf(bundle, "GPU memory").free(memory); });
+}
+
+KvqStatus kvqCopyToGpu(const KvqBundle *bundle, void *gpu, const void *host,
+                       uint64_t bytes) {
+  return guarded(
+      [&] { gpuOf(bundle, "GPU memory").copyToGpu(gpu, host, bytes); });
+}
+
+KvqStatus kvqCopyFromGpu(const KvqBundle *bundle, void *host, const void *gpu,
+                         uint64_t bytes) {
+  return guarded(
+      [&] { gpuOf(bundle, "GPU memory").copyFromGpu(host, gpu, bytes); });
+}
+
+KvqStatus kvqTime(const KvqEntry *entry, const KvqTensor *tensors,
+                  size_t tensorCount, size_t setCount, void *scratch,
+                  uint64_t scratchBytes, double *microseconds,
+                  size_t replayCount) {
+  return guarded([&] {
+    const Gpu &gpu = gpuOf(&NON_NULL(entry)->bundle, "timing");
+    if (setCount == 0)
+      fail(KVQ_ERROR_ARGUMENT, "expected at least one set of tensors, got 0");
+    std::span sets(NON_NULL(tensors), setCount * tensorCount);
+    std::span samples(NON_NULL(microseconds), replayCount);
+    gpu.time(
+        [&](void *stream) {
+          for (size_t set = 0; set < setCount; ++set)
+            entry->launch(sets.subspan(set * tensorCount, tensorCount), scratch,
+                          scratchBytes, stream);
+        },
+        samples);
+    for (double &sample : samples)
+      sample /= static_cast<double>(setCount);
+  });
+}

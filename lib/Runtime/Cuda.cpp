@@ -1,0 +1,59 @@
+// What is particular to the CUDA driver.
+
+#include "Gpu.h"
+
+namespace kvq::runtime {
+namespace {
+
+class Cuda final : public Gpu {
+public:
+  Cuda(const std::string &chip, std::string ptx)
+      : Gpu(Vendor::Nvidia, "KVQ_CUDA_LIBRARY", {"libcuda.so.1"}) {
+#define KVQ_BIND(name, symbol, type) library.bind(name, #symbol);
+    KVQ_CUDA_FUNCTIONS(KVQ_BIND)
+#undef KVQ_BIND
+    load(chip, std::move(ptx));
+  }
+
+private:
+  const char *describeError(int result) const override {
+    const char *text = nullptr;
+    return errorString(result, &text) == 0 && text ? text : "unknown error";
+  }
+
+  /// Keeps the caller's context. With none, takes the first device's primary
+  /// context for the rest of the process, as the CUDA runtime does.
+  int selectDevice() override {
+    void *context = nullptr;
+    check(currentContext(&context), "find a GPU", KVQ_ERROR_UNAVAILABLE);
+    if (!context) {
+      check(retainPrimaryContext(&context, 0), "open the GPU",
+            KVQ_ERROR_UNAVAILABLE);
+      check(setContext(context), "open the GPU", KVQ_ERROR_UNAVAILABLE);
+    }
+    int device = 0;
+    check(currentDevice(&device), "find a GPU", KVQ_ERROR_UNAVAILABLE);
+    return device;
+  }
+
+  std::string chipOf(int device) const override {
+    std::string chip = "sm_";
+    for (int part :
+         {driver::cudaCapabilityMajor, driver::cudaCapabilityMinor}) {
+      int value = 0;
+      check(deviceAttribute(&value, part, device), "read the GPU's properties");
+      chip += std::to_string(value);
+    }
+    return chip;
+  }
+
+  KVQ_CUDA_FUNCTIONS(KVQ_DECLARE_FUNCTION)
+};
+
+} // namespace
+
+std::unique_ptr<Backend> openCuda(const std::string &chip, std::string ptx) {
+  return std::make_unique<Cuda>(chip, std::move(ptx));
+}
+
+} // namespace kvq::runtime

@@ -1,0 +1,54 @@
+// Reads and writes safetensors files.
+
+#ifndef KVQ_TOOLS_KVQ_RUN_SAFETENSORS_H
+#define KVQ_TOOLS_KVQ_RUN_SAFETENSORS_H
+
+#include "Files.h"
+#include "kvq/Runtime/kvq.h"
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace kvq::run {
+
+/// A dense tensor in host memory.
+struct HostTensor {
+  std::string name;
+  KvqDType dtype;
+  std::vector<int64_t> shape;
+  Mapping memory;
+
+  /// The size that `dtype` and `shape` imply.
+  size_t denseBytes() const;
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+class SafetensorsReader {
+public:
+  explicit SafetensorsReader(std::filesystem::path path);
+  ~SafetensorsReader();
+
+  /// The result is a read-only view of the file. Tensors that nobody asks for
+  /// may have any dtype.
+  HostTensor read(const std::string &name) const;
+  /// Returns null if the file's metadata has no such string.
+  const char *metadata(const std::string &key) const;
+
+private:
+  [[noreturn]] void refuse(const std::string &reason) const;
+
+  std::filesystem::path path;
+  std::unique_ptr<nlohmann::json> header;
+  Mapping data;
+};
+
+void writeSafetensors(AtomicFile &file, const std::vector<HostTensor> &tensors,
+                      const Metadata &metadata);
+
+} // namespace kvq::run
+
+#endif // KVQ_TOOLS_KVQ_RUN_SAFETENSORS_H

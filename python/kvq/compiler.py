@@ -1,0 +1,57 @@
+"""Calls kvq-compile."""
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from kvq.paths import KVQ_COMPILE
+from kvq.reference import CacheFormat
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Config:
+    """The flag form of kvq-compile: each field is the option of the same name."""
+
+    preset: str
+    layout: str
+    head_dim: int
+    q_heads: int
+    kv_heads: int
+    block_size: int
+    dtype: str = "bf16"
+    splits: int | None = None
+
+    @property
+    def format(self) -> CacheFormat:
+        return CacheFormat(self.preset, self.layout, self.head_dim)
+
+    def cache_shape(self, blocks: int) -> tuple[int, int, int, int]:
+        return blocks, self.block_size, self.kv_heads, self.format.slot_bytes
+
+    def flags(self) -> list[str]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return [
+            f"--{name.replace('_', '-')}={value}"
+            for name, value in values.items()
+            if value is not None
+        ]
+
+    def __str__(self) -> str:
+        splits = "" if self.splits is None else f"-s{self.splits}"
+        return (
+            f"{self.preset}-{self.layout}-d{self.head_dim}-q{self.q_heads}-kv{self.kv_heads}"
+            f"-b{self.block_size}-{self.dtype}{splits}"
+        )
+
+
+def compile_bundle(arguments: Sequence[str], chip: str, directory: Path) -> None:
+    """Compiles a program's path, or a Config's flags, into `directory`."""
+    command = [str(KVQ_COMPILE), *arguments, "--chip", chip, "-o", str(directory)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise CompileError(f"{' '.join(command)} exited with {result.returncode}:\n{result.stderr}")

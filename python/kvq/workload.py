@@ -1,0 +1,48 @@
+"""Seeded random decode batches: ragged lengths over shuffled blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvq.compiler import Config
+from kvq.tensors import NUMPY_DTYPES, Array, aligned_full
+
+SPARE_BLOCKS = 2
+
+
+def random_batch(config: Config, lengths: Sequence[int], seed: int = 0) -> dict[str, Array]:
+    """The inputs of `store` and `attention`, with a zeroed cache.
+
+    Tokens are in sequence order. The table is padded with −1, and some blocks stay unused.
+    """
+    rng = np.random.default_rng(seed)
+    size = config.block_size
+    counts = [-(-length // size) for length in lengths]
+    blocks = sum(counts) + SPARE_BLOCKS
+    owned = np.split(rng.permutation(blocks), np.cumsum(counts))
+    table = np.full((len(lengths), max([1, *counts])), -1)
+    slots = [np.empty(0, np.int64)]
+    for row, length in enumerate(lengths):
+        table[row, : counts[row]] = owned[row]
+        position = np.arange(length)
+        slots.append(table[row, position // size] * size + position % size)
+
+    key, value = rng.standard_normal((2, sum(lengths), config.kv_heads, config.head_dim))
+    # Real keys have a few large channels, which the rotation is there to spread.
+    key[..., rng.choice(config.head_dim, 2, replace=False)] *= 8
+    query = rng.standard_normal((len(lengths), config.q_heads, config.head_dim))
+    return {
+        "key": _cast(key, config.dtype),
+        "value": _cast(value, config.dtype),
+        "query": _cast(query, config.dtype),
+        "slot_mapping": _cast(np.concatenate(slots), "i64"),
+        "block_table": _cast(table, "i32"),
+        "seq_lens": _cast(np.array(lengths), "i32"),
+        "cache": aligned_full(config.cache_shape(blocks), np.uint8),
+    }
+
+
+def _cast(values: Array, dtype: str) -> Array:
+    array = aligned_full(values.shape, NUMPY_DTYPES[dtype])
+    array[...] = values
+    return array

@@ -4,3 +4,4 @@ add_custom_target(check-kvq
   COMMAND ${KVQ_LIT} --succinct --verbose ${CMAKE_CURRENT_BINARY_DIR}
   USES_TERMINAL)
 add_dependencies(check-kvq kvq-opt)
+add_subdirectory(Runtime)

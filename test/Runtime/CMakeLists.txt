@@ -1,0 +1,8 @@
+# Programs and libraries that the runtime's pytest files use.
+
+add_executable(kvq-c-api-client CApiClient.cpp)
+target_link_libraries(kvq-c-api-client PRIVATE kvq-runtime)
+set_target_properties(kvq-c-api-client PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(kvq-test-kernels MODULE Kernels.c)
+set_target_properties(kvq-test-kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

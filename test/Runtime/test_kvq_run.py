@@ -1,0 +1,160 @@
+"""kvq-run's command line and files."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from kvq_testing import (
+    assert_refused,
+    assert_succeeded,
+    kvq_run,
+    load_file,
+    safetensors_header,
+    save_file,
+)
+
+
+@pytest.fixture
+def source(tmp_path, tensors):
+    # The extra tensor has a dtype that kvq lacks, and leaves the others misaligned.
+    return save_file(tmp_path / "in.safetensors", tensors | {"extra": np.zeros(1)})
+
+
+@pytest.fixture
+def target(tmp_path_factory):
+    """An earlier result, which a failure must leave alone."""
+    path = tmp_path_factory.mktemp("results") / "out.safetensors"
+    path.write_text("earlier")
+    return path
+
+
+def assert_untouched(target):
+    assert target.read_text() == "earlier"
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_writes_the_written_tensors(backend, source, target, tensors):
+    bundle, emulate = backend
+    original = source.read_bytes()
+    assert_succeeded(kvq_run(bundle, "double", source, target, *["--emulate"] * emulate))
+    written, metadata = load_file(target)
+    assert written.keys() == {"output", "cache"}
+    np.testing.assert_array_equal(written["output"], 2 * tensors["input"])
+    assert written["cache"].tolist() == [[5] * 8, [6] * 8]
+    assert metadata == {"preset": "toy", "layout": "aos"}
+    assert source.read_bytes() == original
+    assert list(target.parent.iterdir()) == [target]
+
+
+@pytest.mark.parametrize("entry", ["skips_output", "skips_scratch"])
+def test_outputs_and_scratch_start_as_nan(cpu_bundle, source, entry):
+    assert_succeeded(kvq_run(cpu_bundle, entry, source, source, "--emulate"))
+    assert np.isnan(load_file(source)[0]["output"]).all()
+
+
+def test_sparse_cache_stays_sparse(cpu_bundle, target, tmp_path):
+    size = 1 << 28
+    header = {
+        "input": {"dtype": "F32", "shape": [1, 8], "data_offsets": [0, 32]},
+        "cache": {"dtype": "U8", "shape": [size // 8, 8], "data_offsets": [32, 32 + size]},
+    }
+    source = tmp_path / "sparse.safetensors"
+    source.write_bytes(safetensors_header(header))
+    os.truncate(source, source.stat().st_size + 32 + size)
+    assert_succeeded(kvq_run(cpu_bundle, "double", source, target))
+    assert target.read_bytes()[-9:] == b"\0" + b"\1" * 8
+    assert target.stat().st_size > size
+    assert target.stat().st_blocks <= source.stat().st_blocks + 4096
+
+
+def test_stats_hold_instructions_and_resources(gfx942_bundle, source, target, tmp_path):
+    path = tmp_path / "stats.json"
+    assert_succeeded(kvq_run(gfx942_bundle, "double", source, target, "--emulate", "--stats", path))
+    stats = json.loads(path.read_text())
+    # Two launches of three one-wave workgroups.
+    assert stats["instructions"]["s_endpgm"] == 6
+    assert stats["resources"] == {"gather": {"lds_bytes": 0}, "scatter": {"lds_bytes": 0}}
+
+
+def test_repeat_times_a_gpu_and_keeps_the_first_result(hip, gfx942_bundle, source, target):
+    stats = target.with_name("stats.json")
+    result = kvq_run(gfx942_bundle, "double", source, target, "--repeat", "3", "--stats", stats)
+    assert_succeeded(result)
+    assert "over 3 runs" in result.stdout
+    assert len(json.loads(stats.read_text())["microseconds"]) == 3
+    assert (load_file(target)[0]["cache"][-1] == 6).all()
+    calls = hip.take_calls()
+    assert calls.count("hipMalloc") == calls.count("hipFree") == 4
+
+
+@pytest.mark.parametrize("options", [["--emulate"], []], ids=["emulated", "cpu"])
+def test_repeat_needs_a_real_gpu(cpu_bundle, source, target, options):
+    result = kvq_run(cpu_bundle, "double", source, target, "--repeat", "3", *options)
+    assert_refused(result, "real GPU")
+    assert_untouched(target)
+
+
+@pytest.mark.parametrize("missing", ["library", "device"])
+def test_without_the_gpu_it_suggests_the_emulator(
+    hip, gfx942_bundle, source, target, monkeypatch, missing
+):
+    if missing == "library":
+        monkeypatch.setenv("KVQ_HIP_LIBRARY", str(target.with_name("libamdhip64.so")))
+    monkeypatch.delenv("KVQ_STAND_IN_CHIP")
+    reason = "cannot load" if missing == "library" else "cannot find a GPU"
+    assert_refused(kvq_run(gfx942_bundle, "double", source, target), reason, "--emulate")
+    assert_untouched(target)
+
+
+@pytest.mark.parametrize(
+    ("changes", "metadata", "message"),
+    [
+        ({}, {"preset": "other"}, "'cache': expected the format toy, got other"),
+        ({}, {"layout": "soa"}, "'cache': expected the layout aos, got soa"),
+        ({"cache": np.zeros((2, 9), np.uint8)}, None, "[blocks, 8] for #toy, got [2, 9]"),
+        ({"input": np.zeros(8, np.float32)}, None, "'input': expected rank 2, got 1"),
+        ({"input": np.zeros((3, 8))}, None, "got F64"),
+    ],
+)
+def test_contradicting_input_is_refused(
+    cpu_bundle, source, target, tensors, changes, metadata, message
+):
+    save_file(source, tensors | changes, metadata)
+    assert_refused(kvq_run(cpu_bundle, "double", source, target), message)
+    assert_untouched(target)
+
+
+def file_with_input(**record):
+    fields = {"dtype": "F32", "shape": [1, 8], "data_offsets": [0, 32]} | record
+    return safetensors_header({"input": fields}) + bytes(32)
+
+
+DAMAGED_FILES = [
+    (b"", "it has only 0 bytes"),
+    (b"not a safetensors file", "does not fit"),
+    (safetensors_header([1]), "its header is not a JSON object"),
+    (file_with_input(), "tensor 'cache' is missing; the file has: input"),
+    (file_with_input()[:-1], "expected 32 bytes within the file's 31"),
+    (file_with_input(data_offsets=[32, 0]), "got the offsets [32,0]"),
+    (file_with_input(shape="wide"), "tensor 'input' is malformed"),
+    (file_with_input(shape=[1 << 62, 8]), "impossible shape"),
+]
+
+
+@pytest.mark.parametrize(("contents", "message"), DAMAGED_FILES, ids=[d[1] for d in DAMAGED_FILES])
+def test_damaged_file_is_refused(cpu_bundle, source, target, contents, message):
+    source.write_bytes(contents)
+    assert_refused(kvq_run(cpu_bundle, "double", source, target), message)
+    assert_untouched(target)
+
+
+def test_bad_paths_and_options_are_refused(cpu_bundle, source, target, tmp_path):
+    absent = tmp_path / "absent" / "file"
+    assert_refused(kvq_run(cpu_bundle, "double", absent, target), f"cannot read {absent}")
+    assert_refused(kvq_run(cpu_bundle, "double", source, absent), f"cannot write {absent}")
+    assert_refused(kvq_run(cpu_bundle, "double", source, tmp_path), "not a regular file")
+    assert_refused(kvq_run(cpu_bundle, "double", source, target, "--stats", absent), "cannot write")
+    assert_refused(kvq_run(cpu_bundle, "double", source, target, "--fast"), "--fast")
+    assert_untouched(target)

@@ -65,6 +65,7 @@ def save_file(path, tensors, metadata=None):
 def safetensors_header(header):
     """The bytes that start a file, for files that the library would not write."""
     text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % 256)
     return struct.pack("<Q", len(text)) + text
 
 

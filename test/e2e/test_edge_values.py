@@ -1,0 +1,108 @@
+"""Values that have broken other paged-attention kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import assert_same_bits, check_attention, check_store, fill_cache
+from kvq import KvqError
+from kvq.workload import random_batch
+
+LENGTHS = [150, 37]
+
+
+def scale(array, factor, offset=0):
+    array[...] = array.astype(np.float64) * factor + offset
+
+
+def check_both(target, config, batch, largest_logit=0):
+    check_store(target, config, batch)
+    check_attention(target, config, batch, largest_logit)
+
+
+def logit_ranges(config, batch):
+    """The largest logit, by magnitude, of each sequence and query head."""
+    cache = fill_cache(config, batch | {"cache": np.zeros_like(batch["cache"])})["cache"]
+    keys, _ = config.format.codec.decode(config.format.read(cache, batch["slot_mapping"]))
+    keys = np.repeat(keys, config.q_heads // config.kv_heads, axis=1)
+    sequences = zip(batch["query"], np.split(keys, np.cumsum(batch["seq_lens"])[:-1]), strict=True)
+    logits = (np.einsum("hd,thd->th", query.astype(np.float64), key) for query, key in sequences)
+    return np.stack([np.abs(rows).max(axis=0) for rows in logits]) / np.sqrt(config.head_dim)
+
+
+def test_huge_value_saturates(target, config):
+    batch = random_batch(config, LENGTHS)
+    batch["value"][3, 0, 5] = -125_000
+    batch["value"][160, 1, :2] = [125_000, -125_000]
+    check_both(target, config, batch)
+
+
+def test_huge_key_norm_saturates(target, config):
+    batch = random_batch(config, LENGTHS)
+    scale(batch["key"][::7], 20_000)
+    # This keeps the logits in the range where the bound applies.
+    scale(batch["query"], 1e-4)
+    assert logit_ranges(config, batch).max() <= 40
+    check_both(target, config, batch)
+
+
+def test_small_queries_against_large_keys(target, config):
+    batch = random_batch(config, LENGTHS)
+    scale(batch["query"], 0.01)
+    scale(batch["key"], 200)
+    assert logit_ranges(config, batch).max() <= 40
+    check_both(target, config, batch)
+
+
+@pytest.mark.parametrize(
+    ("spread", "centre"), [(1e-4, 0), (1e-5, 1e-4), (1.2e4, 0), (2e3, 3e4)], ids=str
+)
+def test_extreme_values_throughout(target, config, spread, centre):
+    batch = random_batch(config, LENGTHS)
+    scale(batch["value"], spread, centre)
+    check_both(target, config, batch)
+
+
+@pytest.mark.parametrize("largest", [40, 200])
+def test_large_logits(target, config, largest):
+    batch = random_batch(config, LENGTHS)
+    scale(batch["query"], 0.99 * largest / logit_ranges(config, batch)[..., None])
+    check_attention(target, config, fill_cache(config, batch), largest)
+
+
+@pytest.mark.parametrize("token", [0, 149], ids=["early", "late"])
+def test_one_token_far_above_the_rest(target, config, token):
+    batch = random_batch(config, LENGTHS)
+    # The first query head of each group finds its own direction in that token's key.
+    batch["key"][token] = batch["query"][0, :: config.q_heads // config.kv_heads]
+    scale(batch["key"][token], 2.7)
+    assert 25 <= logit_ranges(config, batch).max() <= 40
+    check_attention(target, config, fill_cache(config, batch))
+
+
+def test_zero_key_and_constant_value(target, config):
+    batch = random_batch(config, [20, 1, 1, 1])
+    batch["key"][[2, 20]] = 0
+    batch["value"][[3, 21]] = 0
+    batch["value"][[4, 22]] = -1.25
+    batch["query"][0, 1] = 0
+    check_both(target, config, batch)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("tensor", ["key", "value", "query"])
+def test_nan_or_infinity_stays_in_its_sequence(target, config, tensor, poison):
+    batch = random_batch(config, [21, 40, 19])
+    target.store(config, batch)
+    clean = check_attention(target, config, batch)
+    batch[tensor][1 if tensor == "query" else [21, 30, 60], :, 3] = poison
+    target.store(config, batch)
+    assert_same_bits(target.attend(config, batch)[[0, 2]], clean[[0, 2]])
+
+
+def test_f16_is_not_taken_for_bf16(target, config):
+    batch = random_batch(replace(config, dtype="f16"), [5])
+    for launch in (target.store, target.attend):
+        with pytest.raises(KvqError, match="expected dtype bf16, got f16"):
+            launch(config, batch)

@@ -1,0 +1,51 @@
+"""What the compiler and kvq-run refuse between them."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from harness import STANDARD_CONFIGS
+from kvq.paths import KVQ_COMPILE
+from kvq.workload import random_batch
+from kvq_testing import assert_refused, save_file
+
+TURBOQUANT_AOS, TURBOQUANT_SOA, ULTRAQUANT_AOS, _ = STANDARD_CONFIGS
+
+
+@pytest.mark.parametrize("entry", ["store", "attention"])
+@pytest.mark.parametrize(
+    ("other", "labelled", "phrases"),
+    [
+        (ULTRAQUANT_AOS, False, ["16, 2, 134]", "16, 2, 136]"]),
+        (ULTRAQUANT_AOS, True, ["turboquant_4bit_nc, got ultraquant_4bit"]),
+        (TURBOQUANT_SOA, True, ["expected the layout aos, got soa"]),
+        (replace(TURBOQUANT_AOS, block_size=32), True, ["16, 2, 134]", "32, 2, 134]"]),
+    ],
+    ids=["slot-size", "preset", "layout", "block-size"],
+)
+def test_cache_of_another_format(target, entry, other, labelled, phrases, tmp_path):
+    metadata = {"preset": other.preset, "layout": other.layout} if labelled else None
+    source = save_file(tmp_path / "in.safetensors", random_batch(other, [5]), metadata)
+    result = tmp_path / "out.safetensors"
+    assert_refused(target.try_file(TURBOQUANT_AOS, entry, source, result), "'cache'", *phrases)
+    assert not result.exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "phrase"),
+    [
+        ({}, [], "--chip"),
+        ({}, ["--chip=gfx90a"], "gfx90a"),
+        ({"preset": "turboquant_5bit"}, ["--chip=gfx950"], "turboquant_5bit"),
+        ({"dtype": "f64"}, ["--chip=gfx950"], "f64"),
+        ({"q_heads": 13}, ["--chip=gfx950"], "13"),
+        ({"preset": "ultraquant_4bit", "head_dim": 80}, ["--chip=gfx950"], "80"),
+    ],
+    ids=["no-chip", "chip", "preset", "dtype", "heads", "head-size"],
+)
+def test_impossible_configuration_is_a_diagnostic(changes, options, phrase, tmp_path):
+    flags = replace(TURBOQUANT_AOS, **changes).flags()
+    command = [KVQ_COMPILE, *flags, *options, "-o", tmp_path / "bundle"]
+    assert_refused(subprocess.run(command, capture_output=True, text=True), phrase)
+    assert not (tmp_path / "bundle" / "manifest.json").exists()

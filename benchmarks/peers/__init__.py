@@ -1,0 +1,1 @@
+"""Runs other projects' kernels on kvq's emulator."""

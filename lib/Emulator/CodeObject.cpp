@@ -1,0 +1,177 @@
+#include "CodeObject.h"
+
+#include "Fault.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/BinaryFormat/MsgPackDocument.h"
+#include "llvm/Object/ELF.h"
+
+#include <cstring>
+
+using namespace llvm;
+
+namespace kvq::emulator {
+namespace {
+
+using ElfFile = object::ELF64LEFile;
+constexpr uint64_t kMaxImageBytes = uint64_t{1} << 28;
+
+template <typename T>
+T orFail(Expected<T> value) {
+  if (!value)
+    fail("malformed code object: {0}", toString(value.takeError()));
+  return std::move(*value);
+}
+
+const Chip &chipOf(const ElfFile &elf) {
+  const auto &header = elf.getHeader();
+  if (!header.checkMagic() || header.e_machine != ELF::EM_AMDGPU ||
+      header.e_type != ELF::ET_DYN)
+    fail("expected a linked AMDGPU ELF code object");
+  unsigned machine = header.e_flags & ELF::EF_AMDGPU_MACH;
+  for (const Chip &chip : kChips)
+    if (chip.elfMachine == machine)
+      return chip;
+  fail("expected a code object for gfx942 or gfx950, got ELF machine {0:x}",
+       machine);
+}
+
+void loadSegments(const ElfFile &elf, CodeObject &object) {
+  for (const auto &segment : orFail(elf.program_headers())) {
+    if (segment.p_type != ELF::PT_LOAD)
+      continue;
+    ArrayRef<uint8_t> contents = orFail(elf.getSegmentContents(segment));
+    uint64_t begin = segment.p_vaddr;
+    uint64_t bytes = std::max<uint64_t>(segment.p_memsz, contents.size());
+    if (begin > kMaxImageBytes || bytes > kMaxImageBytes)
+      fail("malformed code object: a segment of {0} bytes at {1:x}", bytes,
+           begin);
+    object.image.resize(std::max<uint64_t>(object.image.size(), begin + bytes));
+    llvm::copy(contents, object.image.data() + begin);
+    if (segment.p_flags & ELF::PF_X) {
+      object.textBegin = begin;
+      object.textEnd = begin + bytes;
+    }
+  }
+}
+
+void readDescriptors(const ElfFile &elf, const ElfFile::Elf_Shdr &symbols,
+                     CodeObject &object) {
+  StringRef names = orFail(elf.getStringTableForSymtab(symbols));
+  for (const auto &symbol : orFail(elf.symbols(&symbols))) {
+    StringRef name = orFail(symbol.getName(names));
+    if (!name.consume_back(".kd"))
+      continue;
+    Kernel &kernel = object.kernels[name.str()];
+    uint64_t address = symbol.st_value;
+    if (address > object.image.size() ||
+        object.image.size() - address < sizeof kernel.descriptor)
+      fail("malformed code object: the descriptor of '{0}' is not loaded",
+           name);
+    kernel.name = name.str();
+    std::memcpy(&kernel.descriptor, &object.image[address],
+                sizeof kernel.descriptor);
+    kernel.entry = address + kernel.descriptor.kernel_code_entry_byte_offset;
+  }
+}
+
+uint64_t integerOf(msgpack::DocNode &node) {
+  if (node.isEmpty() || node.getKind() != msgpack::Type::UInt)
+    fail("malformed code object: expected an integer in the metadata");
+  return node.getUInt();
+}
+
+std::string stringOf(msgpack::DocNode &node) {
+  if (node.isEmpty() || !node.isString())
+    fail("malformed code object: expected a string in the metadata");
+  return node.getString().str();
+}
+
+/// A missing map or array reads as an empty one.
+msgpack::MapDocNode &mapOf(msgpack::DocNode &node) { return node.getMap(true); }
+msgpack::ArrayDocNode &arrayOf(msgpack::DocNode &node) {
+  return node.getArray(true);
+}
+
+void readMetadata(StringRef blob, CodeObject &object) {
+  msgpack::Document document;
+  if (!document.readFromBlob(blob, false))
+    fail("malformed code object: the metadata is not MessagePack");
+  for (auto &node : arrayOf(mapOf(document.getRoot())["amdhsa.kernels"])) {
+    msgpack::MapDocNode &fields = mapOf(node);
+    auto found = object.kernels.find(stringOf(fields[".name"]));
+    if (found == object.kernels.end())
+      continue;
+    Kernel &kernel = found->second;
+    kernel.maxWorkgroupSize = integerOf(fields[".max_flat_workgroup_size"]);
+    for (auto &size : arrayOf(fields[".reqd_workgroup_size"]))
+      kernel.requiredWorkgroup.push_back(integerOf(size));
+    auto &arguments = kernel.arguments.emplace();
+    for (auto &argument : arrayOf(fields[".args"]))
+      arguments.push_back({stringOf(mapOf(argument)[".value_kind"]),
+                           integerOf(mapOf(argument)[".offset"]),
+                           integerOf(mapOf(argument)[".size"])});
+  }
+}
+
+StringRef findMetadata(const ElfFile &elf, const ElfFile::Elf_Shdr &notes) {
+  StringRef blob;
+  Error error = Error::success();
+  for (const auto &note : elf.notes(notes, error))
+    if (note.getType() == ELF::NT_AMDGPU_METADATA)
+      blob = note.getDescAsStringRef(4);
+  if (error)
+    fail("malformed code object: {0}", toString(std::move(error)));
+  return blob;
+}
+
+} // namespace
+
+CodeObject::CodeObject(StringRef bytes) {
+  // The ELF reader needs aligned memory, which the caller's may not be.
+  std::vector<char> aligned(bytes.begin(), bytes.end());
+  ElfFile elf = orFail(ElfFile::create({aligned.data(), aligned.size()}));
+  chip = &chipOf(elf);
+  loadSegments(elf, *this);
+  StringRef metadata;
+  for (const auto &section : orFail(elf.sections())) {
+    if (section.sh_type == ELF::SHT_DYNSYM)
+      readDescriptors(elf, section, *this);
+    else if (section.sh_type == ELF::SHT_NOTE && metadata.empty())
+      metadata = findMetadata(elf, section);
+    else if (section.sh_type == ELF::SHT_RELA && section.sh_size != 0)
+      fail("code objects with dynamic relocations are not supported");
+  }
+  if (!metadata.empty())
+    readMetadata(metadata, *this);
+}
+
+const Kernel &CodeObject::kernel(const std::string &name) const {
+  auto found = kernels.find(name);
+  if (found == kernels.end())
+    fail("no kernel '{0}' in the code object, which has: {1}", name,
+         join(make_first_range(kernels), ", "));
+  return found->second;
+}
+
+unsigned Kernel::vgprs() const {
+  return 8 *
+         (1 + AMDHSA_BITS_GET(
+                  descriptor.compute_pgm_rsrc1,
+                  amdhsa::COMPUTE_PGM_RSRC1_GRANULATED_WORKITEM_VGPR_COUNT));
+}
+
+unsigned Kernel::accumOffset() const {
+  return 4 *
+         (1 + AMDHSA_BITS_GET(descriptor.compute_pgm_rsrc3,
+                              amdhsa::COMPUTE_PGM_RSRC3_GFX90A_ACCUM_OFFSET));
+}
+
+unsigned Kernel::sgprs() const {
+  return 8 *
+         (1 + AMDHSA_BITS_GET(
+                  descriptor.compute_pgm_rsrc1,
+                  amdhsa::COMPUTE_PGM_RSRC1_GRANULATED_WAVEFRONT_SGPR_COUNT));
+}
+
+} // namespace kvq::emulator

@@ -6,3 +6,6 @@ set_target_properties(kvq-c-api-client PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMA
 
 add_library(kvq-test-kernels MODULE Kernels.c)
 set_target_properties(kvq-test-kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(kvq-stand-in-hip MODULE StandInHip.cpp)
+target_link_libraries(kvq-stand-in-hip PRIVATE kvq-emulator)

@@ -32,20 +32,21 @@ def test_cache_of_another_format(target, entry, other, labelled, phrases, tmp_pa
     assert not result.exists()
 
 
-@pytest.mark.parametrize(
-    ("changes", "options", "phrase"),
-    [
-        ({}, [], "--chip"),
-        ({}, ["--chip=gfx90a"], "gfx90a"),
-        ({"preset": "turboquant_5bit"}, ["--chip=gfx950"], "turboquant_5bit"),
-        ({"dtype": "f64"}, ["--chip=gfx950"], "f64"),
-        ({"q_heads": 13}, ["--chip=gfx950"], "13"),
-        ({"preset": "ultraquant_4bit", "head_dim": 80}, ["--chip=gfx950"], "80"),
-    ],
-    ids=["no-chip", "chip", "preset", "dtype", "heads", "head-size"],
-)
-def test_impossible_configuration_is_a_diagnostic(changes, options, phrase, tmp_path):
-    flags = replace(TURBOQUANT_AOS, **changes).flags()
-    command = [KVQ_COMPILE, *flags, *options, "-o", tmp_path / "bundle"]
+def assert_compile_fails(options, phrase, folder):
+    command = [KVQ_COMPILE, *options, "-o", folder]
     assert_refused(subprocess.run(command, capture_output=True, text=True), phrase)
-    assert not (tmp_path / "bundle" / "manifest.json").exists()
+    assert not (folder / "manifest.json").exists()
+
+
+def test_chip_has_no_default(tmp_path):
+    assert_compile_fails(TURBOQUANT_AOS.flags(), "--chip", tmp_path)
+    assert_compile_fails([*TURBOQUANT_AOS.flags(), "--chip=gfx90a"], "gfx90a", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("preset", "turboquant_5bit"), ("dtype", "f64"), ("q_heads", 13), ("head_dim", 80)],
+)
+def test_impossible_configuration_is_a_diagnostic(chip, field, value, tmp_path):
+    flags = replace(ULTRAQUANT_AOS, **{field: value}).flags()
+    assert_compile_fails([*flags, f"--chip={chip}"], str(value), tmp_path)

@@ -1,5 +1,7 @@
 kvq_add_mlir_library(KVQRegistration Registration.cpp
   LINK
   KVQDialect
+  KVQTargetCPU
+  KVQToLinalg
   KVQTransforms
 )

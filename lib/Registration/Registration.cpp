@@ -1,7 +1,9 @@
 #include "kvq/Registration.h"
 
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "kvq/Target/CPU/CPU.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
@@ -116,6 +118,9 @@ void registerDialects(DialectRegistry &registry) {
 
 void registerPasses() {
   registerKVQTransformsPasses();
+  registerKVQToLinalgPasses();
+  registerKVQCPUPasses();
+  registerCPUPipelines();
 
   bufferization::registerBufferizationPasses();
   registerLinalgPasses();

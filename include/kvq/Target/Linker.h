@@ -11,6 +11,7 @@ namespace mlir::kvq {
 
 /// Turns one ELF object into a shared object. An undefined symbol is an error,
 /// unless `neededLibraries` names libraries for the loader to search.
+/// lld resets every llvm::cl option of the process to its default.
 FailureOr<std::string>
 linkSharedObject(Location loc, StringRef objectBytes,
                  ArrayRef<const char *> neededLibraries = {});

@@ -1,0 +1,44 @@
+// What kvq-compile does, as a library. Failures come with a diagnostic, and the
+// context must have the dialects of `registerDialects`.
+
+#ifndef KVQ_COMPILER_COMPILER_H
+#define KVQ_COMPILER_COMPILER_H
+
+#include "kvq/Compiler/Backend.h"
+
+namespace mlir::kvq {
+
+/// One attention layer, as kvq-compile's flags give it.
+struct LayerConfig {
+  std::string preset;
+  std::string layout;
+  std::string dtype;
+  int64_t headDim = 0;
+  int64_t queryHeads = 0;
+  int64_t kvHeads = 0;
+  int64_t blockSize = 0;
+};
+
+/// Unfused graph IR with the entries @store and @attention; null on failure.
+OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
+                                        const LayerConfig &config);
+
+/// Lowers `module` in place, and makes an entry of each public function.
+FailureOr<Bundle> compile(ModuleOp module, const Backend &backend);
+
+/// Lowers `module` in place, and prints it at `level`: graph, fused, reference
+/// or one of the backend's stages.
+LogicalResult emitLevel(ModuleOp module, const Backend &backend,
+                        StringRef level, raw_ostream &os);
+
+/// Replaces the file in one step. The path "-" is standard output.
+LogicalResult writeFile(Location loc, StringRef path, StringRef contents);
+
+/// Creates `directory` if need be. At no time does it hold a manifest beside
+/// another compilation's code object.
+LogicalResult writeBundle(Location loc, StringRef directory,
+                          const Bundle &bundle);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_COMPILER_COMPILER_H

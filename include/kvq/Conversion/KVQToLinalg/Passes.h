@@ -1,0 +1,24 @@
+// From the graph level to the reference level.
+
+#ifndef KVQ_CONVERSION_KVQTOLINALG_PASSES_H
+#define KVQ_CONVERSION_KVQTOLINALG_PASSES_H
+
+#include "mlir/Pass/Pass.h"
+
+namespace mlir {
+class TypeConverter;
+} // namespace mlir
+
+namespace mlir::kvq {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "kvq/Conversion/KVQToLinalg/Passes.h.inc"
+
+/// `converter` must map each type to its `getStorageType`.
+void populateKVQToLinalgPatterns(const TypeConverter &converter,
+                                 RewritePatternSet &patterns);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_CONVERSION_KVQTOLINALG_PASSES_H

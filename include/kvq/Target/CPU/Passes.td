@@ -1,0 +1,28 @@
+#ifndef KVQ_TARGET_CPU_PASSES_TD
+#define KVQ_TARGET_CPU_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def BindCPUArgumentsPass : Pass<"kvq-bind-cpu-arguments", "::mlir::ModuleOp"> {
+  let summary = "Gives graph-level entries the cpu kernel ABI";
+  let description = [{
+    Each public function `@name` becomes `@kvq_name(void **arguments)`. It loads
+    its pointers, extents and byte strides, views them as tensors, and
+    materializes its results in the caller's buffers.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::bufferization::BufferizationDialect",
+    "::mlir::memref::MemRefDialect"];
+}
+
+def ExpandCopiesPass : Pass<"kvq-expand-copies"> {
+  let summary = "Turns memref.copy into linalg.copy";
+  let description = [{
+    A strided `memref.copy` lowers to a call into MLIR's runtime library, which
+    a compiled kernel must not need.
+  }];
+  let dependentDialects = ["::mlir::linalg::LinalgDialect"];
+}
+
+#endif // KVQ_TARGET_CPU_PASSES_TD

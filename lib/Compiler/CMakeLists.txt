@@ -1,0 +1,8 @@
+kvq_add_mlir_library(KVQCompiler Backends.cpp Compiler.cpp LayerProgram.cpp
+  LINK
+  KVQBundle
+  KVQSignature
+  KVQTargetCPU
+  KVQToLinalg
+  KVQTransforms
+)

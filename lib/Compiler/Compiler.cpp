@@ -1,0 +1,131 @@
+#include "kvq/Compiler/Compiler.h"
+
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "mlir/Transforms/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+
+namespace mlir::kvq {
+
+using Entries = std::vector<::kvq::bundle::Entry>;
+
+static LogicalResult runPasses(ModuleOp module,
+                               function_ref<void(OpPassManager &)> addPasses) {
+  PassManager passes(module.getContext(), ModuleOp::getOperationName(),
+                     OpPassManager::Nesting::Implicit);
+  addPasses(passes);
+  return passes.run(module);
+}
+
+static LogicalResult runStages(ModuleOp module, ArrayRef<Stage> stages) {
+  for (const Stage &stage : stages)
+    if (stage.addPasses && failed(runPasses(module, stage.addPasses)))
+      return failure();
+  return success();
+}
+
+static FailureOr<Entries> describeEntries(ModuleOp module) {
+  Entries entries;
+  for (Operation &op : module) {
+    auto function = dyn_cast<func::FuncOp>(op);
+    if (!function)
+      return op.emitOpError("is not supported at the top of a program; "
+                            "expected func.func");
+    if (!function.isPublic() || !function.symbolKnownUseEmpty(module))
+      return function.emitOpError()
+             << "cannot be inlined; expected every called function to have a "
+                "body and not to be recursive";
+    FailureOr<Signature> signature = analyzeSignature(function);
+    if (failed(signature))
+      return failure();
+    entries.push_back({.name = function.getName().str(),
+                       .tensors = std::move(signature->tensors)});
+  }
+  if (entries.empty())
+    return emitError(module.getLoc())
+           << "expected at least one public function, but got none";
+  return entries;
+}
+
+static FailureOr<Entries> fuse(ModuleOp module) {
+  auto addInlining = [](OpPassManager &passes) {
+    passes.addPass(createInlinerPass({}, [](OpPassManager &) {}));
+    passes.addPass(createSymbolDCEPass());
+  };
+  auto addFusion = [](OpPassManager &passes) {
+    passes.addPass(createFuseRotationPass());
+  };
+  // Checked before fusion too, which would silently drop a write whose result
+  // the author forgot to return.
+  if (failed(runPasses(module, addInlining)) ||
+      failed(describeEntries(module)) || failed(runPasses(module, addFusion)))
+    return failure();
+  return describeEntries(module);
+}
+
+FailureOr<Bundle> compile(ModuleOp module, const Backend &backend) {
+  FailureOr<Entries> entries = fuse(module);
+  if (failed(entries) || failed(runStages(module, backend.getStages())))
+    return failure();
+  return backend.finish(module, std::move(*entries));
+}
+
+LogicalResult emitLevel(ModuleOp module, const Backend &backend,
+                        StringRef level, raw_ostream &os) {
+  // The reference branches off the fused level, and leads to no other.
+  SmallVector<Stage> stages = {
+      {"graph"}, {"fused"}, {"reference", [](OpPassManager &passes) {
+                               passes.addPass(createConvertKVQToLinalgPass());
+                               passes.addPass(createCanonicalizerPass());
+                             }}};
+  const size_t firstOfBackend = stages.size();
+  stages.append(backend.getStages());
+  const auto names =
+      llvm::map_to_vector(stages, [](const Stage &s) { return s.name; });
+  const size_t last = llvm::find(names, level) - names.begin();
+  if (last == stages.size())
+    return emitError(UnknownLoc::get(module.getContext()))
+           << "expected --emit to be one of " << llvm::join(names, ", ")
+           << ", but got '" << level << "'";
+
+  const size_t first = std::min(last, firstOfBackend);
+  if ((level != "graph" && failed(fuse(module))) ||
+      failed(
+          runStages(module, ArrayRef(stages).slice(first, last - first + 1))))
+    return failure();
+  if (stages[last].print)
+    return stages[last].print(module, os);
+  module.print(os);
+  return success();
+}
+
+LogicalResult writeFile(Location loc, StringRef path, StringRef contents) {
+  llvm::Error error = llvm::writeToOutput(path, [&](raw_ostream &os) {
+    os << contents;
+    return llvm::Error::success();
+  });
+  if (error)
+    return emitError(loc) << "cannot write '" << path << "': "
+                          << errorToErrorCode(std::move(error)).message();
+  return success();
+}
+
+LogicalResult writeBundle(Location loc, StringRef directory,
+                          const Bundle &bundle) {
+  const std::string manifest = (directory + "/manifest.json").str();
+  std::error_code error = llvm::sys::fs::create_directories(directory);
+  if (!error)
+    error = llvm::sys::fs::remove(manifest);
+  if (error)
+    return emitError(loc) << "cannot write to the directory '" << directory
+                          << "': " << error.message();
+  if (failed(writeFile(loc,
+                       (directory + "/" + bundle.manifest.codeObject).str(),
+                       bundle.codeObject)))
+    return failure();
+  return writeFile(loc, manifest, toJson(bundle.manifest));
+}
+
+} // namespace mlir::kvq

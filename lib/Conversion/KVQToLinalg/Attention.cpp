@@ -1,0 +1,203 @@
+#include "Attention.h"
+
+#include "Rows.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <cmath>
+#include <limits>
+
+namespace mlir::kvq {
+
+using Values = ReferenceBuilder::Values;
+
+namespace {
+
+/// One sequence's softmax over the tokens so far, for each query head.
+struct Softmax {
+  explicit Softmax(ValueRange state)
+      : maximum(state[0]), total(state[1]), weighted(state[2]) {}
+
+  /// The largest logit.
+  Value maximum;
+  /// The sum of exp(logit - maximum).
+  Value total;
+  /// The sum of exp(logit - maximum) * value.
+  Value weighted;
+};
+
+} // namespace
+
+static Value filledF32(ReferenceBuilder &b, ArrayRef<int64_t> shape,
+                       float value) {
+  const Value scalar = b.f32(value);
+  return b.fill(scalar,
+                b.empty(RankedTensorType::get(shape, scalar.getType())));
+}
+
+static Value expOfDifference(ReferenceBuilder &b, Value lhs, Value rhs) {
+  return b.make<math::ExpOp>(b.make<arith::SubFOp>(lhs, rhs));
+}
+
+static Value multiplyAdd(ReferenceBuilder &b, Value x, Value y, Value addend) {
+  return b.make<arith::AddFOp>(b.make<arith::MulFOp>(x, y), addend);
+}
+
+static Value zeroIfEqual(ReferenceBuilder &b, Value tested, float constant,
+                         Value otherwise) {
+  const Value isEqual =
+      b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, tested, b.f32(constant));
+  return b.make<arith::SelectOp>(isEqual, b.f32(0), otherwise);
+}
+
+/// The i32 `value` as an index within 0 ... largest.
+static Value clampToIndex(ReferenceBuilder &b, Value value, Value largest) {
+  value = b.make<arith::IndexCastOp>(b.builder.getIndexType(), value);
+  return b.make<arith::MinSIOp>(b.withConstant<arith::MaxSIOp>(value, 0),
+                                largest);
+}
+
+/// `query` is [Hq, D], and `key` and `value` are [Hk, D].
+static Values addToken(ReferenceBuilder &b, const Softmax &softmax, Value query,
+                       Value key, Value value, float scale) {
+  const int64_t heads = shapeOf(query)[0];
+  const AffineExpr head = b.loop(0);
+  const AffineExpr channel = b.loop(1);
+  const AffineExpr kvHead = head.floorDiv(heads / shapeOf(key)[0]);
+  auto perHead = [&] { return b.empty(softmax.maximum.getType()); };
+
+  Value logit =
+      b.generic({query, key}, filledF32(b, heads, 0),
+                {{head, channel}, {kvHead, channel}, {head}},
+                [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
+  logit = b.map({}, logit, [&](ValueRange x) {
+    return b.make<arith::MulFOp>(x[0], b.f32(scale));
+  });
+  const Value decay =
+      b.map({softmax.maximum, logit}, perHead(), [&](ValueRange x) {
+        return expOfDifference(b, x[0], b.make<arith::MaxNumFOp>(x[0], x[1]));
+      });
+  const Value maximum = b.map(logit, softmax.maximum, [&](ValueRange x) {
+    return b.make<arith::MaxNumFOp>(x[0], x[1]);
+  });
+  const Value weight = b.map({logit, maximum}, perHead(), [&](ValueRange x) {
+    return expOfDifference(b, x[0], x[1]);
+  });
+  const Value total = b.map({decay, weight}, softmax.total, [&](ValueRange x) {
+    return multiplyAdd(b, x[2], x[0], x[1]);
+  });
+  const Value weighted = b.generic(
+      {decay, weight, value}, softmax.weighted,
+      {{head}, {head}, {kvHead, channel}, {head, channel}}, [&](ValueRange x) {
+        return multiplyAdd(b, x[3], x[0], b.make<arith::MulFOp>(x[1], x[2]));
+      });
+  return {maximum, total, weighted};
+}
+
+static Softmax attendSequence(ReferenceBuilder &b, PagedAttentionOp op,
+                              PagedAttentionOp::Adaptor operands,
+                              Value sequence) {
+  const CacheType type = op.getCache().getType();
+  const FormatAttr format = type.getFormat();
+  const Value storage = operands.getCache();
+  const Value query =
+      rotateRows(b, b.slice(operands.getQuery(), sequence),
+                 op.getRotateQuery() ? format.getKeyRotation() : nullptr);
+
+  const Value blocks = b.extent(storage, 0);
+  const Value lastBlock = b.withConstant<arith::SubIOp>(blocks, 1);
+  const Value tableTokens = b.withConstant<arith::MulIOp>(
+      b.extent(operands.getBlockTable(), 1), type.getBlockSize());
+  const Value longest = b.make<arith::MulIOp>(
+      tableTokens, b.withConstant<arith::MinUIOp>(blocks, 1));
+  const Value length =
+      clampToIndex(b, b.extract(operands.getSeqLens(), sequence), longest);
+
+  // A finite start keeps exp(maximum - new maximum) from being NaN.
+  const int64_t heads = shapeOf(query)[0];
+  const Values start = {
+      filledF32(b, heads, std::numeric_limits<float>::lowest()),
+      filledF32(b, heads, 0), filledF32(b, shapeOf(query), 0)};
+  return Softmax(b.repeat(length, start, [&](Value token, ValueRange state) {
+    const Value entry = b.extract(
+        operands.getBlockTable(),
+        {sequence, b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
+    const Slot slot = {
+        clampToIndex(b, entry, lastBlock),
+        b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
+    auto read = [&](Side side) {
+      return decodeRows(b, readSlot(b, type, storage, slot, side),
+                        format.getEncoding(side), type.getHeadDim());
+    };
+    const Value key = read(Side::Key);
+    const Value value = read(Side::Value);
+    return addToken(b, Softmax(state), query, key, value,
+                    static_cast<float>(op.getSoftmaxScale()));
+  }));
+}
+
+Values lower(ReferenceBuilder &b, PagedAttentionOp op,
+             PagedAttentionOp::Adaptor operands) {
+  Values results;
+  for (const Type type : op.getResultTypes())
+    results.push_back(b.empty(type, operands.getQuery()));
+  const Value batch = b.extent(operands.getQuery(), 0);
+  return b.repeat(batch, results, [&](Value sequence, ValueRange state) {
+    const Softmax softmax = attendSequence(b, op, operands, sequence);
+    Value output = b.generic(
+        softmax.total, softmax.weighted, {{b.loop(0)}, {b.loop(0), b.loop(1)}},
+        [&](ValueRange x) {
+          return zeroIfEqual(b, x[0], 0, b.make<arith::DivFOp>(x[1], x[0]));
+        });
+    output = b.convertFloat(output, getElementTypeOrSelf(op.getOutput()));
+    Values next = {b.insertSlice(output, state[0], sequence)};
+    if (op.getLse()) {
+      const Value lse = b.make<arith::AddFOp>(
+          softmax.maximum, b.make<math::LogOp>(softmax.total));
+      next.push_back(b.insertSlice(lse, state[1], sequence));
+    }
+    return next;
+  });
+}
+
+Values lower(ReferenceBuilder &b, MergeAttentionOp op,
+             MergeAttentionOp::Adaptor operands) {
+  // A part's share, with that of the larger part as 1.
+  auto weigh = [&](Value lse, Value otherLse) {
+    const Value maximum = b.make<arith::MaximumFOp>(lse, otherLse);
+    return zeroIfEqual(b, lse, -INFINITY, expOfDifference(b, lse, maximum));
+  };
+  auto totalWeight = [&](Value lhsLse, Value rhsLse) {
+    const Value lhs = weigh(lhsLse, rhsLse);
+    return b.make<arith::AddFOp>(lhs, weigh(rhsLse, lhsLse));
+  };
+  auto contribute = [&](Value element, Value lse, Value otherLse) {
+    element = b.convertFloat(element, b.builder.getF32Type());
+    const Value weight = weigh(lse, otherLse);
+    const Value share =
+        b.make<arith::DivFOp>(weight, totalWeight(lse, otherLse));
+    return zeroIfEqual(b, lse, -INFINITY,
+                       b.make<arith::MulFOp>(share, element));
+  };
+
+  const SmallVector<AffineExpr> rows = {b.loop(0), b.loop(1), b.loop(2)};
+  const ArrayRef<AffineExpr> heads = ArrayRef(rows).drop_back();
+  const Value output = b.generic(
+      {operands.getLhs(), operands.getLhsLse(), operands.getRhs(),
+       operands.getRhsLse()},
+      b.empty(op.getOutput().getType(), operands.getLhs()),
+      {rows, heads, rows, heads, rows}, [&](ValueRange x) {
+        const Value lhs = contribute(x[0], x[1], x[3]);
+        const Value rhs = contribute(x[2], x[3], x[1]);
+        return b.convertFloat(b.make<arith::AddFOp>(lhs, rhs), x[4].getType());
+      });
+  const Value lse = b.map(
+      {operands.getLhsLse(), operands.getRhsLse()},
+      b.empty(op.getLse().getType(), operands.getLhs()), [&](ValueRange x) {
+        const Value maximum = b.make<arith::MaximumFOp>(x[0], x[1]);
+        return b.make<arith::AddFOp>(
+            maximum, b.make<math::LogOp>(totalWeight(x[0], x[1])));
+      });
+  return {output, lse};
+}
+
+} // namespace mlir::kvq

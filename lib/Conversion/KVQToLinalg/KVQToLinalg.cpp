@@ -1,0 +1,211 @@
+// The pass, and the ops that treat each token alone.
+
+#include "Attention.h"
+#include "Rows.h"
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Func/Transforms/FuncConversions.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/SCF/Transforms/Patterns.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Transforms/DialectConversion.h"
+
+namespace mlir::kvq {
+
+#define GEN_PASS_DEF_CONVERTKVQTOLINALGPASS
+#include "kvq/Conversion/KVQToLinalg/Passes.h.inc"
+
+using Values = ReferenceBuilder::Values;
+
+static Values mapTokens(ReferenceBuilder &b, Value input, Type resultType,
+                        function_ref<Value(Value rows)> transform) {
+  const Value result = b.empty(getStorageType(resultType), input);
+  return b.repeat(b.extent(input, 0), result,
+                  [&](Value token, ValueRange state) -> Values {
+                    const Value rows = transform(b.slice(input, token));
+                    return {b.insertSlice(rows, state[0], token)};
+                  });
+}
+
+/// Threads `start` through `body` for each token whose slot is in the cache.
+static Values
+forEachSlot(ReferenceBuilder &b, Value storage, Value slotMapping,
+            ValueRange start,
+            function_ref<Values(Value token, Slot, ValueRange state)> body) {
+  const int64_t blockSize = shapeOf(storage)[1];
+  const Value slots = b.make<arith::IndexCastUIOp>(
+      b.builder.getI64Type(),
+      b.withConstant<arith::MulIOp>(b.extent(storage, 0), blockSize));
+  const Value tokens = b.extent(slotMapping, 0);
+  return b.repeat(tokens, start, [&](Value token, ValueRange state) {
+    const Value slot = b.extract(slotMapping, token);
+    // Compared as unsigned, a negative slot is beyond the cache too.
+    const Value isInside =
+        b.make<arith::CmpIOp>(arith::CmpIPredicate::ult, slot, slots);
+    return b.updateIf(isInside, state, [&] {
+      const Value index =
+          b.make<arith::IndexCastUIOp>(b.builder.getIndexType(), slot);
+      return body(token,
+                  {b.withConstant<arith::DivUIOp>(index, blockSize),
+                   b.withConstant<arith::RemUIOp>(index, blockSize)},
+                  state);
+    });
+  });
+}
+
+/// `quantize` turns one token of an operand into the bytes to write.
+template <typename Adaptor>
+static Values writeTokens(ReferenceBuilder &b, CacheType type, Adaptor operands,
+                          function_ref<Value(Side, Value rows)> quantize) {
+  auto writeToken = [&](Value token, Slot slot, ValueRange state) -> Values {
+    Value storage = state[0];
+    for (const Side side : {Side::Key, Side::Value}) {
+      const Value rows = b.slice(
+          side == Side::Key ? operands.getKey() : operands.getValue(), token);
+      storage = writeSlot(b, type, storage, slot, side, quantize(side, rows));
+    }
+    return {storage};
+  };
+  return forEachSlot(b, operands.getCache(), operands.getSlotMapping(),
+                     operands.getCache(), writeToken);
+}
+
+static Values lower(ReferenceBuilder &b, RotateOp op,
+                    RotateOp::Adaptor operands) {
+  // The only rotation is its own inverse.
+  return mapTokens(b, operands.getInput(), op.getType(), [&](Value rows) {
+    return b.convertFloat(rotateRows(b, rows, op.getRotation()),
+                          op.getType().getElementType());
+  });
+}
+
+static Values lower(ReferenceBuilder &b, QuantizeOp op,
+                    QuantizeOp::Adaptor operands) {
+  return mapTokens(b, operands.getInput(), op.getType(), [&](Value rows) {
+    return encodeRows(b, rows, op.getType().getEncoding());
+  });
+}
+
+static Values lower(ReferenceBuilder &b, DequantizeOp op,
+                    DequantizeOp::Adaptor operands) {
+  const QuantizedType type = op.getInput().getType();
+  return mapTokens(b, operands.getInput(), op.getType(), [&](Value bytes) {
+    return b.convertFloat(
+        decodeRows(b, bytes, type.getEncoding(), type.getShape().back()),
+        op.getType().getElementType());
+  });
+}
+
+static Values lower(ReferenceBuilder &b, CacheWriteOp op,
+                    CacheWriteOp::Adaptor operands) {
+  return writeTokens(b, op.getType(), operands,
+                     [](Side, Value bytes) { return bytes; });
+}
+
+static Values lower(ReferenceBuilder &b, StoreOp op,
+                    StoreOp::Adaptor operands) {
+  const FormatAttr format = op.getType().getFormat();
+  return writeTokens(b, op.getType(), operands, [&](Side side, Value rows) {
+    if (side == Side::Key && op.getRotateKey())
+      rows = rotateRows(b, rows, format.getKeyRotation());
+    return encodeRows(b, rows, format.getEncoding(side));
+  });
+}
+
+static Values lower(ReferenceBuilder &b, CacheReadOp op,
+                    CacheReadOp::Adaptor operands) {
+  const Value zero = b.integer(b.builder.getI8Type(), 0);
+  Values zeros;
+  for (const Type type : op.getResultTypes())
+    zeros.push_back(
+        b.fill(zero, b.empty(getStorageType(type), operands.getSlotMapping())));
+  auto readToken = [&](Value token, Slot slot, ValueRange state) {
+    Values next;
+    for (const Side side : {Side::Key, Side::Value}) {
+      const Value bytes =
+          readSlot(b, op.getCache().getType(), operands.getCache(), slot, side);
+      next.push_back(b.insertSlice(bytes, state[next.size()], token));
+    }
+    return next;
+  };
+  return forEachSlot(b, operands.getCache(), operands.getSlotMapping(), zeros,
+                     readToken);
+}
+
+static Values lower(ReferenceBuilder &b, ViewAsCacheOp op,
+                    ViewAsCacheOp::Adaptor operands) {
+  return {b.builder.createOrFold<tensor::CastOp>(op.getType().getStorageType(),
+                                                 operands.getStorage())};
+}
+
+static Values lower(ReferenceBuilder &b, ViewAsBytesOp op,
+                    ViewAsBytesOp::Adaptor operands) {
+  return {b.builder.createOrFold<tensor::CastOp>(op.getType(),
+                                                 operands.getCache())};
+}
+
+namespace {
+
+template <typename Op>
+struct Lowering : OpConversionPattern<Op> {
+  using OpConversionPattern<Op>::OpConversionPattern;
+
+  LogicalResult
+  matchAndRewrite(Op op, Op::Adaptor operands,
+                  ConversionPatternRewriter &rewriter) const override {
+    ImplicitLocOpBuilder builder(op.getLoc(), rewriter);
+    ReferenceBuilder reference(builder);
+    rewriter.replaceOp(op, lower(reference, op, operands));
+    return success();
+  }
+};
+
+struct ConvertKVQToLinalgPass
+    : impl::ConvertKVQToLinalgPassBase<ConvertKVQToLinalgPass> {
+  void runOnOperation() override {
+    TypeConverter converter;
+    converter.addConversion(getStorageType);
+    auto bridge = [](OpBuilder &b, Type type, ValueRange inputs, Location loc) {
+      return Value(UnrealizedConversionCastOp::create(b, loc, type, inputs)
+                       .getResult(0));
+    };
+    converter.addSourceMaterialization(bridge);
+    converter.addTargetMaterialization(bridge);
+
+    ConversionTarget target(getContext());
+    target.addIllegalDialect<KVQDialect>();
+    target.addLegalOp<UnrealizedConversionCastOp>();
+    target.addDynamicallyLegalOp<func::FuncOp>([&](func::FuncOp op) {
+      return converter.isSignatureLegal(op.getFunctionType());
+    });
+    target.markUnknownOpDynamicallyLegal(
+        [&](Operation *op) { return converter.isLegal(op); });
+
+    RewritePatternSet patterns(&getContext());
+    populateKVQToLinalgPatterns(converter, patterns);
+    populateFunctionOpInterfaceTypeConversionPattern<func::FuncOp>(patterns,
+                                                                   converter);
+    populateCallOpTypeConversionPattern(patterns, converter);
+    populateReturnOpTypeConversionPattern(patterns, converter);
+    scf::populateSCFStructuralTypeConversions(converter, patterns);
+    if (failed(applyPartialConversion(getOperation(), target,
+                                      std::move(patterns))))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+
+void populateKVQToLinalgPatterns(const TypeConverter &converter,
+                                 RewritePatternSet &patterns) {
+  patterns
+      .add<Lowering<CacheReadOp>, Lowering<CacheWriteOp>,
+           Lowering<DequantizeOp>, Lowering<MergeAttentionOp>,
+           Lowering<PagedAttentionOp>, Lowering<QuantizeOp>, Lowering<RotateOp>,
+           Lowering<StoreOp>, Lowering<ViewAsBytesOp>, Lowering<ViewAsCacheOp>>(
+          converter, patterns.getContext());
+}
+
+} // namespace mlir::kvq

@@ -1,0 +1,194 @@
+// The cpu kernel ABI: what the manifest promises, and the code that reads it.
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Target/CPU/CPU.h"
+#include "mlir/Conversion/LLVMCommon/MemRefBuilder.h"
+#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+namespace mlir::kvq {
+
+#define GEN_PASS_DEF_BINDCPUARGUMENTSPASS
+#include "kvq/Target/CPU/Passes.h.inc"
+
+namespace bundle = ::kvq::bundle;
+using Kind = bundle::Argument::Kind;
+
+/// The leading dimensions whose strides the caller chooses.
+static int64_t countStridedDimensions(const bundle::Tensor &tensor) {
+  if (tensor.cache &&
+      symbolizeCacheLayout(tensor.cache->layout) == CacheLayout::SoA)
+    return 1;
+  return static_cast<int64_t>(tensor.shape.size()) - 1;
+}
+
+bundle::Launch getCPULaunch(StringRef entry, ArrayRef<bundle::Tensor> tensors) {
+  bundle::Launch launch;
+  // The prefix keeps an entry from taking the name of a libc function.
+  launch.kernel = ("kvq_" + entry).str();
+  launch.grid.fill({.constant = 1});
+  for (const bundle::Tensor &tensor : tensors)
+    launch.arguments.push_back({Kind::Pointer, tensor.name});
+  for (const bundle::Tensor &tensor : tensors) {
+    for (auto [dimension, extent] : llvm::enumerate(tensor.shape))
+      if (std::holds_alternative<std::string>(extent))
+        launch.arguments.push_back(
+            {Kind::Extent, tensor.name, static_cast<int64_t>(dimension)});
+    for (int64_t i = 0; i < countStridedDimensions(tensor); ++i)
+      launch.arguments.push_back({Kind::ByteStride, tensor.name, i});
+  }
+  return launch;
+}
+
+namespace {
+
+/// Builds the loads from a kernel's `void **arguments`.
+class ArgumentReader {
+public:
+  ArgumentReader(ImplicitLocOpBuilder &b, Value arguments,
+                 const bundle::Launch &launch)
+      : b(b), arguments(arguments), launch(launch) {}
+
+  Value readBuffer(const bundle::Tensor &tensor, Type element);
+
+private:
+  /// Null if the launch has no such argument. A scalar comes as an index.
+  Value read(Kind kind, const bundle::Tensor &tensor, int64_t dimension = 0);
+
+  ImplicitLocOpBuilder &b;
+  Value arguments;
+  const bundle::Launch &launch;
+};
+
+} // namespace
+
+Value ArgumentReader::read(Kind kind, const bundle::Tensor &tensor,
+                           int64_t dimension) {
+  const auto found =
+      llvm::find_if(launch.arguments, [&](const bundle::Argument &argument) {
+        return argument.kind == kind && argument.tensor == tensor.name &&
+               argument.dimension == dimension;
+      });
+  if (found == launch.arguments.end())
+    return {};
+  const Type pointer = arguments.getType();
+  const LLVM::GEPArg position =
+      static_cast<int32_t>(found - launch.arguments.begin());
+  const Value address = LLVM::LoadOp::create(
+      b, pointer,
+      LLVM::GEPOp::create(b, pointer, pointer, arguments, ArrayRef(position)));
+  if (kind == Kind::Pointer)
+    return LLVM::LoadOp::create(b, pointer, address);
+  return arith::IndexCastUIOp::create(
+      b, b.getIndexType(), LLVM::LoadOp::create(b, b.getI32Type(), address));
+}
+
+Value ArgumentReader::readBuffer(const bundle::Tensor &tensor, Type element) {
+  const auto rank = static_cast<int64_t>(tensor.shape.size());
+  SmallVector<OpFoldResult> sizes(rank);
+  SmallVector<OpFoldResult> strides(rank);
+  // Only a strided dimension, or the last, can be dynamic.
+  int64_t denseStride = 1;
+  for (int64_t i = rank - 1; i >= 0; --i) {
+    strides[i] = b.getIndexAttr(denseStride);
+    if (const Value bytes = read(Kind::ByteStride, tensor, i))
+      strides[i] = b.createOrFold<arith::DivUIOp>(
+          bytes, arith::ConstantIndexOp::create(
+                     b, element.getIntOrFloatBitWidth() / 8));
+    if (const auto *extent = std::get_if<int64_t>(&tensor.shape[i])) {
+      sizes[i] = b.getIndexAttr(*extent);
+      denseStride *= *extent;
+    } else {
+      sizes[i] = read(Kind::Extent, tensor, i);
+    }
+  }
+
+  const LLVMTypeConverter converter(b.getContext());
+  const auto scalarType = MemRefType::get({}, element);
+  const Value descriptor = MemRefDescriptor::fromStaticShape(
+      b, b.getLoc(), converter, scalarType, read(Kind::Pointer, tensor));
+  const Value base =
+      UnrealizedConversionCastOp::create(b, scalarType, descriptor)
+          .getResult(0);
+  return memref::ReinterpretCastOp::create(b, base, b.getIndexAttr(0), sizes,
+                                           strides);
+}
+
+/// Between kvq's types and their storage; the reference lowering removes it.
+static Value castTo(ImplicitLocOpBuilder &b, Type type, Value value) {
+  if (value.getType() == type)
+    return value;
+  return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
+}
+
+static LogicalResult bindArguments(func::FuncOp function) {
+  const FailureOr<Signature> signature = analyzeSignature(function);
+  if (failed(signature))
+    return failure();
+  const bundle::Launch launch =
+      getCPULaunch(function.getName(), signature->tensors);
+
+  Block &body = function.front();
+  Operation *returnOp = body.getTerminator();
+  SmallVector<unsigned> resultTensors;
+  for (const Value result : returnOp->getOperands())
+    resultTensors.push_back(*signature->tensorOf(result));
+
+  auto b = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &body);
+  const unsigned inputCount = body.getNumArguments();
+  const Type pointer = b.getType<LLVM::LLVMPointerType>();
+  ArgumentReader reader(b, body.addArgument(pointer, b.getLoc()), launch);
+  SmallVector<Value> buffers(signature->tensors.size());
+  auto bufferOf = [&](unsigned tensor, Type type) {
+    if (!buffers[tensor])
+      buffers[tensor] =
+          reader.readBuffer(signature->tensors[tensor],
+                            getElementTypeOrSelf(getStorageType(type)));
+    return buffers[tensor];
+  };
+
+  for (unsigned i = 0; i < inputCount; ++i) {
+    BlockArgument input = body.getArgument(i);
+    const Value tensor = bufferization::ToTensorOp::create(
+        b, getStorageType(input.getType()), bufferOf(i, input.getType()),
+        /*restrict=*/true,
+        /*writable=*/signature->tensors[i].access != bundle::Access::Read);
+    input.replaceAllUsesWith(castTo(b, input.getType(), tensor));
+  }
+  b.setInsertionPoint(returnOp);
+  for (auto [result, tensor] :
+       llvm::zip_equal(returnOp->getOperands(), resultTensors)) {
+    if (signature->tensors[tensor].access == bundle::Access::Read)
+      continue;
+    const Value buffer = bufferOf(tensor, result.getType());
+    bufferization::MaterializeInDestinationOp::create(
+        b, TypeRange(), castTo(b, getStorageType(result.getType()), result),
+        buffer, /*restrict=*/false, /*writable=*/true);
+  }
+
+  returnOp->setOperands({});
+  body.eraseArguments(0, inputCount);
+  function.removeArgAttrsAttr();
+  function.removeResAttrsAttr();
+  function.setFunctionType(b.getFunctionType(pointer, {}));
+  function.setName(launch.kernel);
+  return success();
+}
+
+namespace {
+
+struct BindCPUArgumentsPass
+    : impl::BindCPUArgumentsPassBase<BindCPUArgumentsPass> {
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (function.isPublic() && failed(bindArguments(function)))
+        return signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace mlir::kvq

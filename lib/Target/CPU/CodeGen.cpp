@@ -1,0 +1,155 @@
+#include "CodeGen.h"
+
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/AsmParser/Parser.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/Module.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
+
+namespace mlir::kvq {
+
+/// Without conversion instructions, LLVM calls these. They normally come from
+/// a compiler's runtime library, which the host may lack. Rounding is to
+/// nearest even.
+static constexpr StringLiteral floatConversions = R"(
+define hidden float @__extendhfsf2(half %x) nounwind {
+  %half = bitcast half %x to i16
+  %bits = zext i16 %half to i32
+  %magnitude = and i32 %bits, u0x7FFF
+  %moved = shl i32 %magnitude, 13
+  %normal = add i32 %moved, u0x38000000   ; exponent bias 15 to 127
+  %special = or i32 %moved, u0x7F800000
+  %units = uitofp i32 %magnitude to float
+  %tiny = fmul float %units, 0x3E70000000000000   ; 2^-24
+  %subnormal = bitcast float %tiny to i32
+  %is.subnormal = icmp ult i32 %magnitude, u0x400
+  %is.special = icmp uge i32 %magnitude, u0x7C00
+  %finite = select i1 %is.subnormal, i32 %subnormal, i32 %normal
+  %unsigned = select i1 %is.special, i32 %special, i32 %finite
+  %sign = and i32 %bits, u0x8000
+  %sign.moved = shl i32 %sign, 16
+  %signed = or i32 %unsigned, %sign.moved
+  %result = bitcast i32 %signed to float
+  ret float %result
+}
+
+define hidden half @__truncsfhf2(float %x) nounwind {
+  %bits = bitcast float %x to i32
+  %magnitude = and i32 %bits, u0x7FFFFFFF
+  %kept = lshr i32 %magnitude, 13
+  %odd = and i32 %kept, 1
+  %rebiased = sub i32 %magnitude, u0x37FFF001   ; bias 127 to 15, plus u0xFFF
+  %rounded = add i32 %rebiased, %odd
+  %unbounded = lshr i32 %rounded, 13
+  %overflows = icmp ugt i32 %unbounded, u0x7C00
+  %normal = select i1 %overflows, i32 u0x7C00, i32 %unbounded
+  %absolute = bitcast i32 %magnitude to float
+  %aligned = fadd float %absolute, 0.5   ; whose last place is 2^-24
+  %aligned.bits = bitcast float %aligned to i32
+  %subnormal = sub i32 %aligned.bits, u0x3F000000
+  %is.subnormal = icmp ult i32 %magnitude, u0x38800000
+  %is.nan = fcmp uno float %x, %x
+  %number = select i1 %is.subnormal, i32 %subnormal, i32 %normal
+  %unsigned = select i1 %is.nan, i32 u0x7E00, i32 %number
+  %upper = lshr i32 %bits, 16
+  %sign = and i32 %upper, u0x8000
+  %signed = or i32 %unsigned, %sign
+  %half = trunc i32 %signed to i16
+  %result = bitcast i16 %half to half
+  ret half %result
+}
+
+define hidden bfloat @__truncsfbf2(float %x) nounwind {
+  %bits = bitcast float %x to i32
+  %kept = lshr i32 %bits, 16
+  %odd = and i32 %kept, 1
+  %biased = add i32 %bits, u0x7FFF
+  %rounded = add i32 %biased, %odd
+  %number = lshr i32 %rounded, 16
+  %is.nan = fcmp uno float %x, %x
+  %upper = select i1 %is.nan, i32 u0x7FC0, i32 %number
+  %half = trunc i32 %upper to i16
+  %result = bitcast i16 %half to bfloat
+  ret bfloat %result
+}
+)";
+
+static std::unique_ptr<llvm::TargetMachine> createHostMachine(Location loc) {
+  [[maybe_unused]] static const bool initialized =
+      !llvm::InitializeNativeTarget() &&
+      !llvm::InitializeNativeTargetAsmPrinter();
+  const llvm::Triple triple(llvm::sys::getProcessTriple());
+  std::string error;
+  const llvm::Target *target =
+      llvm::TargetRegistry::lookupTarget(triple, error);
+  if (!target) {
+    emitError(loc) << "cannot generate code for this machine: " << error;
+    return nullptr;
+  }
+  llvm::TargetOptions options;
+  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      triple, "generic", "", options, llvm::Reloc::PIC_, std::nullopt,
+      llvm::CodeGenOptLevel::Less));
+}
+
+static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
+  // Unrolling the many short loops would take most of the compile time.
+  llvm::PipelineTuningOptions tuning;
+  tuning.LoopUnrolling = false;
+  tuning.LoopInterleaving = false;
+  llvm::PassBuilder builder(&machine, tuning);
+  llvm::LoopAnalysisManager loops;
+  llvm::FunctionAnalysisManager functions;
+  llvm::CGSCCAnalysisManager callGraph;
+  llvm::ModuleAnalysisManager modules;
+  builder.registerLoopAnalyses(loops);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerCGSCCAnalyses(callGraph);
+  builder.registerModuleAnalyses(modules);
+  builder.crossRegisterProxies(loops, functions, callGraph, modules);
+  builder.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O1)
+      .run(module, modules);
+}
+
+LogicalResult emitHostCode(ModuleOp module, HostCode kind, raw_ostream &os) {
+  const auto machine = createHostMachine(module.getLoc());
+  if (!machine)
+    return failure();
+  llvm::LLVMContext context;
+  const auto translated = translateModuleToLLVMIR(module, context, "kvq");
+  if (!translated)
+    return failure();
+  translated->setTargetTriple(machine->getTargetTriple());
+  translated->setDataLayout(machine->createDataLayout());
+  optimize(*translated, *machine);
+
+  // Added last, so that the optimizer cannot turn them into calls to
+  // themselves.
+  llvm::SMDiagnostic error;
+  if (llvm::parseAssemblyInto({floatConversions, "float conversions"},
+                              translated.get(), nullptr, error))
+    return emitError(module.getLoc())
+           << "cannot add the float conversions: " << error.getMessage();
+  if (kind == HostCode::LLVM) {
+    os << *translated;
+    return success();
+  }
+
+  llvm::buffer_ostream seekable(os);
+  llvm::legacy::PassManager passes;
+  if (machine->addPassesToEmitFile(passes, seekable, nullptr,
+                                   kind == HostCode::Object
+                                       ? llvm::CodeGenFileType::ObjectFile
+                                       : llvm::CodeGenFileType::AssemblyFile))
+    return emitError(module.getLoc()) << "cannot emit code for this machine";
+  passes.run(*translated);
+  return success();
+}
+
+} // namespace mlir::kvq

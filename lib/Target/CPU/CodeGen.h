@@ -1,0 +1,17 @@
+// From the LLVM dialect to code for any processor of this machine's kind.
+
+#ifndef KVQ_LIB_TARGET_CPU_CODEGEN_H
+#define KVQ_LIB_TARGET_CPU_CODEGEN_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace mlir::kvq {
+
+enum class HostCode : uint8_t { LLVM, Assembly, Object };
+
+/// The code needs only libc and libm.
+LogicalResult emitHostCode(ModuleOp module, HostCode kind, raw_ostream &os);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_LIB_TARGET_CPU_CODEGEN_H

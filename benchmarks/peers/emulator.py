@@ -3,15 +3,13 @@
 import ctypes
 import functools
 import json
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-BUILD = Path(os.environ.get("KVQ_BUILD_DIR", Path(__file__).resolve().parents[2] / "build"))
+from kvq.paths import BUILD
 
 Array = NDArray[Any]
 Stats = dict[str, Any]
@@ -62,7 +60,7 @@ def _pack(arguments: Mapping[str, Argument]) -> bytes:
     packed = b""
     for value in arguments.values():
         field = (np.uint64(value.ctypes.data) if isinstance(value, np.ndarray) else value).tobytes()
-        packed += bytes(-len(packed) % len(field)) + field
+        packed += bytes(-len(packed) % min(len(field), 8)) + field
     return packed
 
 
@@ -90,7 +88,11 @@ def launch(
         raise EmulatorError(library.kvqEmulatorLastError().decode())
     try:
         packed = _pack(arguments)
-        buffers = [_buffer(name, value) for name, value in arguments.items() if isinstance(value, np.ndarray)]
+        buffers = [
+            _buffer(name, value)
+            for name, value in arguments.items()
+            if isinstance(value, np.ndarray)
+        ]
         request = _Launch(
             kernel.encode(),
             _three(grid),

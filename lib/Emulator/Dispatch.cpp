@@ -174,8 +174,8 @@ void Dispatch::buildUserSgprs() {
     std::memcpy(&value, &arguments[4 * index], sizeof value);
     userSgprs.emplace_back(value);
   }
-  unsigned declared =
-      field(descriptor.compute_pgm_rsrc2, COMPUTE_PGM_RSRC2_GFX6_GFX120_USER_SGPR_COUNT);
+  unsigned declared = field(descriptor.compute_pgm_rsrc2,
+                            COMPUTE_PGM_RSRC2_GFX6_GFX120_USER_SGPR_COUNT);
   if (userSgprs.size() > declared)
     fail("the descriptor enables {0} user SGPRs, but counts {1}",
          userSgprs.size(), declared);
@@ -222,6 +222,7 @@ void Dispatch::initialize(RegisterFile &registers,
   registers.define(kExec, static_cast<uint32_t>(exec));
   registers.define(kExec + 1, static_cast<uint32_t>(exec >> 32));
 
+  registers.define(kSaturate, 0);
   uint32_t mode = kernel.descriptor.compute_pgm_rsrc1;
   registers.real.flushesF32Denormals =
       field(mode, COMPUTE_PGM_RSRC1_FLOAT_DENORM_MODE_32) ==

@@ -37,9 +37,11 @@ const std::array<f32, 256> &valuesOf(Minifloat format) {
   return tables[static_cast<unsigned>(format)];
 }
 
-u32 encode(Minifloat format, f64 value) {
-  if (format == Minifloat::E2M1 && !(std::fabs(value) < 6))
-    value = std::copysign(6, value);
+u32 encode(Minifloat format, f64 value, bool saturate) {
+  if (format == Minifloat::E2M1 || (saturate && std::isfinite(value))) {
+    f64 largest = APFloat::getLargest(semanticsOf(format)).convertToDouble();
+    value = std::copysign(std::fmin(std::fabs(value), largest), value);
+  }
   APFloat number(value);
   bool inexact = false;
   number.convert(semanticsOf(format), APFloat::rmNearestTiesToEven, &inexact);

@@ -61,8 +61,8 @@ enum class Minifloat : uint8_t { E4M3, E5M2, E4M3Fnuz, E5M2Fnuz, E2M1 };
 
 /// The value of every code. A 4-bit format ignores the high nibble.
 const std::array<f32, 256> &valuesOf(Minifloat format);
-/// Rounds to nearest even. E2M1 saturates, and the others overflow.
-u32 encode(Minifloat format, f64 value);
+/// Rounds to nearest even. E2M1 always saturates, and infinities too.
+u32 encode(Minifloat format, f64 value, bool saturate);
 /// The power of two in an E8M0 byte.
 f64 scaleOf(u32 byte);
 

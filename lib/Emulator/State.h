@@ -20,6 +20,8 @@ constexpr unsigned kVcc = 106;
 constexpr unsigned kM0 = 124;
 constexpr unsigned kExec = 126;
 constexpr unsigned kScc = 128;
+/// The mode register's FP16_OVFL bit.
+constexpr unsigned kSaturate = 129;
 constexpr unsigned kFirstVgpr = 256;
 constexpr unsigned kFirstAgpr = 512;
 constexpr unsigned kRegisterCount = 768;
@@ -31,7 +33,7 @@ struct alignas(32) Row : std::array<uint32_t, kLanes> {};
 
 struct State {
   std::array<Row, kRegisterCount - kFirstVgpr> rows;
-  std::array<uint32_t, kScc + 1> scalars;
+  std::array<uint32_t, kSaturate + 1> scalars;
   uint8_t *lds;
   /// Each lane's private memory, one after the other.
   std::vector<uint8_t> scratch;

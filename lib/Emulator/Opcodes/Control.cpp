@@ -90,16 +90,25 @@ void addIndirect(OpcodeTable &table, const char *mnemonic, bool saves,
             });
 }
 
-/// A kernel that flushes denormals turns them on around a division.
+/// Compilers set these two fields around divisions and FP8 conversions.
 void bindSetMode(Syntax &syntax, Instruction &instruction) {
   constexpr u16 kF32DenormalField = 0x0901;
+  constexpr u16 kSaturateField = 0x05c1;
+  auto field = static_cast<u16>(instruction.firstWord);
   u64 mode = syntax.operand(1).constantBits(Type::Int32);
-  if (static_cast<u16>(instruction.firstWord) != kF32DenormalField ||
-      (mode != 0 && mode != 3))
-    fail("unknown modifier: only the f32 denormal mode can be set, to 0 or 3");
-  instruction.execute = [=](Wave &wave) {
-    wave.state().flushesF32Denormals = mode == 0;
-  };
+  if (field == kSaturateField) {
+    instruction.addWrite(Operand::registers(kSaturate, 1));
+    instruction.compute = [=](State &state) {
+      state.scalars[kSaturate] = mode & 1;
+    };
+  } else if (field == kF32DenormalField && (mode == 0 || mode == 3)) {
+    instruction.execute = [=](Wave &wave) {
+      wave.state().flushesF32Denormals = mode == 0;
+    };
+  } else {
+    fail("unknown operand: only FP16_OVFL and f32 denormal modes 0 and 3 can "
+         "be set");
+  }
 }
 
 } // namespace

@@ -35,6 +35,8 @@ f64 powerOf(f32 scale) { return scaleOf(biasedExponent(scale)); }
 template <Minifloat Format>
 constexpr unsigned kCodeBits = Format == Minifloat::E2M1 ? 4 : 8;
 
+constexpr unsigned kEncodes = ReadsDestination | TakesOpSel | ReadsSaturate;
+
 struct Pair {
   f64 low, high;
 
@@ -60,10 +62,10 @@ Pair decodePair(u32 codes, u32 index, f64 scale) {
 
 /// Replaces the `index`th pair of codes in a dword.
 template <Minifloat Format>
-u32 encodePair(Pair pair, f64 scale, u32 old, u32 index) {
+u32 encodePair(Pair pair, f64 scale, u32 old, u32 index, u32 saturate) {
   constexpr unsigned kBits = kCodeBits<Format>;
-  u32 codes = encode(Format, pair.low / scale) |
-              encode(Format, pair.high / scale) << kBits;
+  u32 codes = encode(Format, pair.low / scale, saturate) |
+              encode(Format, pair.high / scale, saturate) << kBits;
   return insert(old, codes, 2 * kBits, index % (16 / kBits));
 }
 
@@ -75,10 +77,10 @@ void addFp8(OpcodeTable &t, const std::string &name) {
            [](u32 a) { return decodePair<Format>(a, 0, 1).toF32(); });
   t.vector(
       "v_cvt_pk_" + name + "_f32",
-      [](f32 a, f32 b, u32 old, u32 opSel) {
-        return encodePair<Format>({a, b}, 1, old, opSel >> 2);
+      [](f32 a, f32 b, u32 old, u32 opSel, u32 saturate) {
+        return encodePair<Format>({a, b}, 1, old, opSel >> 2, saturate);
       },
-      ReadsDestination | TakesOpSel);
+      kEncodes);
 }
 
 template <Minifloat Format>
@@ -86,7 +88,7 @@ void addScaled(OpcodeTable &t, const std::string &name) {
   // op_sel picks the source's pair from its first bit on. It picks the result's
   // with its last two bits for FP4, and with its last bit for FP8.
   constexpr bool kIsFp4 = Format == Minifloat::E2M1;
-  constexpr unsigned kWrites = ReadsDestination | TakesOpSel;
+
   std::string prefix = "v_cvt_scalef32_pk_";
   t.vector(
       prefix + "f32_" + name,
@@ -108,25 +110,25 @@ void addScaled(OpcodeTable &t, const std::string &name) {
       TakesOpSel);
   t.vector(
       prefix + name + "_f32",
-      [](f32 a, f32 b, f32 scale, u32 old, u32 opSel) {
+      [](f32 a, f32 b, f32 scale, u32 old, u32 opSel, u32 saturate) {
         return encodePair<Format>({a, b}, powerOf(scale), old,
-                                  opSel >> (kIsFp4 ? 2 : 3));
+                                  opSel >> (kIsFp4 ? 2 : 3), saturate);
       },
-      kWrites);
+      kEncodes);
   t.vector(
       prefix + name + "_f16",
-      [](F16Pair a, f32 scale, u32 old, u32 opSel) {
+      [](F16Pair a, f32 scale, u32 old, u32 opSel, u32 saturate) {
         return encodePair<Format>({a.low, a.high}, powerOf(scale), old,
-                                  opSel >> 2);
+                                  opSel >> 2, saturate);
       },
-      kWrites);
+      kEncodes);
   t.vector(
       prefix + name + "_bf16",
-      [](BF16Pair a, f32 scale, u32 old, u32 opSel) {
+      [](BF16Pair a, f32 scale, u32 old, u32 opSel, u32 saturate) {
         return encodePair<Format>({widen(a.low), widen(a.high)}, powerOf(scale),
-                                  old, opSel >> 2);
+                                  old, opSel >> 2, saturate);
       },
-      kWrites);
+      kEncodes);
 }
 
 void addIntegers(OpcodeTable &t) {

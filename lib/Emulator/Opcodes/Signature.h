@@ -12,7 +12,7 @@
 
 namespace kvq::emulator {
 
-constexpr unsigned kMaxSources = 5;
+constexpr unsigned kMaxSources = 6;
 
 /// A result with a carry: a lane mask for a vector opcode, SCC for a scalar.
 template <typename T>

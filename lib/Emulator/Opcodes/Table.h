@@ -16,7 +16,7 @@ struct Chip;
 
 /// What a lambda's types cannot say. Implicit sources follow the written ones,
 /// in this order.
-enum Trait : uint8_t {
+enum Trait : uint16_t {
   ReadsDestination = 1,
   ReadsVcc = 2,
   /// The lambda interprets op_sel, or the truth table, itself.
@@ -28,6 +28,8 @@ enum Trait : uint8_t {
   /// Each f32 source may be either half of a register instead.
   Mixed = 64,
   WritesHighHalf = 128,
+  /// The last source is the mode bit that makes overflows saturate.
+  ReadsSaturate = 256,
 };
 
 /// Takes an instruction's modifiers and fills in its effect and registers.

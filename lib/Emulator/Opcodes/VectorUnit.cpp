@@ -32,6 +32,12 @@ void transform(Row &to, const Row &from, Function function) {
   to = result;
 }
 
+/// A NaN clamps to zero.
+template <typename T>
+T toUnit(T value) {
+  return value > 0 ? std::min<T>(value, 1) : 0;
+}
+
 u32 flushBits(u32 bits) { return bitsOf(flushDenormal(asF32(bits))); }
 
 struct Source {
@@ -136,8 +142,11 @@ private:
   void bindOpSel(Syntax &syntax, size_t writtenSources);
   void takeOutputModifiers(Syntax &syntax);
 
+  bool producesF16() const {
+    return signature.result == Type::F16 || signature.result == Type::F16Pair;
+  }
   void run(const Pass &pass, const State &state, LaneResults &results) const;
-  void finishFloats(const State &state, Row &values) const;
+  void finishFloats(const State &state, LaneResults &results) const;
   void place(Row &values, const Row &old) const;
 
   Signature signature;
@@ -158,6 +167,8 @@ VectorOperation::VectorOperation(const Signature &signature, LaneLoop loop,
     : signature(signature), loop(loop) {
   std::vector<Operand> operands = takeOperands(traits, syntax, instruction);
   takeOutputModifiers(syntax);
+  if (producesF16())
+    instruction.addRead(Operand::registers(kSaturate, 1));
   if (traits & Packed) {
     bindPacked(operands, syntax, instruction);
     return;
@@ -206,6 +217,8 @@ std::vector<Operand> VectorOperation::takeOperands(unsigned traits,
   if (traits & TakesTruthTable)
     operands.push_back(
         Operand::constant(syntax.takeInteger("bitop3").value_or(0)));
+  if (traits & ReadsSaturate)
+    operands.push_back(Operand::registers(kSaturate, 1));
   if (operands.size() != signature.sourceCount)
     fail("expected {0} sources, got {1}", signature.sourceCount,
          operands.size());
@@ -214,7 +227,8 @@ std::vector<Operand> VectorOperation::takeOperands(unsigned traits,
 
 void VectorOperation::takeOutputModifiers(Syntax &syntax) {
   Type type = signature.result;
-  if (signature.saturates || type == Type::F32 || type == Type::F16)
+  if (signature.saturates || type == Type::F16 || type == Type::F32 ||
+      type == Type::F64)
     clamp = syntax.takeFlag("clamp");
   if (type == Type::F32)
     outputScale = static_cast<f32>(syntax.takeInteger("mul").value_or(1)) /
@@ -316,15 +330,29 @@ void VectorOperation::run(const Pass &pass, const State &state,
     pass[index].modify(state, low, high, spare);
   }
   loop(sources, clamp, results);
-  finishFloats(state, results.low);
+  finishFloats(state, results);
 }
 
-void VectorOperation::finishFloats(const State &state, Row &values) const {
-  // A NaN clamps to zero.
-  auto toUnit = [](f32 value) { return value > 0 ? std::min(value, 1.F) : 0; };
+void VectorOperation::finishFloats(const State &state,
+                                   LaneResults &results) const {
+  Row &values = results.low;
+  if (producesF16() && state.scalars[kSaturate])
+    forEachLane(state.exec(), [&](unsigned lane) {
+      if ((values[lane] & 0x7fff) == 0x7c00 ||
+          (values[lane] >> 16 & 0x7fff) == 0x7c00)
+        fail("an infinite f16 result under FP16_OVFL is not emulated");
+    });
+  if (signature.result == Type::F64 && clamp) {
+    for (unsigned lane = 0; lane < kLanes; ++lane) {
+      auto value = fromBits<f64>(u64{results.high[lane]} << 32 | values[lane]);
+      auto bits = std::bit_cast<u64>(toUnit(value));
+      values[lane] = static_cast<u32>(bits);
+      results.high[lane] = bits >> 32;
+    }
+  }
   if (signature.result == Type::F16 && clamp)
     transform(values, values, [&](u32 bits) {
-      return std::bit_cast<u16>(static_cast<f16>(toUnit(asF16(bits))));
+      return std::bit_cast<u16>(toUnit(asF16(bits)));
     });
   if (signature.result != Type::F32)
     return;

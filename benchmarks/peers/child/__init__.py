@@ -1,0 +1,1 @@
+"""What runs in the child process, where the peers are importable."""

@@ -1,0 +1,82 @@
+"""vLLM's kernels, from its wheel, give on the emulator what they gave on an H100."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from kvq import reference
+from kvq.compiler import Config
+from kvq.reference.common import hadamard
+from kvq.reference.turboquant import centroids
+from kvq.workload import random_batch
+from kvq_testing import load_vector
+from peers import isolation, vllm_kernels
+from toolchain import CHIPS
+
+TURBOQUANT_AOS = "turboquant_4bit_nc-aos-d128-q12-kv2-b16"
+TURBOQUANT_SOA = "turboquant_4bit_nc-soa-d128-q12-kv2-b16"
+ULTRAQUANT = "ultraquant_4bit-aos-d256-q8-kv1-b64"
+VECTORS = (TURBOQUANT_AOS, TURBOQUANT_SOA, ULTRAQUANT)
+
+
+def expected_output(config, tensors):
+    query = tensors["query"].astype(np.float64)
+    if config.preset == "ultraquant_4bit":
+        # These kernels cast the rotated query to E4M3.
+        rotation = hadamard(config.head_dim)
+        query = (query @ rotation).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) @ rotation
+    others = (tensors[name] for name in ("cache", "block_table", "seq_lens"))
+    return reference.attention(config.format, query, *others)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", VECTORS)
+def test_store_writes_the_documented_bytes(name, chip):
+    _, config, tensors = load_vector(name)
+    empty = np.zeros_like(tensors["cache"])
+    cache, _ = vllm_kernels.store(chip, config, tensors | {"cache": empty})
+    tokens = (tensors[name] for name in ("key", "value", "slot_mapping"))
+    assert reference.store_mismatches(config.format, *tokens, before=empty, after=cache) == []
+    if name == ULTRAQUANT:
+        np.testing.assert_array_equal(cache, tensors["cache"])
+
+
+@pytest.mark.parametrize(
+    ("peer", "name", "chip"),
+    [
+        *(("triton", name, chip) for name in VECTORS for chip in CHIPS),
+        ("flydsl", TURBOQUANT_SOA, "gfx950"),
+        ("flydsl", ULTRAQUANT, "gfx950"),
+    ],
+)
+def test_decode_gives_the_recorded_output(peer, name, chip):
+    _, config, tensors = load_vector(name)
+    output, _ = vllm_kernels.decode(peer, chip, config, tensors)
+    error = reference.relative_error(output, expected_output(config, tensors))
+    assert error <= reference.attention_bound()
+    if "output" in tensors:
+        assert reference.relative_error(output, tensors["output"]) <= 1e-4
+
+
+@pytest.mark.parametrize("peer", vllm_kernels.PEERS)
+def test_decode_merges_the_splits_of_long_sequences(peer):
+    config = Config("ultraquant_4bit", "aos", 256, 8, 1, 32)
+    batch = random_batch(config, [1100, 300])
+    tokens = (batch[name] for name in ("key", "value", "slot_mapping", "cache"))
+    reference.store(config.format, *tokens)
+    output, stats = vllm_kernels.decode(peer, "gfx950", config, batch)
+    error = reference.relative_error(output, expected_output(config, batch))
+    assert error <= reference.attention_bound()
+    assert len(stats["launches"]) == 2
+    assert stats["buffers"]["cache"]["bytes_read"] >= 1400 * config.format.slot_bytes
+
+
+def test_the_wheel_solves_for_the_documented_centroids():
+    actual, _ = isolation.call("gfx950", "peers.child.vllm_launchers:centroids", 256)
+    np.testing.assert_array_equal(actual, centroids(256))
+
+
+def test_a_kernel_that_vllm_lacks_is_refused():
+    config = Config("ultraquant_4bit", "aos", 128, 8, 1, 32)
+    with pytest.raises(ValueError, match=r"expected a head size among \(256,\), got 128"):
+        vllm_kernels.count_decode("flydsl", "gfx950", config, 64)

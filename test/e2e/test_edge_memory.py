@@ -196,3 +196,22 @@ def test_head_major_order(target, config):
         batch["cache"] = aligned_copy(batch["cache"].swapaxes(1, 2)).swapaxes(1, 2)
     assert_same_bits(target.store(config, batch), plain["cache"])
     assert_same_bits(target.attend(config, batch), expected)
+
+
+def test_the_manifests_alignment_is_enough(target, config):
+    if target.on_gpu:
+        pytest.skip("the driver chooses addresses")
+    plain, expected = stored_and_attended(target, config)
+    blank = plain | {"cache": np.zeros_like(plain["cache"]), "output": np.zeros_like(expected)}
+
+    def barely_aligned(entry, arrays):
+        shifted = {}
+        for tensor in target.load(config)[entry].manifest["tensors"]:
+            array, offset = arrays[tensor["name"]], tensor["alignment"]
+            memory = aligned_full([offset + array.nbytes], np.uint8)[offset:]
+            shifted[tensor["name"]] = memory.view(array.dtype).reshape(array.shape)
+            shifted[tensor["name"]][...] = array
+        return shifted
+
+    assert_same_bits(target.store(config, barely_aligned("store", blank)), plain["cache"])
+    assert_same_bits(target.attend(config, barely_aligned("attention", blank | plain)), expected)

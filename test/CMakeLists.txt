@@ -3,5 +3,5 @@ configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 add_custom_target(check-kvq
   COMMAND ${KVQ_LIT} --succinct --verbose ${CMAKE_CURRENT_BINARY_DIR}
   USES_TERMINAL)
-add_dependencies(check-kvq kvq-compile kvq-opt)
+add_dependencies(check-kvq kvq-compile kvq-opt kvq-reference-pages)
 add_subdirectory(Runtime)

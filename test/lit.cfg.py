@@ -16,7 +16,16 @@ config.test_exec_root = os.path.join(config.kvq_build_dir, "test")
 config.environment["PATH"] = os.pathsep.join(
     [os.path.join(config.kvq_build_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
+runner_libraries = ",".join(
+    os.path.join(config.llvm_library_dir, f"libmlir_{name}_utils.so")
+    for name in ("runner", "c_runner")
+)
 config.substitutions += [
+    (
+        "%{run-main}",
+        "kvq-opt --kvq-bufferize-for-cpu --kvq-lower-buffers-to-llvm"
+        f" | mlir-runner --entry-point-result=void --shared-libs={runner_libraries}",
+    ),
     ("%{source}", config.kvq_source_dir),
     ("%{build}", config.kvq_build_dir),
     ("%{python}", sys.executable),

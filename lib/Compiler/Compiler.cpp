@@ -115,7 +115,8 @@ LogicalResult writeFile(Location loc, StringRef path, StringRef contents) {
 LogicalResult writeBundle(Location loc, StringRef directory,
                           const Bundle &bundle) {
   const std::string manifest = (directory + "/manifest.json").str();
-  std::error_code error = llvm::sys::fs::create_directories(directory);
+  std::error_code error = llvm::sys::fs::create_directories(
+      directory, /*IgnoreExisting=*/true, llvm::sys::fs::all_all);
   if (!error)
     error = llvm::sys::fs::remove(manifest);
   if (error)

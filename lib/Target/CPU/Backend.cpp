@@ -7,6 +7,8 @@
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Conversion/BufferizationToMemRef/BufferizationToMemRef.h"
 #include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
+#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/MathToLibm/MathToLibm.h"
 #include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/Bufferization/Pipelines/Passes.h"
@@ -24,12 +26,12 @@ namespace mlir::kvq {
 
 namespace bundle = ::kvq::bundle;
 
-static void addBufferization(OpPassManager &passes) {
+static void addBufferization(OpPassManager &passes, bool acrossFunctions) {
   passes.addPass(createConvertKVQToLinalgPass());
   passes.addPass(createConvertElementwiseToLinalgPass());
   passes.addPass(createCanonicalizerPass());
   bufferization::OneShotBufferizePassOptions options;
-  options.bufferizeFunctionBoundaries = true;
+  options.bufferizeFunctionBoundaries = acrossFunctions;
   options.allowReturnAllocsFromLoops = true;
   passes.addPass(bufferization::createOneShotBufferizePass(options));
   passes.addPass(createCanonicalizerPass());
@@ -45,6 +47,9 @@ static void addLoweringToLLVM(OpPassManager &passes) {
   passes.addPass(memref::createExpandStridedMetadataPass());
   passes.addPass(createLowerAffinePass());
   passes.addPass(createSCFToControlFlowPass());
+  // What has no LLVM intrinsic, such as erf, calls libm.
+  passes.addPass(createConvertMathToLLVMPass());
+  passes.addPass(createConvertMathToLibmPass());
   passes.addPass(createConvertToLLVMPass());
   passes.addPass(createReconcileUnrealizedCastsPass());
 }
@@ -72,7 +77,9 @@ public:
     };
     auto addBuffers = [](OpPassManager &passes) {
       passes.addPass(createBindCPUArgumentsPass());
-      addBufferization(passes);
+      // No tensor crosses a function's boundary now. Upstream's analysis across
+      // functions would also make the order of constants differ between runs.
+      addBufferization(passes, /*acrossFunctions=*/false);
     };
     return {{"buffers", addBuffers},
             {"llvm", addLoweringToLLVM, printAs(HostCode::LLVM)},
@@ -109,7 +116,9 @@ void registerCPUPipelines() {
   const PassPipelineRegistration<> bufferize(
       "kvq-bufferize-for-cpu",
       "Lowers kvq ops to their reference meaning, on buffers",
-      addBufferization);
+      [](OpPassManager &passes) {
+        addBufferization(passes, /*acrossFunctions=*/true);
+      });
   const PassPipelineRegistration<> lower(
       "kvq-lower-buffers-to-llvm",
       "Lowers the bufferized reference to the LLVM dialect", addLoweringToLLVM);

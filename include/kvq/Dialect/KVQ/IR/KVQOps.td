@@ -12,6 +12,10 @@ class KVQ_Op<string mnemonic, list<Trait> traits>
   let hasVerifier = 1;
 }
 
+// Names the dimensions for the docs and for errors; the verifiers check them.
+class KVQ_Shaped<Type type, string shape>
+    : Type<type.predicate, type.summary # ", " # shape, type.cppType>;
+
 def KVQ_Rows : TensorRankOf<[BF16, F16, F32], [3]>;
 def KVQ_Lse : TensorRankOf<[F32], [2]>;
 def KVQ_Slots : TensorRankOf<[I64], [1]>;
@@ -34,9 +38,9 @@ def KVQ_RotateOp : KVQ_Op<"rotate", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Arg<KVQ_Rows, "[tokens, heads, D]">:$input,
+  let arguments = (ins KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$input,
     KVQ_RotationAttrInterface:$rotation, UnitAttr:$inverse);
-  let results = (outs Res<KVQ_Rows, "[tokens, heads, D]">:$result);
+  let results = (outs KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$result);
   let assemblyFormat = [{
     $input `by` `(` $rotation `)` oilist(`inverse` $inverse) attr-dict
     `:` type($input) `->` type($result)
@@ -57,8 +61,8 @@ def KVQ_QuantizeOp : KVQ_Op<"quantize", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Arg<KVQ_Rows, "[tokens, heads, D]">:$input);
-  let results = (outs Res<KVQ_QuantizedType, "[tokens, heads, D]">:$result);
+  let arguments = (ins KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$input);
+  let results = (outs KVQ_Shaped<KVQ_QuantizedType, "[tokens, heads, D]">:$result);
   let assemblyFormat =
     "$input attr-dict `:` type($input) `->` qualified(type($result))";
 }
@@ -78,8 +82,8 @@ def KVQ_DequantizeOp : KVQ_Op<"dequantize", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Arg<KVQ_QuantizedType, "[tokens, heads, D]">:$input);
-  let results = (outs Res<KVQ_Rows, "[tokens, heads, D]">:$result);
+  let arguments = (ins KVQ_Shaped<KVQ_QuantizedType, "[tokens, heads, D]">:$input);
+  let results = (outs KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$result);
   let assemblyFormat =
     "$input attr-dict `:` qualified(type($input)) `->` type($result)";
 }
@@ -105,10 +109,10 @@ def KVQ_CacheWriteOp : KVQ_Op<"cache_write",
     ```
   }];
   let arguments = (ins
-    Arg<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
-    Arg<KVQ_QuantizedType, "[tokens, Hk, D]">:$value,
+    KVQ_Shaped<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
+    KVQ_Shaped<KVQ_QuantizedType, "[tokens, Hk, D]">:$value,
     KVQ_CacheType:$cache,
-    Arg<KVQ_Slots, "[tokens]">:$slot_mapping);
+    KVQ_Shaped<KVQ_Slots, "[tokens]">:$slot_mapping);
   let results = (outs KVQ_CacheType:$result);
   let assemblyFormat = [{
     $key `,` $value `into` $cache `[` $slot_mapping `]` attr-dict
@@ -137,10 +141,10 @@ def KVQ_StoreOp : KVQ_Op<"store",
     ```
   }];
   let arguments = (ins
-    Arg<KVQ_Rows, "[tokens, Hk, D]">:$key,
-    Arg<KVQ_Rows, "[tokens, Hk, D]">:$value,
+    KVQ_Shaped<KVQ_Rows, "[tokens, Hk, D]">:$key,
+    KVQ_Shaped<KVQ_Rows, "[tokens, Hk, D]">:$value,
     KVQ_CacheType:$cache,
-    Arg<KVQ_Slots, "[tokens]">:$slot_mapping,
+    KVQ_Shaped<KVQ_Slots, "[tokens]">:$slot_mapping,
     UnitAttr:$rotate_key);
   let results = (outs KVQ_CacheType:$result);
   let assemblyFormat = [{
@@ -169,10 +173,10 @@ def KVQ_CacheReadOp : KVQ_Op<"cache_read", [Pure]> {
     ```
   }];
   let arguments = (ins KVQ_CacheType:$cache,
-    Arg<KVQ_Slots, "[tokens]">:$slot_mapping);
+    KVQ_Shaped<KVQ_Slots, "[tokens]">:$slot_mapping);
   let results = (outs
-    Res<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
-    Res<KVQ_QuantizedType, "[tokens, Hk, D]">:$value);
+    KVQ_Shaped<KVQ_QuantizedType, "[tokens, Hk, D]">:$key,
+    KVQ_Shaped<KVQ_QuantizedType, "[tokens, Hk, D]">:$value);
   let assemblyFormat = [{
     $cache `[` $slot_mapping `]` attr-dict `:` functional-type(operands, results)
   }];
@@ -214,15 +218,15 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention", [NoMemoryEffect]> {
     ```
   }];
   let arguments = (ins
-    Arg<KVQ_Rows, "[batch, Hq, D]">:$query,
+    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$query,
     KVQ_CacheType:$cache,
-    Arg<TensorRankOf<[I32], [2]>, "[batch, table width]">:$block_table,
-    Arg<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
+    KVQ_Shaped<TensorRankOf<[I32], [2]>, "[batch, table width]">:$block_table,
+    KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
     UnitAttr:$rotate_query,
     OptionalAttr<F64Attr>:$scale);
   let results = (outs
-    Res<KVQ_Rows, "[batch, Hq, D]">:$output,
-    Res<Optional<KVQ_Lse>, "[batch, Hq]">:$lse);
+    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$output,
+    Optional<KVQ_Shaped<KVQ_Lse, "[batch, Hq]">>:$lse);
   let assemblyFormat = [{
     $query `,` $cache `[` $block_table `,` $seq_lens `]`
     oilist(`rotate_query` $rotate_query | `scale` `(` $scale `)`) attr-dict
@@ -257,10 +261,13 @@ def KVQ_MergeAttentionOp : KVQ_Op<"merge_attention", [NoMemoryEffect,
     ```
   }];
   let arguments = (ins
-    Arg<KVQ_Rows, "[batch, Hq, D]">:$lhs, Arg<KVQ_Lse, "[batch, Hq]">:$lhs_lse,
-    Arg<KVQ_Rows, "[batch, Hq, D]">:$rhs, Arg<KVQ_Lse, "[batch, Hq]">:$rhs_lse);
+    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$lhs,
+    KVQ_Shaped<KVQ_Lse, "[batch, Hq]">:$lhs_lse,
+    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$rhs,
+    KVQ_Shaped<KVQ_Lse, "[batch, Hq]">:$rhs_lse);
   let results = (outs
-    Res<KVQ_Rows, "[batch, Hq, D]">:$output, Res<KVQ_Lse, "[batch, Hq]">:$lse);
+    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$output,
+    KVQ_Shaped<KVQ_Lse, "[batch, Hq]">:$lse);
   let assemblyFormat = [{
     ` ` `(` $lhs `,` $lhs_lse `)` `,` `(` $rhs `,` $rhs_lse `)` attr-dict
     `:` type($output) `,` type($lse)
@@ -282,7 +289,7 @@ def KVQ_ViewAsCacheOp : KVQ_Op<"view_as_cache", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Arg<KVQ_Storage, "[blocks, BS, Hk, slot]">:$storage);
+  let arguments = (ins KVQ_Shaped<KVQ_Storage, "[blocks, BS, Hk, slot]">:$storage);
   let results = (outs KVQ_CacheType:$result);
   let assemblyFormat =
     "$storage attr-dict `:` type($storage) `->` qualified(type($result))";
@@ -305,7 +312,7 @@ def KVQ_ViewAsBytesOp : KVQ_Op<"view_as_bytes", [Pure]> {
     ```
   }];
   let arguments = (ins KVQ_CacheType:$cache);
-  let results = (outs Res<KVQ_Storage, "[blocks, BS, Hk, slot]">:$result);
+  let results = (outs KVQ_Shaped<KVQ_Storage, "[blocks, BS, Hk, slot]">:$result);
   let assemblyFormat =
     "$cache attr-dict `:` qualified(type($cache)) `->` type($result)";
   let hasFolder = 1;

@@ -2,11 +2,18 @@
 
 #include "kvq/Compiler/Backend.h"
 #include "kvq/Target/CPU/CPU.h"
+#include "kvq/Target/GPU/GPU.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace mlir::kvq {
 
-static SmallVector<StringRef> getChipNames() { return {"cpu"}; }
+static SmallVector<StringRef> getChipNames() {
+  SmallVector<StringRef> names;
+  for (const Target &target : allTargets())
+    names.push_back(target.chip);
+  names.push_back("cpu");
+  return names;
+}
 
 std::unique_ptr<Backend> createBackend(Location loc,
                                        const BackendOptions &options) {
@@ -17,6 +24,9 @@ std::unique_ptr<Backend> createBackend(Location loc,
   }
   if (options.chip == "cpu")
     return createCPUBackend(loc, options);
+  for (const Target &target : allTargets())
+    if (target.chip == options.chip)
+      return createGPUBackend(loc, target, options);
 
   emitError(loc) << "expected --chip to be one of "
                  << llvm::join(getChipNames(), ", ") << ", but got "

@@ -3,6 +3,7 @@ kvq_add_mlir_library(KVQCompiler Backends.cpp Compiler.cpp LayerProgram.cpp
   KVQBundle
   KVQSignature
   KVQTargetCPU
+  KVQTargetGPU
   KVQToLinalg
   KVQTransforms
 )

@@ -2,6 +2,7 @@ kvq_add_mlir_library(KVQRegistration Registration.cpp
   LINK
   KVQDialect
   KVQTargetCPU
+  KVQTargetGPU
   KVQToLinalg
   KVQTransforms
 )

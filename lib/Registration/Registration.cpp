@@ -4,6 +4,7 @@
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
 #include "kvq/Target/CPU/CPU.h"
+#include "kvq/Target/GPU/GPU.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
@@ -102,6 +103,7 @@ static void registerLLVMInterfaces(DialectRegistry &registry) {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<KVQDialect>();
+  registerGPUDialects(registry);
 
   registry.insert<affine::AffineDialect, amdgpu::AMDGPUDialect,
                   arith::ArithDialect, bufferization::BufferizationDialect,
@@ -121,6 +123,7 @@ void registerPasses() {
   registerKVQToLinalgPasses();
   registerKVQCPUPasses();
   registerCPUPipelines();
+  registerGPUPasses();
 
   bufferization::registerBufferizationPasses();
   registerLinalgPasses();

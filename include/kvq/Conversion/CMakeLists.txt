@@ -1,0 +1,1 @@
+kvq_tablegen(GPUPasses.td GPUPasses.h.inc "-gen-pass-decls -name GPUConversion")

@@ -1,0 +1,112 @@
+#ifndef KVQ_CONVERSION_GPUPASSES_TD
+#define KVQ_CONVERSION_GPUPASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
+  let summary = "Choose how each side's codes reach the matrix unit";
+  let description = [{
+    For the keys and the values of each `kvq.paged_attention`, takes the decoder
+    with the fewest modelled issue slots among those that the encoding and the
+    chip allow, and explains the choice in a remark.
+
+    | Decoder | Needs | Does |
+    |---|---|---|
+    | `scaled_mfma` | MXFP4 keys, a scaled matrix instruction | Feeds FP4 to the matrix unit, against a query split into FP8 terms |
+    | `hardware_conversion` | MXFP4, an FP4 conversion | Converts and scales a byte in one instruction |
+    | `bit_arithmetic` | Uniform values | Masks each nibble into an f16 subnormal |
+    | `pair_lut` | 32 KiB of LDS | Reads a byte's two levels from a table |
+    | `byte_permute` | Nothing | Picks the levels from a table in registers |
+
+    Forcing a decoder that cannot work is an error. An op that already has a
+    lowering for the chip keeps it.
+  }];
+  let options = [
+    Option<"chip", "chip", "std::string", "", "The GPU to compile for">,
+    Option<"key", "key", "std::string", "", "Force the keys' decoder">,
+    Option<"value", "value", "std::string", "", "Force the values' decoder">,
+    Option<"pairLut", "pair-lut", "bool", "true", "Consider the pair LUT">,
+    Option<"scaledMfma", "scaled-mfma", "bool", "true",
+           "Consider the scaled MFMA">,
+    Option<"wideMfma", "wide-mfma", "bool", "true",
+           "Use the chip's deepest f16 matrix instruction">,
+    Option<"queryTerms", "query-terms", "unsigned", "3",
+           "FP8 terms of a scaled MFMA's query, 1 to 4. Fewer than 3 miss the "
+           "error bound; AMD's kernel uses 1">,
+    Option<"remarks", "remarks", "bool", "true", "Explain each choice">,
+  ];
+  let dependentDialects = ["::mlir::kvq::tile::TileDialect"];
+}
+
+defvar tileDialects = [
+  "::mlir::arith::ArithDialect", "::mlir::gpu::GPUDialect",
+  "::mlir::kvq::tile::TileDialect", "::mlir::math::MathDialect",
+  "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"];
+
+def TileGQAPass : Pass<"kvq-tile-gqa", "::mlir::ModuleOp"> {
+  let summary = "Turn attention into a split-KV kernel and a merge kernel";
+  let description = [{
+    Acts on each `kvq.paged_attention` that has a lowering. One wave takes all
+    the query heads of a KV head, so they share one read of the cache, and keeps
+    an online softmax in registers. Neighbouring waves take neighbouring KV
+    heads of the same tokens. A fixed grid shares out the whole batch's tokens
+    on the device, and a second kernel merges each sequence's parts.
+
+    The op stays as the description of the entry, and names its kernels.
+  }];
+  let options = [
+    Option<"splits", "splits", "unsigned", "0",
+           "Cut every sequence into this many parts; 0 balances the batch">,
+    Option<"groupQueries", "group-queries", "bool", "true",
+           "Let the query heads of a KV head share a wave">,
+    Option<"stepTokens", "step-tokens", "unsigned", "0",
+           "Tokens in one step of a wave; 0 follows the target">,
+    Option<"waves", "waves", "unsigned", "0",
+           "Waves in a workgroup; 0 follows the target">,
+    Option<"workgroups", "workgroups", "unsigned", "0",
+           "Workgroups in the fixed grid; 0 fills the chip">,
+  ];
+  let dependentDialects = tileDialects;
+}
+
+def TileStorePass : Pass<"kvq-tile-store", "::mlir::ModuleOp"> {
+  let summary = "Turn each fused write into a kernel";
+  let description = [{
+    A wave takes a few rows of keys and values of a `kvq.store`, rotates them
+    with a butterfly in registers, quantizes them and writes their slots.
+
+    The op stays as the description of the entry, and names its kernel.
+  }];
+  let options = [
+    Option<"chip", "chip", "std::string", "", "The GPU to compile for">,
+  ];
+  let dependentDialects = tileDialects;
+}
+
+def DistributeToLanesPass
+    : Pass<"kvq-distribute-to-lanes", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Give each lane its part of every tile";
+  let description = [{
+    Rewrites tile ops to `vector`, `arith` and `kvq_lane` ops on the elements
+    that each tile's layout gives a lane, and lays out the kernel's LDS.
+  }];
+  let dependentDialects = [
+    "::mlir::LLVM::LLVMDialect", "::mlir::arith::ArithDialect",
+    "::mlir::kvq::lane::LaneDialect", "::mlir::math::MathDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"];
+}
+
+def ConvertKVQToAMDGPUPass
+    : Pass<"convert-kvq-to-amdgpu", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Lower lane ops to `amdgpu` and `rocdl`";
+  let description = [{
+    Also lowers the `math` ops that upstream would turn into calls of the ROCm
+    device library. An instruction that the chip lacks is an error.
+  }];
+  let dependentDialects = [
+    "::mlir::LLVM::LLVMDialect", "::mlir::ROCDL::ROCDLDialect",
+    "::mlir::amdgpu::AMDGPUDialect", "::mlir::arith::ArithDialect",
+    "::mlir::vector::VectorDialect"];
+}
+
+#endif // KVQ_CONVERSION_GPUPASSES_TD

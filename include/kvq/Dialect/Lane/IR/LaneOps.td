@@ -1,0 +1,126 @@
+#ifndef KVQ_DIALECT_LANE_IR_LANEOPS_TD
+#define KVQ_DIALECT_LANE_IR_LANEOPS_TD
+
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Lane_Dialect : Dialect {
+  let name = "kvq_lane";
+  let cppNamespace = "::mlir::kvq::lane";
+  let summary = "Internal: per-lane instructions that upstream has no neutral op for";
+  let description = [{
+    This dialect is internal and may change in any release.
+
+    Elements narrower than 32 bits travel packed in `i32` words, low bits first.
+  }];
+}
+
+class Lane_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Lane_Dialect, mnemonic, traits> {
+  let assemblyFormat = "operands attr-dict";
+}
+
+// Every lane of the wave must reach these, so they may not be speculated.
+class Lane_WaveOp<string mnemonic, list<Trait> traits = []>
+    : Lane_Op<mnemonic, !listconcat([NoMemoryEffect], traits)>;
+
+def Words : FixedVectorOfRankAndType<[1], [I32]>;
+def FloatPair : FixedVectorOfLengthAndType<[2], [F32]>,
+    BuildableType<"::mlir::VectorType::get(2, $_builder.getF32Type())">;
+class IndexBelow<int limit>
+    : ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<!sub(limit, 1)>]>;
+
+def Lane_MmaOp : Lane_WaveOp<"mma", [AllTypesMatch<["addend", "result"]>]> {
+  let summary = "One matrix instruction of the target table";
+  let description = [{
+    The low byte of `scale` is the E8M0 scale of the lane's part of `lhs`.
+  }];
+  let arguments = (ins StrAttr:$instruction, Words:$lhs, Words:$rhs,
+                       FixedVectorOfRankAndType<[1], [F32]>:$addend,
+                       Optional<I32>:$scale);
+  let results = (outs FixedVectorOfRankAndType<[1], [F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $lhs `*` $rhs `+` $addend (`scale` $scale^)? attr-dict
+    `:` type($lhs) `,` type($rhs) `,` type($addend)
+  }];
+  let hasVerifier = 1;
+}
+
+def Lane_AnyOp : Lane_WaveOp<"any"> {
+  let summary = "Whether the condition holds in some lane";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+}
+
+def Lane_UniformOp : Lane_WaveOp<"uniform"> {
+  let summary = "Tells the back end that every lane has the same value";
+  let arguments = (ins I32:$source);
+  let results = (outs I32:$result);
+}
+
+def Lane_ExchangeOp : Lane_WaveOp<"exchange"> {
+  let summary = "The word of the lane whose id is this one's xor `mask`";
+  let arguments = (ins I32:$source, IndexBelow<64>:$mask);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$source `xor` $mask attr-dict";
+}
+
+def Lane_FetchOp : Lane_WaveOp<"fetch"> {
+  let summary = "The word of another lane";
+  let arguments = (ins I32:$source, I32:$lane);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$source `from` $lane attr-dict";
+}
+
+def Lane_TransposeOp : Lane_WaveOp<"transpose"> {
+  let summary = "The lane transposition of the target table";
+  let arguments = (ins I32:$source);
+  let results = (outs I32:$result);
+}
+
+def Lane_SyncOp : Lane_Op<"sync"> {
+  let summary = "Orders the LDS accesses of the wave's lanes";
+  let assemblyFormat = "attr-dict";
+}
+
+def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {
+  let summary = "Each byte of `selector` picks byte 0-3 of `low` or 4-7 of `high`";
+  let arguments = (ins I32:$low, I32:$high, I32:$selector);
+  let results = (outs I32:$result);
+}
+
+def Lane_ByteDotOp : Lane_Op<"byte_dot", [Pure]> {
+  let summary = "`addend` plus the dot product of four unsigned bytes";
+  let arguments = (ins I32:$lhs, I32:$rhs, I32:$addend);
+  let results = (outs I32:$result);
+}
+
+def Lane_HalfDotOp : Lane_Op<"half_dot", [Pure]> {
+  let summary = "`addend` plus the dot product of two f16";
+  let arguments = (ins I32:$lhs, I32:$rhs, F32:$addend);
+  let results = (outs F32:$result);
+}
+
+def Lane_FromFp4Op : Lane_Op<"from_fp4", [Pure]> {
+  let summary = "The two E2M1 of a byte as f16, times a power of two";
+  let arguments = (ins I32:$source, IndexBelow<4>:$byte, F32:$scale);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$source `[` $byte `]` `,` $scale attr-dict";
+}
+
+def Lane_ToFp8Op : Lane_Op<"to_fp8", [Pure]> {
+  let summary = "Rounds four floats to OCP E4M3";
+  let arguments = (ins FixedVectorOfLengthAndType<[4], [F32]>:$source);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+}
+
+def Lane_FromFp8Op : Lane_Op<"from_fp8", [Pure]> {
+  let summary = "The two OCP E4M3 of half a word as floats";
+  let arguments = (ins I32:$source, IndexBelow<2>:$half);
+  let results = (outs FloatPair:$result);
+  let assemblyFormat = "$source `[` $half `]` attr-dict";
+}
+
+#endif // KVQ_DIALECT_LANE_IR_LANEOPS_TD

@@ -1,0 +1,60 @@
+// The internal tile dialect.
+
+#ifndef KVQ_DIALECT_TILE_IR_TILE_H
+#define KVQ_DIALECT_TILE_IR_TILE_H
+
+#include "kvq/Support/Layout.h"
+#include "kvq/Target/Target.h"
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/Dialect/LLVMIR/LLVMTypes.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/TensorEncoding.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace mlir::kvq::tile {
+
+/// On an attention op: a LoweringAttr, and the reasons for it as text.
+inline constexpr StringLiteral loweringAttrName = "kvq_tile.lowering";
+inline constexpr StringLiteral reasonAttrName = "kvq_tile.reason";
+/// On a graph op: the kernels that compute it, and a CountAttr of the scratch
+/// bytes that they share.
+inline constexpr StringLiteral kernelsAttrName = "kvq_tile.kernels";
+inline constexpr StringLiteral scratchAttrName = "kvq_tile.scratch";
+/// On a gpu.module: the chip that its kernels are for.
+inline constexpr StringLiteral chipAttrName = "kvq_tile.chip";
+/// On a kernel: a CountAttr of its workgroups, and an ArgumentAttr for each
+/// argument.
+inline constexpr StringLiteral gridAttrName = "kvq_tile.grid";
+inline constexpr StringLiteral argumentsAttrName = "kvq_tile.arguments";
+/// On a loop that runs at least once, and whose loads may run a step early.
+inline constexpr StringLiteral streamingAttrName = "kvq_tile.streaming";
+
+inline constexpr unsigned globalAddressSpace = 1;
+inline constexpr unsigned ldsAddressSpace = 3;
+/// The bytes of the widest access that a lane can make.
+inline constexpr int64_t widestAccess = 16;
+/// A pair table's row holds one dword for each of these.
+inline constexpr int64_t ldsBanks = 32;
+inline constexpr int64_t pairTableBytes = 256 * ldsBanks * 4;
+
+bool isTile(Type type);
+RankedTensorType tileType(const Layout &layout, Type element);
+const Layout &layoutOf(Type tile);
+inline const Layout &layoutOf(Value tile) { return layoutOf(tile.getType()); }
+
+/// The target of the gpu.module that is or holds `op`. Reports its absence.
+const Target *targetOf(Operation *op);
+
+} // namespace mlir::kvq::tile
+
+#include "kvq/Dialect/Tile/IR/TileDialect.h.inc"
+#include "kvq/Dialect/Tile/IR/TileEnums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "kvq/Dialect/Tile/IR/TileAttrs.h.inc"
+
+#define GET_OP_CLASSES
+#include "kvq/Dialect/Tile/IR/TileOps.h.inc"
+
+#endif // KVQ_DIALECT_TILE_IR_TILE_H

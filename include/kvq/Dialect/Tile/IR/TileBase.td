@@ -1,0 +1,124 @@
+#ifndef KVQ_DIALECT_TILE_IR_TILEBASE_TD
+#define KVQ_DIALECT_TILE_IR_TILEBASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/TensorEncoding.td"
+
+def Tile_Dialect : Dialect {
+  let name = "kvq_tile";
+  let cppNamespace = "::mlir::kvq::tile";
+  let summary = "Internal: what one wave computes, on whole tiles";
+  let description = [{
+    This dialect is internal and may change in any release.
+
+    A tile is a two-dimensional tensor whose encoding says which lane holds
+    which element. `arith` and `math` ops do the elementwise work. Scalars are
+    the same in every lane, and so is control flow.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+}
+
+class Tile_Attr<string name, string mnemonicName, list<Trait> traits = []>
+    : AttrDef<Tile_Dialect, name, traits> {
+  let mnemonic = mnemonicName;
+}
+
+def Tile_LayoutAttr : Tile_Attr<"Layout", "layout",
+    [DeclareAttrInterfaceMethods<VerifiableTensorEncoding>]> {
+  let summary = "Which lane holds which element";
+  let description = [{
+    Names, for each bit of the register index and of the lane id, the bit of
+    the row (`r`) or column (`c`) that it supplies. Lanes that differ only in a
+    bit marked `_` hold copies.
+
+    ```mlir
+    #kvq_tile.layout<registers = [r0, r1], lanes = [c0, c1, c2, c3, r2, r3]>
+    ```
+  }];
+  let parameters = (ins AttrParameter<"::mlir::kvq::Layout", "",
+                                      "const ::mlir::kvq::Layout &">:$layout);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+}
+
+class Tile_Enum<string name, string summary, list<EnumCase> cases>
+    : I32Enum<name, summary, cases> {
+  let cppNamespace = "::mlir::kvq::tile";
+}
+
+def Tile_Decoder : Tile_Enum<"Decoder", "how codes reach the matrix unit", [
+    I32EnumCase<"ScaledMfma", 0, "scaled_mfma">,
+    I32EnumCase<"HardwareConversion", 1, "hardware_conversion">,
+    I32EnumCase<"BitArithmetic", 2, "bit_arithmetic">,
+    I32EnumCase<"PairLut", 3, "pair_lut">,
+    I32EnumCase<"BytePermute", 4, "byte_permute">]>;
+def Tile_DecoderAttr : EnumAttr<Tile_Dialect, Tile_Decoder, "decoder">;
+
+def Tile_Combiner : Tile_Enum<"Combiner", "how elements are combined", [
+    I32EnumCase<"Sum", 0, "sum">,
+    I32EnumCase<"Min", 1, "min">,
+    I32EnumCase<"Max", 2, "max">]>;
+def Tile_CombinerAttr : EnumAttr<Tile_Dialect, Tile_Combiner, "combiner">;
+
+def Tile_Source : Tile_Enum<"Source", "what a kernel argument holds", [
+    I32EnumCase<"Pointer", 0, "pointer">,
+    I32EnumCase<"Scratch", 1, "scratch">,
+    I32EnumCase<"Extent", 2, "extent">,
+    I32EnumCase<"Stride", 3, "stride">]>;
+
+def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
+  let summary = "What `--kvq-select-lowering` chose for an attention op";
+  let description = [{
+    The decoder of each side, the f16 matrix instruction, and how many FP8
+    terms make up the query of a scaled MFMA.
+  }];
+  let parameters = (ins
+    StringRefParameter<>:$chip,
+    EnumParameter<Tile_Decoder>:$key,
+    EnumParameter<Tile_Decoder>:$value,
+    StringRefParameter<>:$instruction,
+    DefaultValuedParameter<"unsigned", "1">:$query_terms);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def Tile_ArgumentAttr : Tile_Attr<"Argument", "argument"> {
+  let summary = "What the runtime passes for a kernel argument";
+  let parameters = (ins
+    EnumParameter<Tile_Source>:$source,
+    StringRefParameter<>:$tensor,
+    DefaultValuedParameter<"unsigned", "0">:$dimension,
+    DefaultValuedParameter<"unsigned", "1">:$alignment);
+  let assemblyFormat = [{
+    `<` $source `,` $tensor (`,` struct($dimension, $alignment)^)? `>`
+  }];
+}
+
+def Tile_CountAttr : Tile_Attr<"Count", "count"> {
+  let summary = "A grid or scratch size";
+  let description = [{
+    `ceil((base + factor * rows) / divisor)`, where `rows` is the first extent
+    of `tensor`.
+  }];
+  let parameters = (ins "int64_t":$base, "int64_t":$factor,
+                        StringRefParameter<>:$tensor, "int64_t":$divisor);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+class TileOf<list<Type> elements> : Type<
+    And<[RankedTensorOf<elements>.predicate,
+         CPred<"::mlir::kvq::tile::isTile($_self)">]>,
+    "tile of " # AnyTypeOf<elements>.summary, "::mlir::RankedTensorType">;
+def AnyTile : TileOf<[AnySignlessInteger, AnyFloat]>;
+def MemoryTile : TileOf<[I8, I32, I64, F16, BF16, F32]>;
+
+class PointerIn<int space, string summary> : Type<
+    CPred<"$_self == ::mlir::LLVM::LLVMPointerType::get($_self.getContext(), "
+          # space # ")">, summary, "::mlir::LLVM::LLVMPointerType">,
+    BuildableType<"::mlir::LLVM::LLVMPointerType::get($_builder.getContext(), "
+                  # space # ")">;
+def GlobalPointer : PointerIn<1, "pointer to global memory">;
+def LdsPointer : PointerIn<3, "pointer to LDS">;
+
+#endif // KVQ_DIALECT_TILE_IR_TILEBASE_TD

@@ -1,0 +1,46 @@
+// Builds tile ops, working out their types.
+
+#ifndef KVQ_DIALECT_TILE_IR_TILEBUILDER_H
+#define KVQ_DIALECT_TILE_IR_TILEBUILDER_H
+
+#include "kvq/Dialect/Tile/IR/Tile.h"
+#include "kvq/Support/ArithBuilder.h"
+
+namespace mlir::kvq::tile {
+
+/// The layout of one element for each row of `layout`.
+Layout perRow(const Layout &layout);
+/// The layout of one element for each column of `layout`.
+Layout perColumn(const Layout &layout);
+
+class TileBuilder : public ArithBuilder {
+public:
+  using ArithBuilder::ArithBuilder;
+
+  Value fill(const Layout &layout, double value);
+  Value iota(const Layout &layout, Axis axis);
+  Value transpose(Value tile);
+  Value convert(Value tile, const Layout &layout);
+  /// Repeats a scalar or a smaller tile, moving it between lanes if need be.
+  Value expand(Value small, const Layout &layout);
+  Value expand(Value small, Value like) {
+    return expand(small, layoutOf(like));
+  }
+  Value reduce(Combiner combiner, Value tile, int64_t rows, int64_t columns);
+  Value reduceRows(Combiner combiner, Value tile);
+  Value reduceColumns(Combiner combiner, Value tile);
+  /// The sum of a whole i32 tile, as a scalar.
+  Value total(Value tile);
+
+  Value load(Value pointer, ValueRange bases, Value offsets, int64_t alignment,
+             const Layout &layout, Type element);
+
+  using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
+  /// for (i = begin; i < end; i += step) carried = body(i, carried)
+  Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,
+                  LoopBody body);
+};
+
+} // namespace mlir::kvq::tile
+
+#endif // KVQ_DIALECT_TILE_IR_TILEBUILDER_H

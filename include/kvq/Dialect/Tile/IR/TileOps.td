@@ -1,0 +1,319 @@
+#ifndef KVQ_DIALECT_TILE_IR_TILEOPS_TD
+#define KVQ_DIALECT_TILE_IR_TILEOPS_TD
+
+include "kvq/Dialect/Tile/IR/TileBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Tile_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Tile_Dialect, mnemonic, traits>;
+
+// From one tile to another of a different shape, layout or element type.
+class Tile_ReshapingOp<string mnemonic, Type from, Type to,
+                       list<Trait> traits = []>
+    : Tile_Op<mnemonic, !listconcat([Pure], traits)> {
+  let arguments = (ins from:$source);
+  let results = (outs to:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `to` type($result)";
+  let hasVerifier = 1;
+}
+
+def Alignment : ConfinedAttr<I64Attr, [IntPositivePowerOf2]>;
+def Levels : ConfinedAttr<DenseF32ArrayAttr, [DenseArrayCount<16>]>;
+
+//===----------------------------------------------------------------------===//
+// Work
+//===----------------------------------------------------------------------===//
+
+def Tile_WaveIdOp : Tile_Op<"wave_id", [Pure]> {
+  let summary = "The wave's number within the whole grid";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_ForEachPartOp : Tile_Op<"for_each_part",
+    [RecursiveMemoryEffects, SingleBlock, NoTerminator]> {
+  let summary = "Runs its body on one worker's parts of the batch";
+  let description = [{
+    Cuts every sequence into steps of `step` tokens and shares out the steps.
+    With `workers`, that many workers get equal runs of the whole batch's
+    steps. With `splits`, each sequence has that many workers of its own.
+
+    The body gets the sequence, its length clamped to `0 ... max_length`, the
+    part's first token and its end, and a slot. A part is never empty. The
+    slots of a sequence are consecutive, and are below `workers + batch` or
+    `splits * batch`.
+  }];
+  let arguments = (ins
+    I32:$worker, GlobalPointer:$lengths, I32:$batch, I32:$max_length,
+    ConfinedAttr<I64Attr, [IntPositive]>:$step,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$workers,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$splits);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    `of` $worker `lengths` $lengths `[` $batch `]` `up` `to` $max_length
+    attr-dict-with-keyword $region
+  }];
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+def Tile_ReadOp : Tile_Op<"read"> {
+  let summary = "Reads an i32 that the kernel never writes";
+  let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer, I64:$offset);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$pointer `[` $offset `]` attr-dict";
+}
+
+def Tile_WriteOp : Tile_Op<"write"> {
+  let summary = "Writes an i32";
+  let arguments = (ins I32:$value, Arg<GlobalPointer, "", [MemWrite]>:$pointer,
+                       I64:$offset);
+  let assemblyFormat = "$value `,` $pointer `[` $offset `]` attr-dict";
+}
+
+def Tile_LoadOp : Tile_Op<"load"> {
+  let summary = "Loads rows that are each contiguous";
+  let description = [{
+    The rows fall into equal bands, one for each of `bases`. Row `r` starts
+    `bases[band of r] + offsets[r]` bytes after `pointer`, at a multiple of
+    `alignment`.
+  }];
+  let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
+                       Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
+                       Alignment:$alignment);
+  let results = (outs MemoryTile:$result);
+  let assemblyFormat = [{
+    $pointer `[` $bases `]` `+` $offsets `align` $alignment attr-dict
+    `:` type($offsets) `to` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_StoreOp : Tile_Op<"store"> {
+  let summary = "Stores the rows whose mask is set";
+  let description = [{
+    Row `r` starts `offsets[r]` bytes after `pointer`, at a multiple of
+    `alignment`.
+  }];
+  let arguments = (ins MemoryTile:$value,
+                       Arg<GlobalPointer, "", [MemWrite]>:$pointer,
+                       TileOf<[I64]>:$offsets, TileOf<[I1]>:$mask,
+                       Alignment:$alignment);
+  let assemblyFormat = [{
+    $value `,` $pointer `+` $offsets `if` $mask `align` $alignment attr-dict
+    `:` type($value) `,` type($offsets) `,` type($mask)
+  }];
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Shapes and layouts
+//===----------------------------------------------------------------------===//
+
+def Tile_IotaOp : Tile_Op<"iota", [Pure]> {
+  let summary = "Each element's index along a dimension";
+  let arguments = (ins
+    ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<1>]>:$dimension);
+  let results = (outs TileOf<[I32]>:$result);
+  let assemblyFormat = "$dimension attr-dict `:` type($result)";
+}
+
+def Tile_ScalarOp : Tile_Op<"scalar", [Pure]> {
+  let summary = "The element of a 1x1 tile";
+  let arguments = (ins TileOf<[I32]>:$source);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
+def Tile_TransposeOp : Tile_ReshapingOp<"transpose", AnyTile, AnyTile,
+                                        [SameOperandsAndResultElementType]> {
+  let summary = "Swaps rows and columns; no data moves";
+}
+
+def Tile_BroadcastOp : Tile_ReshapingOp<"broadcast", AnyTile, AnyTile,
+                                        [SameOperandsAndResultElementType]> {
+  let summary = "Repeats each element over a block; no data leaves its lane";
+}
+
+def Tile_ConvertLayoutOp : Tile_ReshapingOp<"convert_layout", MemoryTile,
+    MemoryTile, [SameOperandsAndResultElementType]> {
+  let summary = "Moves the elements to other lanes or registers";
+}
+
+def Tile_ReduceOp : Tile_ReshapingOp<"reduce", TileOf<[I32, F32]>,
+    TileOf<[I32, F32]>, [SameOperandsAndResultElementType]> {
+  let summary = "Combines each block of elements into one";
+  let arguments = (ins Tile_CombinerAttr:$combiner, TileOf<[I32, F32]>:$source);
+  let assemblyFormat = [{
+    $combiner $source attr-dict `:` type($source) `to` type($result)
+  }];
+}
+
+def Tile_PrefixSumOp : Tile_Op<"prefix_sum",
+                               [Pure, SameOperandsAndResultType]> {
+  let summary = "The inclusive running sum down a column of one row per lane";
+  let arguments = (ins TileOf<[I32]>:$source);
+  let results = (outs TileOf<[I32]>:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Encoding and decoding
+//===----------------------------------------------------------------------===//
+
+def Tile_ButterflyOp : Tile_Op<"butterfly", [Pure, SameOperandsAndResultType]> {
+  let summary = "The Hadamard transform of each row";
+  let description = [{
+    At strides 1, 2, 4 and so on, the low column becomes
+    `(low + high) * stage_scale` and the high one `(low - high) * stage_scale`.
+  }];
+  let arguments = (ins TileOf<[F32]>:$source, F32Attr:$stage_scale);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = "$source `by` $stage_scale attr-dict `:` type($source)";
+}
+
+def Tile_BucketizeOp : Tile_ReshapingOp<"bucketize", TileOf<[F32]>,
+                                        TileOf<[I32]>> {
+  let summary = "Counts the ascending thresholds that each element reaches";
+  let arguments = (ins TileOf<[F32]>:$source, DenseF32ArrayAttr:$thresholds);
+}
+
+def Tile_LookupOp : Tile_ReshapingOp<"lookup", TileOf<[I32]>, TileOf<[F32]>> {
+  let summary = "Indexes a small constant table";
+  let arguments = (ins TileOf<[I32]>:$source, DenseF32ArrayAttr:$table);
+}
+
+def Tile_PackOp : Tile_ReshapingOp<"pack", TileOf<[I32]>, TileOf<[I8]>> {
+  let summary = "Packs 4-bit codes into bytes, low nibble first";
+}
+
+def Tile_PairTableOp : Tile_Op<"pair_table", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Fills LDS with the two f16 levels of each byte of codes";
+  let description = [{
+    Every bank gets a copy, so that no read conflicts. The whole workgroup must
+    reach this op.
+  }];
+  let arguments = (ins Levels:$levels);
+  let results = (outs LdsPointer:$result);
+  let assemblyFormat = "$levels attr-dict";
+}
+
+def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
+  let summary = "Turns packed 4-bit codes into f16";
+  let description = [{
+    An element is `levels[code]`, times its group's power of two in `scales`.
+    `pair_lut` reads `table`. `hardware_conversion` needs E2M1 levels.
+    `bit_arithmetic` masks each nibble where it lies, which leaves an f16
+    subnormal: its levels are `code * 2^-24`, and its odd columns come out 16
+    times larger.
+  }];
+  let arguments = (ins Tile_DecoderAttr:$decoder, TileOf<[I8]>:$codes,
+                       Optional<TileOf<[F32]>>:$scales,
+                       Optional<LdsPointer>:$table, Levels:$levels);
+  let results = (outs TileOf<[F16]>:$result);
+  let assemblyFormat = [{
+    $decoder $codes (`table` $table^)? (`scales` $scales^ `:` type($scales))?
+    attr-dict `from` type($codes) `to` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_SplitFp8Op : Tile_Op<"split_fp8", [Pure]> {
+  let summary = "Writes each element as a sum of E4M3 terms";
+  let description = [{
+    Each term is the rounded remainder of those before it. Elements must lie
+    within 448 of zero.
+  }];
+  let arguments = (ins TileOf<[F32]>:$source);
+  let results = (outs Variadic<TileOf<[I8]>>:$terms);
+  let assemblyFormat = "$source attr-dict `:` type($source) `to` type($terms)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Products and the softmax
+//===----------------------------------------------------------------------===//
+
+def Tile_MatmulOp : Tile_Op<"matmul",
+                            [Pure, AllTypesMatch<["addend", "result"]>]> {
+  let summary = "`addend + lhs * rhs` on the matrix unit";
+  let description = [{
+    Each layout starts with that of `instruction`'s operand, up to a renaming
+    of the bits of m, n and k that all three share.
+  }];
+  let arguments = (ins StrAttr:$instruction, TileOf<[F16]>:$lhs,
+                       TileOf<[F16]>:$rhs, TileOf<[F32]>:$addend);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $lhs `*` $rhs `+` $addend attr-dict
+    `:` type($lhs) `,` type($rhs) `,` type($addend)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
+  let summary = "MXFP4 codes times a sum of E4M3 terms, on the matrix unit";
+  let description = [{
+    `scales` holds a power of two for each 32 codes. Where the instruction is
+    deeper than the tiles, the spare depth takes further terms.
+  }];
+  let arguments = (ins StrAttr:$instruction, TileOf<[I8]>:$codes,
+                       TileOf<[F32]>:$scales, Variadic<TileOf<[I8]>>:$terms);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $codes `scales` $scales `*` `(` $terms `)` attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_SquaredNormOp : Tile_ReshapingOp<"squared_norm", TileOf<[F16]>,
+                                          TileOf<[F32]>> {
+  let summary = "The sum of squares of each row of a matrix operand";
+  let arguments = (ins TileOf<[F16]>:$source, StrAttr:$instruction);
+}
+
+def Tile_AccumulateOp : Tile_Op<"accumulate",
+    [Pure, AllTypesMatch<["sums", "result"]>, AllTypesMatch<["lhs", "rhs"]>]> {
+  let summary = "Adds `lhs * rhs`, elementwise, to partial sums of each column";
+  let description = [{
+    Only the column totals of `sums` have a meaning. No data leaves its lane.
+  }];
+  let arguments = (ins TileOf<[F32]>:$sums, TileOf<[F32]>:$lhs,
+                       TileOf<[F32]>:$rhs);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $sums `+` $lhs `*` $rhs attr-dict `:` type($sums) `,` type($lhs)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_SoftmaxStepOp : Tile_Op<"softmax_step",
+    [Pure, AllTypesMatch<["logits", "weights"]>,
+     AllTypesMatch<["shift", "new_shift"]>,
+     RangedTypesMatchWith<"the sums keep their types", "sums", "new_sums",
+                          "$_self">]> {
+  let summary = "One step of an online softmax down the columns, in base 2";
+  let description = [{
+    `weights = exp2(logits - new_shift)` and
+    `new_sums = sums * exp2(shift - new_shift)`. The shift moves only when a
+    weight would come near f16's limit, so most steps rescale nothing.
+  }];
+  let arguments = (ins TileOf<[F32]>:$logits, TileOf<[F32]>:$shift,
+                       Variadic<TileOf<[F32]>>:$sums);
+  let results = (outs TileOf<[F32]>:$weights, TileOf<[F32]>:$new_shift,
+                      Variadic<TileOf<[F32]>>:$new_sums);
+  let assemblyFormat = [{
+    $logits `shift` $shift `rescale` `(` $sums `)` attr-dict
+    `:` type($logits) `,` type($shift) `,` `(` type($sums) `)`
+  }];
+  let hasVerifier = 1;
+}
+
+#endif // KVQ_DIALECT_TILE_IR_TILEOPS_TD

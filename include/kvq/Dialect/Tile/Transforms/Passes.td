@@ -1,0 +1,30 @@
+#ifndef KVQ_DIALECT_TILE_TRANSFORMS_PASSES_TD
+#define KVQ_DIALECT_TILE_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def DivideWorkPass : Pass<"kvq-divide-work", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Make each wave find its own share of the batch";
+  let description = [{
+    Expands `kvq_tile.for_each_part`. A wave sums the steps of all sequences,
+    takes its equal run of them, finds where that run starts with a prefix sum,
+    and walks the sequences that it touches. The host reads no length.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect",
+    "::mlir::tensor::TensorDialect"];
+}
+
+def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Issue a streaming loop's loads a step early";
+  let description = [{
+    In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
+    their use, and the block-table reads that they depend on one step further.
+    The last step loads itself again, so no new address is touched. A loop that
+    writes memory, and a load whose address depends on carried values, stay as
+    they are.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
+#endif // KVQ_DIALECT_TILE_TRANSFORMS_PASSES_TD

@@ -1,0 +1,72 @@
+// What the compiler knows about each GPU. Chip names appear only in the table
+// behind this header; other code asks for features.
+
+#ifndef KVQ_TARGET_TARGET_H
+#define KVQ_TARGET_TARGET_H
+
+#include "kvq/Support/Layout.h"
+#include "mlir/IR/Location.h"
+
+namespace mlir::kvq {
+
+/// result[m, n] += lhs[m, k] * rhs[k, n], computed by a whole wave.
+struct MatrixInstruction {
+  StringRef name;
+  Layout lhs;
+  Layout rhs;
+  Layout result;
+  /// Issue slots in the cost model: its clocks over a vector instruction's.
+  double slots = 0;
+  /// FP4 with a scale for each 32 elements, times FP8. Otherwise f16.
+  bool scaled = false;
+
+  int64_t m() const { return lhs.extent(Axis::Row); }
+  int64_t n() const { return rhs.extent(Axis::Column); }
+  int64_t k() const { return lhs.extent(Axis::Column); }
+};
+
+/// An instruction that moves 16-bit elements between the lanes of a wave.
+struct LaneTransposition {
+  Layout from;
+  Layout to;
+};
+
+enum class Isa : uint8_t { AMDGPU, NVPTX };
+
+struct Target {
+  StringRef chip;
+  Isa isa = Isa::AMDGPU;
+  int64_t lanes = 0;
+  int64_t computeUnits = 0;
+  int64_t simdsPerUnit = 0;
+  int64_t maxWavesPerSimd = 0;
+  /// What the waves of a SIMD share, for each lane.
+  int64_t registersPerSimd = 0;
+  int64_t ldsBytesPerUnit = 0;
+  int64_t maxLdsBytesPerWorkgroup = 0;
+  /// What HBM delivers to one compute unit in one of its clocks.
+  double bytesPerClock = 0;
+  /// Cache bytes that a unit must have requested to hide HBM's latency.
+  int64_t bytesInFlight = 0;
+  /// Codes reach a lane in loads of at least this many bytes.
+  int64_t narrowestCodeLoad = 0;
+  /// The f16 instructions, widest first.
+  SmallVector<const MatrixInstruction *, 2> matrixInstructions;
+  const MatrixInstruction *scaledMatrixInstruction = nullptr;
+  std::optional<LaneTransposition> transposition;
+  bool convertsFp4 = false;
+  /// Has an f16 dot product that accumulates in f32.
+  bool hasHalfDot = false;
+  /// Global memory may be accessed at any width from any address.
+  bool unalignedAccess = false;
+};
+
+ArrayRef<Target> allTargets();
+/// Reports the valid chips at `loc` when `chip` is not one of them.
+const Target *findTarget(StringRef chip, Location loc);
+/// Null when no chip has it.
+const MatrixInstruction *findMatrixInstruction(StringRef name);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_TARGET_TARGET_H

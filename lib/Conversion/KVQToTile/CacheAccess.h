@@ -1,0 +1,57 @@
+// How a kernel addresses a cache, and how it runs an encoding's arithmetic.
+
+#ifndef KVQ_LIB_CONVERSION_KVQTOTILE_CACHEACCESS_H
+#define KVQ_LIB_CONVERSION_KVQTOTILE_CACHEACCESS_H
+
+#include "KernelBuilder.h"
+#include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+
+namespace mlir::kvq::tile {
+
+/// Indices may be scalars or tiles. Offsets are i64.
+class CacheAccess {
+public:
+  CacheAccess(KernelBuilder &b, Value cache);
+
+  Value blockCount() const { return b.extent(cache, 0); }
+  Value blockOffset(Value block) const;
+  Value tokenOffset(const Section &section, Value position) const;
+  /// Includes the section's own offset.
+  Value headOffset(const Section &section, Value head) const;
+  /// What every row of `section` is aligned to.
+  int64_t alignmentOf(const Section &section) const;
+
+  CacheType type;
+  CacheGeometry geometry;
+  Value pointer;
+
+private:
+  Value scaled(Value index, unsigned dimension, int64_t denseStride) const;
+
+  KernelBuilder &b;
+  Value cache;
+  int64_t alignment;
+};
+
+class TileRowBuilder : public RowBuilder {
+public:
+  explicit TileRowBuilder(TileBuilder &b) : RowBuilder(b), b(b) {}
+
+  Value reduce(Reduction kind, Value rows, int64_t group) override;
+  Value broadcast(Value groups, Value like) override;
+  Value divide(Value rows, Value groups) override;
+  Value bucketize(Value rows, ArrayRef<float> thresholds) override;
+  Value lookup(Value indices, ArrayRef<float> table) override;
+
+private:
+  TileBuilder &b;
+};
+
+inline EncodingAttrInterface encodingOf(CacheType cache, Side side) {
+  return side == Side::Key ? cache.getFormat().getKey()
+                           : cache.getFormat().getValue();
+}
+
+} // namespace mlir::kvq::tile
+
+#endif // KVQ_LIB_CONVERSION_KVQTOTILE_CACHEACCESS_H

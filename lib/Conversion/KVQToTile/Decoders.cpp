@@ -1,0 +1,134 @@
+#include "Decoders.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+#include <cmath>
+
+namespace mlir::kvq::tile {
+
+static constexpr int64_t microscaledGroup = 32;
+
+DecodeJob::DecodeJob(CacheType cache, Side side, const Target &target)
+    : side(side), target(target), encoding(encodingOf(cache, side)),
+      headDim(cache.getHeadDim()),
+      groups(headDim / encoding.getGroupSize(headDim)),
+      levels(encoding.getLevels(headDim)) {}
+
+static bool levelsAre(ArrayRef<float> levels,
+                      function_ref<float(size_t)> levelOf) {
+  return llvm::equal(levels,
+                     llvm::map_range(llvm::seq(levels.size()), levelOf));
+}
+
+static float e2m1(size_t code) {
+  return APFloat(APFloat::Float4E2M1FN(), APInt(4, code)).convertToFloat();
+}
+
+std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
+  auto needs = [&](StringRef what) {
+    return llvm::formatv("it needs {0}, but the encoding is {1}", what,
+                         Attribute(encoding))
+        .str();
+  };
+  auto lacks = [&](StringRef what) {
+    return (target.chip + " has no " + what).str();
+  };
+  bool isMxfp4 =
+      headDim == groups * microscaledGroup && levelsAre(levels, e2m1);
+  switch (decoder) {
+  case Decoder::ScaledMfma:
+    if (!isMxfp4)
+      return needs("MXFP4");
+    if (side == Side::Value)
+      return "the values' scales do not run along the summed axis";
+    if (!target.scaledMatrixInstruction)
+      return lacks("scaled matrix instruction");
+    break;
+  case Decoder::HardwareConversion:
+    if (!isMxfp4)
+      return needs("MXFP4");
+    if (!target.convertsFp4)
+      return lacks("FP4 conversion");
+    break;
+  case Decoder::BitArithmetic:
+    if (groups != 1 || !levelsAre(levels, [](size_t code) { return code; }))
+      return needs("evenly spaced levels with one scale");
+    if (side == Side::Key)
+      return "it pairs two tokens in a register, which suits only the values";
+    break;
+  case Decoder::PairLut:
+  case Decoder::BytePermute:
+    break;
+  }
+  return std::nullopt;
+}
+
+static float roundToHalf(double value) {
+  APFloat half(value);
+  bool inexact = false;
+  half.convert(APFloat::IEEEhalf(), APFloat::rmNearestTiesToEven, &inexact);
+  return half.convertToFloat();
+}
+
+/// Vector instructions that a lane spends on one byte of codes.
+static double instructionsPerByte(const DecodeJob &job, Decoder decoder) {
+  double pairingTokens = job.side == Side::Value ? 1 : 0;
+  double groupScale = job.groups > 1 ? 1 : 0;
+  switch (decoder) {
+  case Decoder::ScaledMfma:
+    return 0;
+  case Decoder::HardwareConversion:
+    return 1 + pairingTokens;
+  case Decoder::BitArithmetic:
+    return 1.5;
+  case Decoder::PairLut:
+    return 1 + groupScale + pairingTokens;
+  case Decoder::BytePermute:
+    return 7 + groupScale + pairingTokens;
+  }
+  llvm_unreachable("unknown decoder");
+}
+
+double DecodeJob::slotsPerToken(Decoder decoder,
+                                const MatrixInstruction &instruction,
+                                unsigned queryTerms) const {
+  auto perToken = [&](double slots, int64_t tokens) {
+    return slots / static_cast<double>(tokens);
+  };
+  if (decoder == Decoder::ScaledMfma) {
+    const MatrixInstruction &scaled = *target.scaledMatrixInstruction;
+    return perToken(scaled.slots *
+                        llvm::divideCeil(queryTerms * headDim, scaled.k()),
+                    scaled.m());
+  }
+  return perToken(instructionsPerByte(*this, decoder) * headDim,
+                  2 * target.lanes) +
+         perToken(instruction.slots * headDim,
+                  instruction.m() * instruction.k());
+}
+
+/// Some multiples of a codebook lose far less to f16 than others.
+static double findBestGain(ArrayRef<float> levels) {
+  constexpr int candidates = 1 << 12;
+  double best = 1;
+  double leastError = INFINITY;
+  for (int i = 0; i < candidates && leastError > 0; ++i) {
+    double gain = 1 + static_cast<double>(i) / candidates;
+    double error = 0;
+    for (float level : levels)
+      error += std::pow(roundToHalf(level * gain) / gain - level, 2);
+    if (error < leastError)
+      std::tie(best, leastError) = std::pair(gain, error);
+  }
+  return best;
+}
+
+DecodedLevels::DecodedLevels(const DecodeJob &job, Decoder decoder) {
+  bool isMasked = decoder == Decoder::BitArithmetic;
+  gain = isMasked ? 0x1p-24 : findBestGain(job.levels);
+  oddChannelGain = isMasked ? 16 * gain : gain;
+  for (float level : job.levels)
+    levels.push_back(roundToHalf(level * gain));
+}
+
+} // namespace mlir::kvq::tile

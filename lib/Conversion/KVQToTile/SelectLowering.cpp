@@ -1,0 +1,129 @@
+// --kvq-select-lowering
+
+#include "Decoders.h"
+#include "kvq/Conversion/GPUPasses.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+namespace mlir::kvq {
+#define GEN_PASS_DEF_SELECTLOWERINGPASS
+#include "kvq/Conversion/GPUPasses.h.inc"
+
+using namespace tile;
+
+/// Of two that cost the same, the earlier wins.
+static constexpr std::array decoders{
+    Decoder::ScaledMfma, Decoder::HardwareConversion, Decoder::BitArithmetic,
+    Decoder::PairLut, Decoder::BytePermute};
+
+namespace {
+struct Choice {
+  Decoder decoder;
+  std::string reason;
+};
+
+struct SelectLoweringPass : impl::SelectLoweringPassBase<SelectLoweringPass> {
+  using Base::Base;
+
+  void runOnOperation() override;
+  LogicalResult select(PagedAttentionOp op, const Target &target);
+  FailureOr<Choice> choose(Operation *op, const DecodeJob &job,
+                           const MatrixInstruction &instruction);
+  bool isTurnedOff(Decoder decoder) const {
+    return (decoder == Decoder::PairLut && !pairLut) ||
+           (decoder == Decoder::ScaledMfma && !scaledMfma);
+  }
+};
+} // namespace
+
+FailureOr<Choice>
+SelectLoweringPass::choose(Operation *op, const DecodeJob &job,
+                           const MatrixInstruction &instruction) {
+  StringRef side = job.side == Side::Key ? "keys" : "values";
+  StringRef forced = job.side == Side::Key ? key : value;
+  auto cost = [&](Decoder decoder) {
+    return job.slotsPerToken(decoder, instruction, queryTerms);
+  };
+  auto explain = [&](Decoder decoder, const Twine &why) {
+    return Choice{decoder,
+                  llvm::formatv("{0} use {1}, at {2:F1} modelled issue slots a "
+                                "token: {3}",
+                                side, stringifyDecoder(decoder), cost(decoder),
+                                why.str())};
+  };
+
+  if (!forced.empty()) {
+    std::optional<Decoder> decoder = symbolizeDecoder(forced);
+    if (!decoder)
+      return op->emitError()
+             << "expected the decoder of the " << side << " to be one of "
+             << llvm::join(llvm::map_range(decoders, stringifyDecoder), ", ")
+             << ", but got '" << forced << "'";
+    if (std::optional<std::string> obstacle = job.findObstacle(*decoder))
+      return op->emitError()
+             << "the " << side << " cannot use " << forced << ": " << *obstacle;
+    return explain(*decoder, "an option forces it");
+  }
+
+  auto possible = llvm::filter_to_vector(decoders, [&](Decoder decoder) {
+    return !isTurnedOff(decoder) && !job.findObstacle(decoder);
+  });
+  std::ranges::sort(possible, {}, [&](Decoder decoder) {
+    return std::pair(cost(decoder), decoder);
+  });
+  if (possible.size() == 1)
+    return explain(possible.front(), "nothing else can decode them here");
+  return explain(possible.front(),
+                 llvm::formatv("the next best on {0} is {1}, at {2:F1}",
+                               job.target.chip, stringifyDecoder(possible[1]),
+                               cost(possible[1])));
+}
+
+LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
+                                         const Target &target) {
+  auto earlier = op->getAttrOfType<LoweringAttr>(loweringAttrName);
+  if (earlier && earlier.getChip() == target.chip)
+    return success();
+  CacheType cache = op.getCache().getType();
+  if (failed(checkCache(op, cache)))
+    return failure();
+  if (queryTerms < 1 || queryTerms > 4)
+    return op.emitError() << "expected 1 to 4 query terms, but got "
+                          << queryTerms.getValue();
+
+  const MatrixInstruction &instruction =
+      *(wideMfma ? target.matrixInstructions.front()
+                 : target.matrixInstructions.back());
+  FailureOr<Choice> keys =
+      choose(op, DecodeJob(cache, Side::Key, target), instruction);
+  FailureOr<Choice> values =
+      choose(op, DecodeJob(cache, Side::Value, target), instruction);
+  if (failed(keys) || failed(values))
+    return failure();
+
+  Builder builder(op);
+  bool isScaled = keys->decoder == Decoder::ScaledMfma;
+  op->setAttr(loweringAttrName,
+              LoweringAttr::get(op.getContext(), target.chip, keys->decoder,
+                                values->decoder, instruction.name,
+                                isScaled ? queryTerms.getValue() : 1));
+  op->setAttr(reasonAttrName,
+              builder.getStrArrayAttr({keys->reason, values->reason}));
+  if (remarks) {
+    emitRemark(op.getLoc(), keys->reason);
+    emitRemark(op.getLoc(), values->reason);
+  }
+  return success();
+}
+
+void SelectLoweringPass::runOnOperation() {
+  const Target *target = findTarget(chip, getOperation().getLoc());
+  if (!target || getOperation()
+                     .walk([&](PagedAttentionOp op) {
+                       return WalkResult(select(op, *target));
+                     })
+                     .wasInterrupted())
+    signalPassFailure();
+}
+
+} // namespace mlir::kvq

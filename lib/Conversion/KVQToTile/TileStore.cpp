@@ -1,0 +1,124 @@
+// --kvq-tile-store
+
+#include "CacheAccess.h"
+#include "kvq/Conversion/GPUPasses.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+#include <numbers>
+
+namespace mlir::kvq {
+#define GEN_PASS_DEF_TILESTOREPASS
+#include "kvq/Conversion/GPUPasses.h.inc"
+
+namespace tile {
+
+/// More would shorten the work for each row; fewer, the time of a small call.
+static constexpr int64_t channelsPerLane = 16;
+static constexpr int64_t wavesPerWorkgroup = 2;
+
+namespace {
+/// Where each row of a wave comes from and goes to.
+struct Rows {
+  Value token, head, block, position, isWritten;
+};
+} // namespace
+
+static Rows findRows(KernelBuilder &b, kvq::StoreOp op,
+                     const CacheAccess &cache, const Layout &layout) {
+  int64_t heads = cache.type.getKvHeads();
+  int64_t blockSize = cache.type.getBlockSize();
+  Value first = b.mul(WaveIdOp::create(b), layout.extent(Axis::Row));
+  Value row = b.iota(layout, Axis::Row);
+  row = b.add(row, b.expand(first, layout));
+  Value lastRow = b.sub(b.mul(b.extent(op.getSlotMapping(), 0), heads), 1);
+  lastRow = b.expand(lastRow, layout);
+  Value exists = b.atMost(row, lastRow);
+  row = b.min(row, lastRow);
+
+  Value token = b.div(row, heads);
+  Value slotMapping = b.pointer(op.getSlotMapping(), 8);
+  Value slotOffsets = b.wideMul(token, 8);
+  Value slot =
+      b.load(slotMapping, b.i64(0), slotOffsets, 8, layout, b.getI64Type());
+  // As unsigned, a negative slot lies beyond the cache too.
+  Value inCache =
+      b.less(slot, b.expand(b.wideMul(cache.blockCount(), blockSize), layout));
+  return {.token = token,
+          .head = b.rem(row, heads),
+          .block = b.resize(b.div(slot, blockSize), b.getI32Type()),
+          .position = b.resize(b.rem(slot, blockSize), b.getI32Type()),
+          .isWritten = b.bitAnd(exists, inCache)};
+}
+
+static void writeSide(KernelBuilder &b, const CacheAccess &cache,
+                      const Rows &rows, Side side, Value elements) {
+  TileRowBuilder rowBuilder(b);
+  EncodedRows encoded =
+      encodingOf(cache.type, side).encode(rowBuilder, elements);
+  const Layout &layout = layoutOf(elements);
+  Layout bytes = layout.reducedTo(layout.extent(Axis::Row),
+                                  layout.extent(Axis::Column) / 2);
+  SmallVector<Value> parts{
+      PackOp::create(b, tileType(bytes, b.getI8Type()), encoded.codes)};
+  llvm::append_range(parts, encoded.fields);
+
+  for (auto [part, section] : llvm::zip(parts, cache.geometry.sections(side))) {
+    Value offsets = cache.blockOffset(rows.block);
+    offsets = b.add(offsets, cache.tokenOffset(section, rows.position));
+    offsets = b.add(offsets, cache.headOffset(section, rows.head));
+    StoreOp::create(b, part, cache.pointer, offsets, rows.isWritten,
+                    cache.alignmentOf(section));
+  }
+}
+
+static LogicalResult buildStoreKernel(kvq::StoreOp op, const Target &target) {
+  CacheType type = op.getCache().getType();
+  if (failed(checkCache(op, type)))
+    return failure();
+  FailureOr<KernelSource> source = KernelSource::get(op, target);
+  if (failed(source))
+    return failure();
+
+  int64_t rowsPerWave = target.lanes * channelsPerLane / type.getHeadDim();
+  Layout layout = Layout::rowMajor(rowsPerWave, type.getHeadDim(),
+                                   channelsPerLane, target.lanes);
+  KernelBuilder b(*source, "write", wavesPerWorkgroup,
+                  source->count(0, type.getKvHeads(), op.getSlotMapping(),
+                                rowsPerWave * wavesPerWorkgroup));
+  CacheAccess cache(b, op.getCache());
+  Rows rows = findRows(b, op, cache, perRow(layout));
+  Value keys = b.loadHeads(op.getKey(), rows.token, rows.head, layout);
+  Value values = b.loadHeads(op.getValue(), rows.token, rows.head, layout);
+  if (op.getRotateKey())
+    keys = ButterflyOp::create(
+        b, keys,
+        b.getF32FloatAttr(static_cast<float>(std::numbers::sqrt2 / 2)));
+  writeSide(b, cache, rows, Side::Key, keys);
+  writeSide(b, cache, rows, Side::Value, values);
+  return success();
+}
+
+} // namespace tile
+
+namespace {
+struct TileStorePass : impl::TileStorePassBase<TileStorePass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    const Target *target = findTarget(chip, getOperation().getLoc());
+    if (!target)
+      return signalPassFailure();
+    SmallVector<StoreOp> stores;
+    getOperation().walk([&](StoreOp op) { stores.push_back(op); });
+    for (StoreOp op : stores)
+      if (!op->hasAttr(tile::kernelsAttrName) &&
+          failed(tile::buildStoreKernel(op, *target)))
+        return signalPassFailure();
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq

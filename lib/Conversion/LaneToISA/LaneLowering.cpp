@@ -1,0 +1,123 @@
+#include "LaneLowering.h"
+
+#include "kvq/Dialect/Tile/IR/Tile.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq::lane {
+
+Value LaneLowering::call(StringRef intrinsic, Type result,
+                         ValueRange arguments) {
+  StringAttr name = getStringAttr(intrinsic);
+  if (!result) {
+    LLVM::CallIntrinsicOp::create(*this, name, arguments);
+    return {};
+  }
+  return LLVM::CallIntrinsicOp::create(*this, result, name, arguments)
+      .getResult(0);
+}
+
+Value LaneLowering::viewAs(Value value, Type element) {
+  if (!isa<VectorType>(value.getType()))
+    value = vector::BroadcastOp::create(
+        *this, VectorType::get(1, value.getType()), value);
+  auto type = cast<VectorType>(value.getType());
+  int64_t bits = type.getNumElements() * type.getElementTypeBitWidth();
+  return vector::BitCastOp::create(
+      *this, VectorType::get(bits / element.getIntOrFloatBitWidth(), element),
+      value);
+}
+
+Value LaneLowering::element(Value vector, int64_t index) {
+  return vector::ExtractOp::create(*this, vector, index);
+}
+
+bool LaneLowering::targetHas(Operation *op) const {
+  return llvm::TypeSwitch<Operation *, bool>(op)
+      .Case([&](MmaOp mma) {
+        const MatrixInstruction *wanted =
+            findMatrixInstruction(mma.getInstruction());
+        return wanted == target->scaledMatrixInstruction ||
+               llvm::is_contained(target->matrixInstructions, wanted);
+      })
+      .Case([&](FromFp4Op) { return target->convertsFp4; })
+      .Case<ToFp8Op, FromFp8Op>(
+          [&](auto) { return target->scaledMatrixInstruction != nullptr; })
+      .Case([&](HalfDotOp) { return target->hasHalfDot; })
+      .Case([&](TransposeOp) { return target->transposition.has_value(); })
+      .Case([&](ExchangeOp op) { return op.getMask() < target->lanes; })
+      .Default(true);
+}
+
+Value LaneLowering::approximate(Approximation function, Value operand) {
+  auto type = dyn_cast<VectorType>(operand.getType());
+  if (!type)
+    return call(intrinsicFor(function), operand.getType(), operand);
+  SmallVector<Value> results;
+  for (int64_t index : llvm::seq(type.getNumElements()))
+    results.push_back(approximate(function, element(operand, index)));
+  return vector::FromElementsOp::create(*this, type, results);
+}
+
+/// Null for an op that upstream lowers well.
+Value LaneLowering::lowerMath(Operation *op) {
+  auto floatOp = dyn_cast<arith::ArithFastMathInterface>(op);
+  if (!floatOp || !getElementTypeOrSelf(op->getResult(0)).isF32() ||
+      isa<TensorType>(op->getResult(0).getType()))
+    return {};
+  Value operand = op->getOperand(0);
+  if (isa<math::AbsFOp>(op))
+    return LLVM::FAbsOp::create(*this, operand);
+  if (isa<math::SqrtOp>(op))
+    return LLVM::SqrtOp::create(*this, operand);
+  if (isa<math::FmaOp>(op))
+    return LLVM::FMAOp::create(*this, operand, op->getOperand(1),
+                               op->getOperand(2));
+  if (isa<arith::MaxNumFOp>(op))
+    return LLVM::MaxNumOp::create(*this, operand, op->getOperand(1));
+  if (isa<arith::MinNumFOp>(op))
+    return LLVM::MinNumOp::create(*this, operand, op->getOperand(1));
+
+  arith::FastMathFlagsAttr flags = floatOp.getFastMathFlagsAttr();
+  if (!flags ||
+      !bitEnumContainsAll(flags.getValue(), arith::FastMathFlags::afn))
+    return {};
+  if (isa<math::Exp2Op>(op))
+    return approximate(Approximation::Exp2, operand);
+  if (isa<math::Log2Op>(op))
+    return approximate(Approximation::Log2, operand);
+  if (isa<math::RsqrtOp>(op))
+    return approximate(Approximation::Rsqrt, operand);
+  if (isa<arith::DivFOp>(op))
+    return mul(approximate(Approximation::Reciprocal, op->getOperand(1)),
+               operand);
+  return {};
+}
+
+LogicalResult LaneLowering::run(Isa isa) {
+  target = tile::targetOf(module);
+  if (!target)
+    return failure();
+  if (target->isa != isa)
+    return emitError("expected a chip that this conversion serves, but got ")
+           << target->chip;
+  WalkResult result = module.walk([&](Operation *op) -> WalkResult {
+    bool isLaneOp = isa_and_present<LaneDialect>(op->getDialect());
+    if (isLaneOp && !targetHas(op))
+      return op->emitOpError()
+             << "needs an instruction that " << target->chip << " lacks";
+    setInsertionPoint(op);
+    setLoc(op->getLoc());
+    Value replacement = isLaneOp ? lower(op) : lowerMath(op);
+    if (replacement)
+      op->getResult(0).replaceAllUsesWith(replacement);
+    if (replacement || isLaneOp)
+      op->erase();
+    return WalkResult::advance();
+  });
+  return failure(result.wasInterrupted());
+}
+
+} // namespace mlir::kvq::lane

@@ -1,0 +1,142 @@
+// --convert-kvq-to-amdgpu
+
+#include "LaneLowering.h"
+#include "kvq/Conversion/GPUPasses.h"
+
+#include "mlir/Dialect/AMDGPU/IR/AMDGPUDialect.h"
+#include "mlir/Dialect/LLVMIR/ROCDLDialect.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq {
+#define GEN_PASS_DEF_CONVERTKVQTOAMDGPUPASS
+#include "kvq/Conversion/GPUPasses.h.inc"
+
+using namespace lane;
+
+namespace {
+class AMDGPULowering : public LaneLowering {
+public:
+  using LaneLowering::LaneLowering;
+
+private:
+  Value lower(Operation *op) override {
+    return llvm::TypeSwitch<Operation *, Value>(op)
+        .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, SyncOp,
+              PermuteBytesOp, ByteDotOp, HalfDotOp, FromFp4Op, ToFp8Op,
+              FromFp8Op>([&](auto known) { return build(known); });
+  }
+
+  StringRef intrinsicFor(Approximation function) const override {
+    static constexpr std::array names{"llvm.amdgcn.exp2", "llvm.amdgcn.log",
+                                      "llvm.amdgcn.rsq", "llvm.amdgcn.rcp"};
+    return names[static_cast<size_t>(function)];
+  }
+
+  Value build(MmaOp op) {
+    const MatrixInstruction &shape =
+        *findMatrixInstruction(op.getInstruction());
+    if (!shape.scaled) {
+      Value lhs = viewAs(op.getLhs(), getF16Type());
+      Value rhs = viewAs(op.getRhs(), getF16Type());
+      return amdgpu::MFMAOp::create(*this, op.getType(), shape.m(), shape.n(),
+                                    shape.k(), /*blocks=*/1, lhs, rhs,
+                                    op.getAddend());
+    }
+    constexpr int64_t scaleOfOne = 127;
+    Value lhs = viewAs(op.getLhs(), getType<Float4E2M1FNType>());
+    Value rhs = viewAs(op.getRhs(), getType<Float8E4M3FNType>());
+    Value lhsScale = viewAs(op.getScale(), getType<Float8E8M0FNUType>());
+    Value rhsScale = viewAs(i32(scaleOfOne), getType<Float8E8M0FNUType>());
+    return amdgpu::ScaledMFMAOp::create(
+        *this, op.getType(), shape.m(), shape.n(), shape.k(), lhs, rhs,
+        op.getAddend(), lhsScale, rhsScale, 0, 0);
+  }
+
+  Value build(AnyOp op) {
+    Value votes = ROCDL::BallotOp::create(*this, getIntegerType(target->lanes),
+                                          op.getCondition());
+    return less(materialize(votes.getType(), 0), votes);
+  }
+
+  Value build(UniformOp op) {
+    return ROCDL::ReadfirstlaneOp::create(*this, op.getType(), op.getSource());
+  }
+
+  Value build(ExchangeOp op) {
+    constexpr unsigned swizzleLanes = 32;
+    if (op.getMask() < swizzleLanes)
+      return amdgpu::SwizzleBitModeOp::create(*this, op.getType(),
+                                              op.getSource(), swizzleLanes - 1,
+                                              0, op.getMask());
+    Value thread = ROCDL::ThreadIdXOp::create(*this, getI32Type());
+    return fetch(op.getSource(),
+                 arith::XOrIOp::create(*this, thread, i32(op.getMask())));
+  }
+
+  Value build(FetchOp op) { return fetch(op.getSource(), op.getLane()); }
+
+  Value fetch(Value source, Value lane) {
+    return ROCDL::DsBpermuteOp::create(*this, getI32Type(), shiftLeft(lane, 2),
+                                       source);
+  }
+
+  /// A wave's LDS accesses run in order, so only the compiler needs telling.
+  Value build(SyncOp) {
+    LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::acq_rel, "wavefront");
+    return call("llvm.amdgcn.wave.barrier", {}, {});
+  }
+
+  Value build(PermuteBytesOp op) {
+    return call("llvm.amdgcn.perm", op.getType(),
+                {op.getHigh(), op.getLow(), op.getSelector()});
+  }
+
+  Value noClamp() { return materialize(getI1Type(), 0); }
+
+  Value build(ByteDotOp op) {
+    return call("llvm.amdgcn.udot4", op.getType(),
+                {op.getLhs(), op.getRhs(), op.getAddend(), noClamp()});
+  }
+
+  Value build(HalfDotOp op) {
+    return call("llvm.amdgcn.fdot2", op.getType(),
+                {viewAs(op.getLhs(), getF16Type()),
+                 viewAs(op.getRhs(), getF16Type()), op.getAddend(), noClamp()});
+  }
+
+  Value build(FromFp4Op op) {
+    Value pair = amdgpu::ScaledExtPackedOp::create(
+        *this, VectorType::get(2, getF16Type()),
+        viewAs(op.getSource(), getType<Float4E2M1FNType>()), op.getScale(),
+        op.getByte());
+    return element(viewAs(pair, getI32Type()), 0);
+  }
+
+  Value build(ToFp8Op op) {
+    Value word = i32(0);
+    for (int64_t half : {0, 1}) {
+      Value low = element(op.getSource(), 2 * half);
+      Value high = element(op.getSource(), 2 * half + 1);
+      word = ROCDL::CvtPkFp8F32Op::create(*this, getI32Type(), low, high, word,
+                                          half != 0);
+    }
+    return word;
+  }
+
+  Value build(FromFp8Op op) {
+    return ROCDL::CvtPkF32Fp8Op::create(*this, op.getType(), op.getSource(),
+                                        op.getHalf() != 0);
+  }
+};
+
+struct ConvertKVQToAMDGPUPass
+    : impl::ConvertKVQToAMDGPUPassBase<ConvertKVQToAMDGPUPass> {
+  void runOnOperation() override {
+    if (failed(AMDGPULowering(getOperation()).run(Isa::AMDGPU)))
+      signalPassFailure();
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq

@@ -1,0 +1,10 @@
+kvq_add_mlir_library(KVQTileToLane
+  ConvertLayout.cpp
+  Decode.cpp
+  Encode.cpp
+  LaneBuilder.cpp
+  Memory.cpp
+  Products.cpp
+  Shapes.cpp
+  TileToLane.cpp
+  LINK KVQLaneDialect KVQTileDialect)

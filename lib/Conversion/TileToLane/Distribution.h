@@ -1,0 +1,68 @@
+// The patterns that give each lane its part of a tile op.
+
+#ifndef KVQ_LIB_CONVERSION_TILETOLANE_DISTRIBUTION_H
+#define KVQ_LIB_CONVERSION_TILETOLANE_DISTRIBUTION_H
+
+#include "LaneBuilder.h"
+#include "mlir/Transforms/DialectConversion.h"
+
+namespace mlir::kvq::tile {
+
+using Values = SmallVector<Value>;
+
+/// Collects patterns that are each a plain function from an op, and its
+/// operands as lane vectors, to its results as lane vectors.
+class Distribution {
+public:
+  Distribution(RewritePatternSet &patterns, const TypeConverter &types,
+               const KernelContext &kernel)
+      : patterns(patterns), types(types), kernel(kernel) {}
+
+  template <typename Op>
+  using Function = Values (*)(LaneBuilder &, Op, typename Op::Adaptor);
+
+  template <typename... Ops>
+  void add(Function<Ops>... functions) {
+    (patterns.add<Pattern<Ops>>(types, patterns.getContext(), kernel,
+                                functions),
+     ...);
+  }
+
+private:
+  template <typename Op>
+  struct Pattern : OpConversionPattern<Op> {
+    Pattern(const TypeConverter &types, MLIRContext *context,
+            const KernelContext &kernel, Function<Op> function)
+        : OpConversionPattern<Op>(types, context), kernel(kernel),
+          function(function) {}
+
+    LogicalResult
+    matchAndRewrite(Op op, typename Op::Adaptor adaptor,
+                    ConversionPatternRewriter &rewriter) const override {
+      LaneBuilder builder(op.getLoc(), rewriter, kernel);
+      rewriter.replaceOp(op, function(builder, op, adaptor));
+      return success();
+    }
+
+    const KernelContext &kernel;
+    Function<Op> function;
+  };
+
+  RewritePatternSet &patterns;
+  const TypeConverter &types;
+  const KernelContext &kernel;
+};
+
+void addShapePatterns(Distribution &distribution);
+void addMemoryPatterns(Distribution &distribution);
+void addConvertLayoutPattern(Distribution &distribution);
+void addEncodePatterns(Distribution &distribution);
+void addDecodePatterns(Distribution &distribution);
+void addProductPatterns(Distribution &distribution);
+
+/// The LDS that one wave needs to carry out `op`.
+int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
+
+} // namespace mlir::kvq::tile
+
+#endif // KVQ_LIB_CONVERSION_TILETOLANE_DISTRIBUTION_H

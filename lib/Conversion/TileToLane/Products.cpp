@@ -1,0 +1,182 @@
+// Distributes matrix products, running sums and the softmax step.
+
+#include "Distribution.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace mlir::kvq::tile {
+
+/// The shift moves when a weight passes 2^15, and puts the largest at 2^6. That
+/// keeps small weights out of f16's subnormals and leaves room to grow.
+static constexpr double largestWeightLog2 = 15;
+static constexpr double freshWeightLog2 = 6;
+
+/// The part of a lane vector that one instruction takes, by its first element.
+static Value fragmentAt(LaneBuilder &b, Value vector, Value tile,
+                        Coordinate origin, int64_t words) {
+  int64_t perWord = 4 / byteWidth(getElementTypeOrSelf(tile));
+  return b.slice(vector, layoutOf(tile).registerOf(origin) / perWord, words);
+}
+
+static SmallVector<Coordinate> fragmentOrigins(const Layout &layout,
+                                               int64_t fragmentRegisters) {
+  SmallVector<Coordinate> origins;
+  for (int64_t reg = 0; reg < layout.registerCount(); reg += fragmentRegisters)
+    origins.push_back(layout.coordinateOf(reg));
+  return origins;
+}
+
+static Value concatenate(LaneBuilder &b, ValueRange vectors) {
+  Values elements;
+  for (Value vector : vectors)
+    for (int64_t i :
+         llvm::seq(cast<VectorType>(vector.getType()).getDimSize(0)))
+      elements.push_back(b.extract(vector, i));
+  return b.vectorOf(elements);
+}
+
+/// The k at which each instruction of a product starts.
+static SmallVector<int64_t> depthOrigins(const Layout &rhs,
+                                         const MatrixInstruction &instruction) {
+  SmallVector<int64_t> depths;
+  for (Coordinate at : fragmentOrigins(rhs, instruction.rhs.registerCount()))
+    if (at.column == 0)
+      depths.push_back(at.row);
+  return depths;
+}
+
+static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  int64_t sumCount = instruction.result.registerCount();
+  SmallVector<Coordinate> origins = fragmentOrigins(layoutOf(op), sumCount);
+  Values sums = llvm::map_to_vector(origins, [&](Coordinate at) {
+    return fragmentAt(b, lane.getAddend(), op, at, sumCount);
+  });
+  // Depth is outermost, so that neighbouring instructions are independent.
+  for (int64_t depth : depthOrigins(layoutOf(op.getRhs()), instruction))
+    for (auto [at, sum] : llvm::zip(origins, sums)) {
+      Value lhs = fragmentAt(b, lane.getLhs(), op.getLhs(), {at.row, depth},
+                             instruction.lhs.registerCount() / 2);
+      Value rhs = fragmentAt(b, lane.getRhs(), op.getRhs(), {depth, at.column},
+                             instruction.rhs.registerCount() / 2);
+      sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, Value());
+    }
+  return {concatenate(b, sums)};
+}
+
+static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
+                           ScaledMatmulOp::Adaptor lane) {
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  Value termTile = op.getTerms().front();
+  int64_t rhsWords = instruction.rhs.registerCount() / 4;
+  int64_t termWords =
+      std::min(rhsWords, layoutOf(termTile).registerCount() / 4);
+  int64_t termsAtOnce = rhsWords / termWords;
+  Values terms(lane.getTerms());
+  while (terms.size() % termsAtOnce != 0)
+    terms.push_back(b.materialize(terms.front().getType(), 0));
+  Value exponents =
+      b.shiftRight(b.reinterpret(lane.getScales(), b.getI32Type()), 23);
+
+  int64_t sumCount = instruction.result.registerCount();
+  SmallVector<Coordinate> origins = fragmentOrigins(layoutOf(op), sumCount);
+  Values sums(origins.size(),
+              b.materialize(laneType(sumCount, b.getF32Type()), 0));
+  for (int64_t depth : depthOrigins(layoutOf(termTile), instruction))
+    for (size_t first = 0; first < terms.size(); first += termsAtOnce)
+      for (auto [at, sum] : llvm::zip(origins, sums)) {
+        Value lhs =
+            fragmentAt(b, lane.getCodes(), op.getCodes(), {at.row, depth / 2},
+                       instruction.lhs.registerCount() / 8);
+        Values parts;
+        for (Value term : ArrayRef(terms).slice(first, termsAtOnce))
+          parts.push_back(
+              fragmentAt(b, term, termTile, {depth, at.column}, termWords));
+        Value rhs = concatenate(b, parts);
+        Value scale = b.extract(
+            exponents,
+            layoutOf(op.getScales()).registerOf({at.row, depth / 32}));
+        sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, scale);
+      }
+  return {concatenate(b, sums)};
+}
+
+static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
+                          SquaredNormOp::Adaptor lane) {
+  const Layout &from = layoutOf(op.getSource());
+  const Layout &to = layoutOf(op);
+  Values sums(to.registerCount(), b.f32(0));
+  for (int64_t reg = 0; reg < from.registerCount(); reg += 2) {
+    Value word = b.extract(lane.getSource(), reg / 2);
+    Value &sum = sums[reducedRegister(from, reg, to)];
+    sum = lane::HalfDotOp::create(b, word, word, sum);
+  }
+  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, to)};
+}
+
+static Values accumulate(LaneBuilder &b, AccumulateOp op,
+                         AccumulateOp::Adaptor lane) {
+  const Layout &terms = layoutOf(op.getLhs());
+  // The register bits that the sums keep, in their order, and the others.
+  Bits kept;
+  Bits summed;
+  for (Bit bit : terms.registers)
+    (bit.axis == Axis::Column || bit == terms.registers.front() ? kept : summed)
+        .push_back(bit);
+
+  Value sums = lane.getSums();
+  for (int64_t round : llvm::seq(int64_t{1} << summed.size())) {
+    auto ofRound = [&](Value vector) {
+      return b.gather(vector, b.getF32Type(), int64_t{1} << kept.size(),
+                      [&](int64_t reg) {
+                        return terms.registerOf(spread(kept, reg)) |
+                               terms.registerOf(spread(summed, round));
+                      });
+    };
+    Value lhs = ofRound(lane.getLhs());
+    sums = b.fma(lhs, ofRound(lane.getRhs()), sums);
+  }
+  return {sums};
+}
+
+static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
+                          SoftmaxStepOp::Adaptor lane) {
+  const Layout &logits = layoutOf(op.getLogits());
+  const Layout &shift = layoutOf(op.getShift());
+  Value top = b.reduceRegisters(Combiner::Max, lane.getLogits(), logits, shift);
+  Value excess = b.reduceRegisters(Combiner::Max, b.sub(top, lane.getShift()),
+                                   shift, shift.reducedTo(1, 1));
+  Value overflows = lane::AnyOp::create(
+      b, b.less(b.f32(largestWeightLog2), b.extract(excess, 0)));
+
+  Values state{lane.getShift()};
+  llvm::append_range(state, lane.getSums());
+  auto ifOp = scf::IfOp::create(b, ValueRange(state).getTypes(), overflows,
+                                /*withElseRegion=*/true);
+  b.setInsertionPointToStart(ifOp.elseBlock());
+  scf::YieldOp::create(b, state);
+
+  b.setInsertionPointToStart(ifOp.thenBlock());
+  top = b.reduceLanes(Combiner::Max, top, logits, shift);
+  state.front() = b.max(lane.getShift(), b.sub(top, freshWeightLog2));
+  Value factor = b.exp2(b.sub(lane.getShift(), state.front()));
+  for (auto [sum, tile] : llvm::zip(llvm::drop_begin(state), op.getSums()))
+    sum =
+        b.mul(sum, b.broadcast(factor, shift, layoutOf(tile), b.getF32Type()));
+  scf::YieldOp::create(b, state);
+
+  b.setInsertionPointAfter(ifOp);
+  Values results{
+      b.exp2(b.sub(lane.getLogits(), b.broadcast(ifOp.getResult(0), shift,
+                                                 logits, b.getF32Type())))};
+  llvm::append_range(results, ifOp.getResults());
+  return results;
+}
+
+void addProductPatterns(Distribution &distribution) {
+  distribution.add(matmul, scaledMatmul, squaredNorm, accumulate, softmaxStep);
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,73 @@
+// Distributes the ops that make, reshape and reduce tiles.
+
+#include "Distribution.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace mlir::kvq::tile {
+
+static Values waveId(LaneBuilder &b, WaveIdOp, WaveIdOp::Adaptor) {
+  Value workgroup = arith::IndexCastUIOp::create(
+      b, b.getI32Type(), gpu::BlockIdOp::create(b, gpu::Dimension::x));
+  Value first = b.mul(workgroup, b.kernel.threads / b.kernel.target.lanes);
+  return {b.add(first, b.waveId())};
+}
+
+static Values splat(LaneBuilder &b, tensor::SplatOp op,
+                    tensor::SplatOp::Adaptor lane) {
+  return {b.pack(b.splat(lane.getInput(), layoutOf(op).registerCount()))};
+}
+
+static Values iota(LaneBuilder &b, IotaOp op, IotaOp::Adaptor) {
+  const Layout &layout = layoutOf(op);
+  Axis axis = op.getDimension() == 0 ? Axis::Row : Axis::Column;
+  SmallVector<int32_t> ofRegisters;
+  for (int64_t reg : llvm::seq(layout.registerCount()))
+    ofRegisters.push_back(layout.coordinateOf(reg).along(axis));
+  Value ofLane =
+      b.splat(b.laneCoordinate(layout, axis), layout.registerCount());
+  return {b.add(ofLane,
+                arith::ConstantOp::create(b, b.getI32VectorAttr(ofRegisters)))};
+}
+
+static Values scalar(LaneBuilder &b, ScalarOp, ScalarOp::Adaptor lane) {
+  return {lane::UniformOp::create(b, b.extract(lane.getSource(), 0))};
+}
+
+static Values transpose(LaneBuilder &, TransposeOp, TransposeOp::Adaptor lane) {
+  return {lane.getSource()};
+}
+
+static Values broadcast(LaneBuilder &b, BroadcastOp op,
+                        BroadcastOp::Adaptor lane) {
+  return {b.broadcast(lane.getSource(), layoutOf(op.getSource()), layoutOf(op),
+                      op.getType().getElementType())};
+}
+
+static Values reduce(LaneBuilder &b, ReduceOp op, ReduceOp::Adaptor lane) {
+  const Layout &from = layoutOf(op.getSource());
+  Value own =
+      b.reduceRegisters(op.getCombiner(), lane.getSource(), from, layoutOf(op));
+  return {b.reduceLanes(op.getCombiner(), own, from, layoutOf(op))};
+}
+
+static Values prefixSum(LaneBuilder &b, PrefixSumOp,
+                        PrefixSumOp::Adaptor lane) {
+  Value prefix = b.extract(lane.getSource(), 0);
+  Value blockTotal = prefix;
+  for (int64_t size = 1; size < b.kernel.target.lanes; size *= 2) {
+    Value neighbour = lane::ExchangeOp::create(b, blockTotal, size);
+    Value isLowBlock = b.equal(b.bitAnd(b.laneId(), size), 0);
+    prefix = b.select(isLowBlock, prefix, b.add(prefix, neighbour));
+    blockTotal = b.add(blockTotal, neighbour);
+  }
+  return {b.vectorOf(prefix)};
+}
+
+void addShapePatterns(Distribution &distribution) {
+  distribution.add(waveId, splat, iota, scalar, transpose, broadcast, reduce,
+                   prefixSum);
+}
+
+} // namespace mlir::kvq::tile

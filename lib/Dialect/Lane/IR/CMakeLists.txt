@@ -1,0 +1,1 @@
+kvq_add_mlir_library(KVQLaneDialect Lane.cpp LINK KVQTarget)

@@ -1,0 +1,42 @@
+#include "kvq/Dialect/Lane/IR/Lane.h"
+
+#include "kvq/Target/Target.h"
+#include "mlir/IR/Builders.h"
+
+#include "kvq/Dialect/Lane/IR/LaneDialect.cpp.inc"
+
+#define GET_OP_CLASSES
+#include "kvq/Dialect/Lane/IR/LaneOps.cpp.inc"
+
+namespace mlir::kvq::lane {
+
+void LaneDialect::initialize() {
+  addOperations<
+#define GET_OP_LIST
+#include "kvq/Dialect/Lane/IR/LaneOps.cpp.inc"
+      >();
+}
+
+LogicalResult MmaOp::verify() {
+  const MatrixInstruction *instruction =
+      findMatrixInstruction(getInstruction());
+  if (!instruction)
+    return emitOpError() << "expected a known matrix instruction, but got '"
+                         << getInstruction() << "'";
+  bool scaled = instruction->scaled;
+  if (scaled != static_cast<bool>(getScale()))
+    return emitOpError("expected a scale with a scaled instruction, and only "
+                       "then");
+  std::array expected{instruction->lhs.registerCount() / (scaled ? 8 : 2),
+                      instruction->rhs.registerCount() / (scaled ? 4 : 2),
+                      instruction->result.registerCount()};
+  std::array actual{getLhs().getType().getNumElements(),
+                    getRhs().getType().getNumElements(),
+                    getType().getNumElements()};
+  if (expected != actual)
+    return emitOpError() << "expected operands of [" << ArrayRef(expected)
+                         << "] words, but got [" << ArrayRef(actual) << "]";
+  return success();
+}
+
+} // namespace mlir::kvq::lane

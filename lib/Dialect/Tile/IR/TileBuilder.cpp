@@ -1,0 +1,91 @@
+#include "kvq/Dialect/Tile/IR/TileBuilder.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace mlir::kvq::tile {
+
+Layout perRow(const Layout &layout) {
+  return layout.reducedTo(layout.extent(Axis::Row), 1);
+}
+
+Layout perColumn(const Layout &layout) {
+  return layout.reducedTo(1, layout.extent(Axis::Column));
+}
+
+static Type retile(Value tile, const Layout &layout) {
+  return tileType(layout, getElementTypeOrSelf(tile));
+}
+
+Value TileBuilder::fill(const Layout &layout, double value) {
+  return materialize(tileType(layout, getF32Type()), value);
+}
+
+Value TileBuilder::iota(const Layout &layout, Axis axis) {
+  return IotaOp::create(*this, tileType(layout, getI32Type()),
+                        axis == Axis::Row ? 0 : 1);
+}
+
+Value TileBuilder::transpose(Value tile) {
+  return TransposeOp::create(*this, retile(tile, layoutOf(tile).transposed()),
+                             tile);
+}
+
+Value TileBuilder::convert(Value tile, const Layout &layout) {
+  if (layoutOf(tile) == layout)
+    return tile;
+  return ConvertLayoutOp::create(*this, retile(tile, layout), tile);
+}
+
+Value TileBuilder::expand(Value small, const Layout &layout) {
+  if (!isTile(small.getType()))
+    return tensor::SplatOp::create(*this, retile(small, layout), small,
+                                   ValueRange());
+  const Layout &from = layoutOf(small);
+  Layout reduced =
+      layout.reducedTo(from.extent(Axis::Row), from.extent(Axis::Column));
+  small = convert(small, reduced);
+  if (reduced == layout)
+    return small;
+  return BroadcastOp::create(*this, retile(small, layout), small);
+}
+
+Value TileBuilder::reduce(Combiner combiner, Value tile, int64_t rows,
+                          int64_t columns) {
+  Layout reduced = layoutOf(tile).reducedTo(rows, columns);
+  if (reduced == layoutOf(tile))
+    return tile;
+  return ReduceOp::create(*this, retile(tile, reduced), combiner, tile);
+}
+
+Value TileBuilder::reduceRows(Combiner combiner, Value tile) {
+  return reduce(combiner, tile, layoutOf(tile).extent(Axis::Row), 1);
+}
+
+Value TileBuilder::reduceColumns(Combiner combiner, Value tile) {
+  return reduce(combiner, tile, 1, layoutOf(tile).extent(Axis::Column));
+}
+
+Value TileBuilder::total(Value tile) {
+  return ScalarOp::create(*this, reduce(Combiner::Sum, tile, 1, 1));
+}
+
+Value TileBuilder::load(Value pointer, ValueRange bases, Value offsets,
+                        int64_t alignment, const Layout &layout, Type element) {
+  return LoadOp::create(*this, tileType(layout, element), pointer, bases,
+                        offsets, alignment);
+}
+
+Operation *TileBuilder::loop(Value begin, Value end, int64_t step,
+                             ValueRange carried, LoopBody body) {
+  auto forOp =
+      scf::ForOp::create(*this, begin, end, i32(step), carried,
+                         [](OpBuilder &, Location, Value, ValueRange) {});
+  InsertionGuard guard(*this);
+  setInsertionPointToEnd(forOp.getBody());
+  scf::YieldOp::create(
+      *this, body(forOp.getInductionVar(), forOp.getRegionIterArgs()));
+  return forOp;
+}
+
+} // namespace mlir::kvq::tile

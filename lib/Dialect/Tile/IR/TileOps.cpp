@@ -1,0 +1,287 @@
+#include "kvq/Dialect/Tile/IR/Tile.h"
+
+#include "mlir/IR/Builders.h"
+
+#define GET_OP_CLASSES
+#include "kvq/Dialect/Tile/IR/TileOps.cpp.inc"
+
+namespace mlir::kvq::tile {
+
+static LogicalResult expectLayout(Operation *op, StringRef what, Value tile,
+                                  const Layout &expected) {
+  if (layoutOf(tile) == expected)
+    return success();
+  return op->emitOpError() << "expected " << what << " to have "
+                           << LayoutAttr::get(op->getContext(), expected)
+                           << ", but got " << tile.getType();
+}
+
+/// Checks that each lane holds the elements of `small` that stand for its
+/// elements of `large`. The order of the registers is free.
+static LogicalResult expectReduced(Operation *op, StringRef what, Value small,
+                                   const Layout &large, int64_t rows,
+                                   int64_t columns) {
+  if (rows == 0 || columns == 0 || rows > large.extent(Axis::Row) ||
+      columns > large.extent(Axis::Column))
+    return op->emitOpError()
+           << "expected " << what << " to be at most "
+           << large.extent(Axis::Row) << "x" << large.extent(Axis::Column)
+           << ", but got " << small.getType();
+  Layout expected = large.reducedTo(rows, columns);
+  if (layoutOf(small).withRowMajorRegisters() ==
+      expected.withRowMajorRegisters())
+    return success();
+  return expectLayout(op, what, small, expected);
+}
+
+static LogicalResult expectReduced(Operation *op, StringRef what, Value small,
+                                   Value large) {
+  const Layout &layout = layoutOf(small);
+  return expectReduced(op, what, small, layoutOf(large),
+                       layout.extent(Axis::Row), layout.extent(Axis::Column));
+}
+
+static LogicalResult expectOnePerRow(Operation *op, StringRef what,
+                                     Value perRow, Value tile) {
+  const Layout &layout = layoutOf(tile);
+  return expectReduced(op, what, perRow, layout, layout.extent(Axis::Row), 1);
+}
+
+/// Checks that `bytes` holds the packed codes of `elements`.
+static LogicalResult expectPacked(Operation *op, Value bytes, Value elements) {
+  const Layout &layout = layoutOf(elements);
+  if (!layout.inRegisters(columnBit(0)))
+    return op->emitOpError() << "expected a lane to hold both codes of a byte, "
+                                "but got "
+                             << elements.getType();
+  return expectReduced(op, "the bytes", bytes, layout, layout.extent(Axis::Row),
+                       layout.extent(Axis::Column) / 2);
+}
+
+LogicalResult ForEachPartOp::verify() {
+  if (getWorkers().has_value() == getSplits().has_value())
+    return emitOpError("expected exactly one of `workers` and `splits`");
+  auto types = getBody()->getArgumentTypes();
+  if (types.size() != 5 ||
+      !llvm::all_of(types, [](Type type) { return type.isInteger(32); }))
+    return emitOpError() << "expected five i32 block arguments, but got ("
+                         << types << ")";
+  return success();
+}
+
+LogicalResult LoadOp::verify() {
+  int64_t rows = getType().getDimSize(0);
+  auto bands = static_cast<int64_t>(getBases().size());
+  if (bands == 0 || rows % bands != 0)
+    return emitOpError() << "expected the number of bases to divide " << rows
+                         << " rows, but got " << bands;
+  return expectOnePerRow(*this, "the offsets", getOffsets(), getResult());
+}
+
+LogicalResult StoreOp::verify() {
+  if (failed(expectOnePerRow(*this, "the offsets", getOffsets(), getValue())))
+    return failure();
+  return expectLayout(*this, "the mask", getMask(), layoutOf(getOffsets()));
+}
+
+LogicalResult ScalarOp::verify() {
+  return expectLayout(*this, "the source", getSource(),
+                      layoutOf(getSource()).reducedTo(1, 1));
+}
+
+LogicalResult TransposeOp::verify() {
+  return expectLayout(*this, "the result", getResult(),
+                      layoutOf(getSource()).transposed());
+}
+
+LogicalResult BroadcastOp::verify() {
+  return expectReduced(*this, "the source", getSource(), getResult());
+}
+
+LogicalResult ConvertLayoutOp::verify() {
+  if (getSource().getType().getShape() != getType().getShape())
+    return emitOpError() << "expected the shape of " << getSource().getType()
+                         << ", but got " << getType();
+  return success();
+}
+
+LogicalResult ReduceOp::verify() {
+  return expectReduced(*this, "the result", getResult(), getSource());
+}
+
+LogicalResult PrefixSumOp::verify() {
+  int64_t lanes = int64_t{1} << layoutOf(getSource()).lanes.size();
+  return expectLayout(*this, "the source", getSource(),
+                      Layout::rowMajor(lanes, 1, 1, lanes));
+}
+
+/// Tables are spread over lanes, one entry in each.
+static LogicalResult verifyTableOp(Operation *op, size_t entries) {
+  const Layout &layout = layoutOf(op->getOperand(0));
+  size_t lanes = size_t{1} << layout.lanes.size();
+  if (entries == 0 || entries > lanes)
+    return op->emitOpError()
+           << "expected 1 to " << lanes << " entries, but got " << entries;
+  return expectLayout(op, "the result", op->getResult(0), layout);
+}
+
+LogicalResult BucketizeOp::verify() {
+  if (!llvm::is_sorted(getThresholds()))
+    return emitOpError() << "expected ascending thresholds, but got "
+                         << getThresholdsAttr();
+  return verifyTableOp(*this, getThresholds().size());
+}
+
+LogicalResult LookupOp::verify() {
+  return verifyTableOp(*this, getTable().size());
+}
+
+LogicalResult PackOp::verify() {
+  return expectPacked(*this, getResult(), getSource());
+}
+
+LogicalResult DecodeOp::verify() {
+  Decoder decoder = getDecoder();
+  if (decoder == Decoder::ScaledMfma)
+    return emitOpError("expected a decoder to f16, but got scaled_mfma");
+  if ((decoder == Decoder::PairLut) != static_cast<bool>(getTable()))
+    return emitOpError("expected a table with pair_lut, and only then");
+  if (failed(expectPacked(*this, getCodes(), getResult())))
+    return failure();
+  const Layout &layout = layoutOf(getResult());
+  if (decoder == Decoder::BitArithmetic &&
+      (getScales() || layout.registers.front().axis != Axis::Row))
+    return emitOpError() << "expected bit_arithmetic to have no scales and to "
+                            "pair two rows in a register, but got "
+                         << getType();
+  if (!getScales())
+    return success();
+  int64_t groups = std::min(getScales().getType().getDimSize(1),
+                            getCodes().getType().getDimSize(1));
+  return expectReduced(*this, "the scales", getScales(), layout,
+                       layout.extent(Axis::Row), groups);
+}
+
+LogicalResult SplitFp8Op::verify() {
+  const Layout &layout = layoutOf(getSource());
+  if (layout.registerCount() < 4)
+    return emitOpError() << "expected at least 4 elements in a lane, but got "
+                         << layout.registerCount();
+  for (Value term : getTerms())
+    if (failed(expectLayout(*this, "each term", term, layout)))
+      return failure();
+  return success();
+}
+
+namespace {
+/// How the bits of an instruction's m, n or k are renamed in the tiles.
+class Renaming {
+public:
+  bool bind(Bit inInstruction, Bit inTile) {
+    if (inTile.axis != Axis::None && inTile.axis != inInstruction.axis)
+      return false;
+    int position =
+        inTile.axis == Axis::None ? -1 : static_cast<int>(inTile.position);
+    return bound.try_emplace(inInstruction.position, position).first->second ==
+           position;
+  }
+
+private:
+  llvm::SmallDenseMap<unsigned, int> bound;
+};
+} // namespace
+
+static bool startsWith(const Layout &tile, const Layout &operand,
+                       Renaming &rows, Renaming &columns) {
+  if (tile.lanes.size() != operand.lanes.size())
+    return false;
+  auto bind = [&](Bit from, Bit to) {
+    return (from.axis == Axis::Row ? rows : columns).bind(from, to);
+  };
+  Bits registers = tile.registers;
+  registers.resize(operand.registers.size());
+  return llvm::equal(operand.registers, registers, bind) &&
+         llvm::equal(operand.lanes, tile.lanes, bind);
+}
+
+static LogicalResult verifyProduct(Operation *op, StringRef name, bool scaled,
+                                   const Layout &lhs, const Layout &rhs,
+                                   const Layout &result) {
+  const MatrixInstruction *instruction = findMatrixInstruction(name);
+  if (!instruction || instruction->scaled != scaled)
+    return op->emitOpError() << "expected " << (scaled ? "a scaled" : "an f16")
+                             << " matrix instruction, but got '" << name << "'";
+  int64_t depth = lhs.extent(Axis::Column);
+  Renaming m;
+  Renaming n;
+  Renaming k;
+  bool fits = lhs.extent(Axis::Row) == result.extent(Axis::Row) &&
+              rhs.extent(Axis::Column) == result.extent(Axis::Column) &&
+              depth == rhs.extent(Axis::Row) &&
+              depth * (scaled ? 2 : 1) >= instruction->k() &&
+              result.registers.size() >= instruction->result.registers.size() &&
+              startsWith(lhs, instruction->lhs, m, k) &&
+              startsWith(rhs, instruction->rhs, k, n) &&
+              startsWith(result, instruction->result, m, n);
+  if (fits)
+    return success();
+  return op->emitOpError() << "expected layouts that " << name
+                           << " can multiply, but got "
+                           << op->getOperandTypes();
+}
+
+LogicalResult MatmulOp::verify() {
+  return verifyProduct(*this, getInstruction(), /*scaled=*/false,
+                       layoutOf(getLhs()), layoutOf(getRhs()),
+                       layoutOf(getResult()));
+}
+
+LogicalResult ScaledMatmulOp::verify() {
+  if (getTerms().empty() || !llvm::all_equal(getTerms().getTypes()))
+    return emitOpError() << "expected one or more terms of one type, but got ("
+                         << getTerms().getTypes() << ")";
+  Layout elements = layoutOf(getCodes()).renamed([](Bit bit) {
+    return bit.axis == Axis::Column ? columnBit(bit.position + 1) : bit;
+  });
+  elements.registers.insert(elements.registers.begin(), columnBit(0));
+  if (failed(verifyProduct(*this, getInstruction(), /*scaled=*/true, elements,
+                           layoutOf(getTerms().front()),
+                           layoutOf(getResult()))))
+    return failure();
+  return expectReduced(*this, "the scales", getScales(), elements,
+                       elements.extent(Axis::Row),
+                       elements.extent(Axis::Column) / 32);
+}
+
+LogicalResult SquaredNormOp::verify() {
+  const MatrixInstruction *instruction =
+      findMatrixInstruction(getInstruction());
+  const Layout &layout = layoutOf(getSource());
+  Renaming m;
+  Renaming k;
+  if (!instruction || instruction->scaled ||
+      layout.registers.size() < instruction->lhs.registers.size() ||
+      !startsWith(layout, instruction->lhs, m, k))
+    return emitOpError() << "expected the left operand of the f16 instruction '"
+                         << getInstruction() << "', but got "
+                         << getSource().getType();
+  return expectOnePerRow(*this, "the result", getResult(), getSource());
+}
+
+LogicalResult AccumulateOp::verify() {
+  return expectLayout(*this, "the sums", getSums(),
+                      layoutOf(getLhs()).partialSums());
+}
+
+LogicalResult SoftmaxStepOp::verify() {
+  if (failed(expectReduced(*this, "the shift", getShift(),
+                           layoutOf(getLogits()), 1,
+                           getLogits().getType().getDimSize(1))))
+    return failure();
+  for (Value sum : getSums())
+    if (failed(expectReduced(*this, "the shift", getShift(), sum)))
+      return failure();
+  return success();
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,165 @@
+// --kvq-divide-work
+
+#include "kvq/Dialect/Tile/IR/TileBuilder.h"
+#include "kvq/Dialect/Tile/Transforms/Passes.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/PatternMatch.h"
+
+namespace mlir::kvq::tile {
+#define GEN_PASS_DEF_DIVIDEWORKPASS
+#include "kvq/Dialect/Tile/Transforms/Passes.h.inc"
+
+namespace {
+/// Steps `begin` up to `end`.
+struct Share {
+  Value begin, end;
+};
+
+class Divider {
+public:
+  Divider(ForEachPartOp op, const Target &target)
+      : op(op), b(op.getLoc(), op), step(static_cast<int64_t>(op.getStep())),
+        onePerLane(Layout::rowMajor(target.lanes, 1, 1, target.lanes)),
+        lanes(target.lanes) {}
+
+  void splitEachSequence(int64_t splits);
+  void balanceBatch(int64_t workers);
+
+private:
+  Value clampLength(Value length, Value limit);
+  Value lengthOf(Value sequence);
+  Value stepsOfSequencesFrom(Value first);
+  Share shareOf(Value worker, int64_t workers, Value steps);
+  std::pair<Value, Value> locate(Value globalStep);
+  void runBody(Value sequence, Value length, Share steps, Value slot);
+
+  ForEachPartOp op;
+  TileBuilder b;
+  int64_t step;
+  Layout onePerLane;
+  int64_t lanes;
+};
+} // namespace
+
+Value Divider::clampLength(Value length, Value limit) {
+  Value zero = b.materialize(length.getType(), 0);
+  return b.min(arith::MaxSIOp::create(b, length, zero), limit);
+}
+
+Value Divider::lengthOf(Value sequence) {
+  Value length = ReadOp::create(b, op.getLengths(), b.wideMul(sequence, 4));
+  return clampLength(length, op.getMaxLength());
+}
+
+/// One sequence in each lane; those past the batch have no steps.
+Value Divider::stepsOfSequencesFrom(Value first) {
+  Value rows = b.iota(onePerLane, Axis::Row);
+  Value sequences = b.add(rows, b.expand(first, onePerLane));
+  Value last = b.expand(b.sub(op.getBatch(), 1), onePerLane);
+  Value offsets = b.wideMul(b.min(sequences, last), 4);
+  Value lengths =
+      b.load(op.getLengths(), b.i64(0), offsets, 4, onePerLane, b.getI32Type());
+  lengths = clampLength(lengths, b.expand(op.getMaxLength(), onePerLane));
+  Value exists = b.atMost(sequences, last);
+  return b.select(exists, b.ceilDiv(lengths, step), 0);
+}
+
+/// Shares differ by at most one step, and the empty ones come last.
+Share Divider::shareOf(Value worker, int64_t workers, Value steps) {
+  Value each = b.div(steps, workers);
+  Value extra = b.rem(steps, workers);
+  auto start = [&](Value index) {
+    index = b.min(index, workers);
+    Value whole = b.mul(index, each);
+    return b.add(whole, b.min(index, extra));
+  };
+  return {start(worker), start(b.add(worker, 1))};
+}
+
+/// The sequence that holds `globalStep`, and the steps before that sequence.
+std::pair<Value, Value> Divider::locate(Value globalStep) {
+  Value zero = b.i32(0);
+  Operation *search = b.loop(
+      zero, op.getBatch(), lanes, {zero, zero, zero},
+      [&](Value first, ValueRange carried) -> SmallVector<Value> {
+        Value steps = stepsOfSequencesFrom(first);
+        Value ends = PrefixSumOp::create(b, steps);
+        ends = b.add(ends, b.expand(carried[2], onePerLane));
+        Value isBefore = b.atMost(ends, b.expand(globalStep, onePerLane));
+        return {b.add(carried[0], b.total(b.resize(isBefore, b.getI32Type()))),
+                b.add(carried[1], b.total(b.select(isBefore, steps, 0))),
+                b.add(carried[2], b.total(steps))};
+      });
+  return {search->getResult(0), search->getResult(1)};
+}
+
+void Divider::runBody(Value sequence, Value length, Share steps, Value slot) {
+  b.when(b.less(steps.begin, steps.end), [&] {
+    Value begin = b.mul(steps.begin, step);
+    Value end = b.min(b.mul(steps.end, step), length);
+    IRRewriter(b).inlineBlockBefore(op.getBody(), &*b.getInsertionPoint(),
+                                    {sequence, length, begin, end, slot});
+  });
+}
+
+void Divider::splitEachSequence(int64_t splits) {
+  Value sequence = b.div(op.getWorker(), splits);
+  b.when(b.less(sequence, op.getBatch()), [&] {
+    Value length = lengthOf(sequence);
+    Value part = b.rem(op.getWorker(), splits);
+    runBody(sequence, length, shareOf(part, splits, b.ceilDiv(length, step)),
+            op.getWorker());
+  });
+}
+
+void Divider::balanceBatch(int64_t workers) {
+  Value zero = b.i32(0);
+  Operation *count = b.loop(
+      zero, op.getBatch(), lanes, zero,
+      [&](Value first, ValueRange sum) -> SmallVector<Value> {
+        return {b.add(sum.front(), b.total(stepsOfSequencesFrom(first)))};
+      });
+  Share share = shareOf(op.getWorker(), workers, count->getResult(0));
+
+  b.when(b.less(share.begin, share.end), [&] {
+    auto [first, stepsBefore] = locate(share.begin);
+    SmallVector<Type> types(2, b.getI32Type());
+    auto walk = scf::WhileOp::create(b, types, ValueRange{first, stepsBefore},
+                                     nullptr, nullptr);
+    b.setInsertionPointToStart(walk.getBeforeBody());
+    scf::ConditionOp::create(b, b.less(walk.getBeforeArguments()[1], share.end),
+                             walk.getBeforeArguments());
+
+    b.setInsertionPointToStart(walk.getAfterBody());
+    Value sequence = walk.getAfterArguments()[0];
+    Value start = walk.getAfterArguments()[1];
+    Value length = lengthOf(sequence);
+    Value stop = b.add(start, b.ceilDiv(length, step));
+    Share within{b.sub(b.max(share.begin, start), start),
+                 b.sub(b.min(share.end, stop), start)};
+    runBody(sequence, length, within, b.add(op.getWorker(), sequence));
+    scf::YieldOp::create(b, ValueRange{b.add(sequence, 1), stop});
+  });
+}
+
+namespace {
+struct DivideWorkPass : impl::DivideWorkPassBase<DivideWorkPass> {
+  void runOnOperation() override {
+    const Target *target = targetOf(getOperation());
+    if (!target)
+      return signalPassFailure();
+    getOperation().walk([&](ForEachPartOp op) {
+      Divider divider(op, *target);
+      if (IntegerAttr splits = op.getSplitsAttr())
+        divider.splitEachSequence(splits.getInt());
+      else
+        divider.balanceBatch(op.getWorkersAttr().getInt());
+      op.erase();
+    });
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,112 @@
+// --kvq-prefetch
+
+#include "kvq/Dialect/Tile/IR/Tile.h"
+#include "kvq/Dialect/Tile/Transforms/Passes.h"
+#include "kvq/Support/ArithBuilder.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::kvq::tile {
+#define GEN_PASS_DEF_PREFETCHPASS
+#include "kvq/Dialect/Tile/Transforms/Passes.h.inc"
+
+using OpSet = llvm::SmallPtrSet<Operation *, 32>;
+
+/// Adds the ops of the loop that `op` needs, and `op`. Fails when they cannot
+/// run early.
+static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
+  if (!slice.insert(op).second)
+    return true;
+  return op->getNumRegions() == 0 &&
+         llvm::all_of(op->getOperands(), [&](Value operand) {
+           if (loop.isDefinedOutsideOfLoop(operand) ||
+               operand == loop.getInductionVar())
+             return true;
+           Operation *producer = operand.getDefiningOp();
+           return producer && collectSlice(producer, loop, slice);
+         });
+}
+
+/// Once the old value is dead, the new one can take its registers, and no copy
+/// is needed.
+static void moveAfterLastUse(Operation *access, BlockArgument old) {
+  for (Operation *user : old.getUsers())
+    if (user = old.getOwner()->findAncestorOpInBlock(*user);
+        access->isBeforeInBlock(user))
+      access->moveAfter(user);
+}
+
+/// Makes the loop carry the result of every `Access` from the step before.
+template <typename Access>
+static scf::ForOp runOneStepEarly(scf::ForOp loop) {
+  SmallVector<Value> accessed;
+  OpSet needed;
+  for (Access access : loop.getOps<Access>())
+    if (OpSet slice; collectSlice(access, loop, slice)) {
+      accessed.push_back(access);
+      needed.insert_range(slice);
+    }
+  if (accessed.empty())
+    return loop;
+  SmallVector<Operation *> slice;
+  for (Operation &op : *loop.getBody())
+    if (needed.contains(&op))
+      slice.push_back(&op);
+
+  ArithBuilder b(loop.getLoc(), loop);
+  auto accessAt = [&](Value step) {
+    IRMapping mapping;
+    mapping.map(loop.getInductionVar(), step);
+    for (Operation *op : slice)
+      b.clone(*op, mapping);
+    return llvm::map_to_vector(
+        accessed, [&](Value value) { return mapping.lookup(value); });
+  };
+  SmallVector<Value> first = accessAt(loop.getLowerBound());
+  b.setInsertionPointToStart(loop.getBody());
+  Value next = b.add(loop.getInductionVar(), loop.getStep());
+  SmallVector<Value> ahead = accessAt(b.select(
+      b.less(next, loop.getUpperBound()), next, loop.getInductionVar()));
+
+  IRRewriter rewriter(loop);
+  auto longer = cast<scf::ForOp>(*loop.replaceWithAdditionalYields(
+      rewriter, first, /*replaceInitOperandUsesInLoop=*/false,
+      [&](OpBuilder &, Location, ArrayRef<BlockArgument> carried) {
+        for (auto [value, argument] : llvm::zip(accessed, carried))
+          value.replaceAllUsesWith(argument);
+        return ahead;
+      }));
+  for (auto [value, old] :
+       llvm::zip(ahead, longer.getRegionIterArgs().take_back(ahead.size())))
+    if (value.hasOneUse())
+      moveAfterLastUse(value.getDefiningOp(), old);
+  for (Operation *op : llvm::reverse(slice))
+    if (isOpTriviallyDead(op))
+      op->erase();
+  return longer;
+}
+
+static bool onlyReads(scf::ForOp loop) {
+  auto effects = getEffectsRecursively(loop);
+  return effects && llvm::all_of(*effects, [](const auto &instance) {
+           return isa<MemoryEffects::Read>(instance.getEffect());
+         });
+}
+
+namespace {
+struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
+  void runOnOperation() override {
+    getOperation().walk([](scf::ForOp loop) {
+      if (!loop->hasAttr(streamingAttrName) || !onlyReads(loop))
+        return;
+      loop->removeAttr(streamingAttrName);
+      runOneStepEarly<ReadOp>(runOneStepEarly<LoadOp>(loop));
+    });
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,10 @@
+kvq_add_mlir_library(KVQTargetGPU AMDGPU.cpp Backend.cpp Pipeline.cpp
+  LINK
+  KVQCodeGen
+  KVQLaneToISA
+  KVQLinker
+  KVQTileToLane
+  KVQTileTransforms
+  KVQToTile
+  KVQTransforms
+)

@@ -1,0 +1,123 @@
+#include "Pipeline.h"
+
+#include "InstructionSet.h"
+#include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "kvq/Dialect/Lane/IR/Lane.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
+#include "kvq/Dialect/Tile/Transforms/Passes.h"
+
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace mlir::kvq {
+
+static constexpr std::array allIsas{Isa::AMDGPU};
+
+const InstructionSet &instructionSetOf(Isa isa) { return amdgpuInstructionSet; }
+
+static OpPassManager &onKernels(OpPassManager &passes) {
+  return passes.nest<gpu::GPUModuleOp>();
+}
+
+static void addSelection(OpPassManager &passes, const Target &target,
+                         const GPUPipelineOptions &options) {
+  passes.addPass(createSelectLoweringPass(
+      {target.chip.str(), options.key, options.value, options.pairLut,
+       options.scaledMfma, options.wideMfma, options.queryTerms,
+       options.remarks}));
+}
+
+static void addTiling(OpPassManager &passes, const Target &target,
+                      const GPUPipelineOptions &options) {
+  passes.addPass(createTileStorePass({target.chip.str()}));
+  passes.addPass(createTileGQAPass({options.splits, options.groupQueries,
+                                    options.stepTokens, options.waves,
+                                    options.workgroups}));
+  OpPassManager &kernels = onKernels(passes);
+  kernels.addPass(createLoopInvariantCodeMotionPass());
+  kernels.addPass(createCSEPass());
+}
+
+static void addScheduling(OpPassManager &passes,
+                          const GPUPipelineOptions &options) {
+  OpPassManager &kernels = onKernels(passes);
+  kernels.addPass(tile::createDivideWorkPass());
+  if (options.prefetch)
+    kernels.addPass(tile::createPrefetchPass());
+  kernels.addPass(createCSEPass());
+}
+
+static void addDistribution(OpPassManager &passes) {
+  OpPassManager &kernels = onKernels(passes);
+  kernels.addPass(createDistributeToLanesPass());
+  kernels.addPass(createCSEPass());
+}
+
+static void addLoweringToLLVM(OpPassManager &passes, const Target &target) {
+  OpPassManager &kernels = onKernels(passes);
+  kernels.addPass(createSCFToControlFlowPass());
+  kernels.addPass(instructionSetOf(target.isa).createLLVMConversion(target));
+  kernels.addPass(createReconcileUnrealizedCastsPass());
+}
+
+SmallVector<Stage> getGPUStages(const Target &target,
+                                const GPUPipelineOptions &options) {
+  using Passes = OpPassManager &;
+  return {{"lowering", [&](Passes p) { addSelection(p, target, options); }},
+          {"tile", [&](Passes p) { addTiling(p, target, options); }},
+          {"scheduled", [&](Passes p) { addScheduling(p, options); }},
+          {"lane", addDistribution},
+          {"target",
+           [&](Passes p) {
+             onKernels(p).addPass(
+                 instructionSetOf(target.isa).createLaneConversion());
+           }},
+          {"isa", [&](Passes p) { addLoweringToLLVM(p, target); }}};
+}
+
+static void registerPipeline(Isa isa) {
+  auto build = [isa](OpPassManager &passes, StringRef text,
+                     function_ref<LogicalResult(const Twine &)> reportError) {
+    GPUPipelineOptions options;
+    if (failed(options.parseFromString(text)))
+      return failure();
+    SmallVector<StringRef> chips;
+    for (const Target &target : allTargets()) {
+      if (target.isa != isa)
+        continue;
+      chips.push_back(target.chip);
+      if (target.chip != options.chip)
+        continue;
+      passes.addPass(createFuseRotationPass());
+      for (const Stage &stage : getGPUStages(target, options))
+        stage.addPasses(passes);
+      return success();
+    }
+    return reportError("expected chip to be one of " + llvm::join(chips, ", ") +
+                       ", but got '" + options.chip + "'");
+  };
+  registerPassPipeline(
+      instructionSetOf(isa).pipelineName,
+      "Lower graph-level kvq ops to GPU kernels in the LLVM dialect", build,
+      [](function_ref<void(const mlir::detail::PassOptions &)> describe) {
+        describe(GPUPipelineOptions());
+      });
+}
+
+void registerGPUDialects(DialectRegistry &registry) {
+  registry.insert<tile::TileDialect, lane::LaneDialect>();
+  registerGPUDialectTranslation(registry);
+  for (Isa isa : allIsas)
+    instructionSetOf(isa).registerTranslation(registry);
+}
+
+void registerGPUPasses() {
+  registerGPUConversionPasses();
+  tile::registerTilePasses();
+  for (Isa isa : allIsas)
+    registerPipeline(isa);
+}
+
+} // namespace mlir::kvq

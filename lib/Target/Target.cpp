@@ -1,0 +1,105 @@
+#include "kvq/Target/Target.h"
+
+#include "mlir/IR/Diagnostics.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::kvq {
+
+static Bits bits(StringRef text) {
+  Bits result;
+  for (StringRef word : llvm::split(text, ' '))
+    result.push_back(Bit::parse(word).value_or(Bit{}));
+  return result;
+}
+
+static Layout layout(StringRef registers, StringRef lanes) {
+  return {bits(registers), bits(lanes)};
+}
+
+namespace {
+struct Table {
+  Layout mfmaResult = layout("r0 r1", "c0 c1 c2 c3 r2 r3");
+  MatrixInstruction mfma16{.name = "mfma_16x16x16_f16",
+                           .lhs = layout("c0 c1", "r0 r1 r2 r3 c2 c3"),
+                           .rhs = layout("r0 r1", "c0 c1 c2 c3 r2 r3"),
+                           .result = mfmaResult,
+                           .slots = 4};
+  MatrixInstruction mfma32{.name = "mfma_16x16x32_f16",
+                           .lhs = layout("c0 c1 c2", "r0 r1 r2 r3 c3 c4"),
+                           .rhs = layout("r0 r1 r2", "c0 c1 c2 c3 r3 r4"),
+                           .result = mfmaResult,
+                           .slots = 4};
+  MatrixInstruction mfmaScaled{
+      .name = "mfma_scale_16x16x128_fp4_fp8",
+      .lhs = layout("c0 c1 c2 c3 c4", "r0 r1 r2 r3 c5 c6"),
+      .rhs = layout("r0 r1 r2 r3 r6", "c0 c1 c2 c3 r4 r5"),
+      .result = mfmaResult,
+      .slots = 8,
+      .scaled = true};
+
+  SmallVector<Target, 0> targets{{.chip = "gfx942",
+                                  .isa = Isa::AMDGPU,
+                                  .lanes = 64,
+                                  .computeUnits = 304,
+                                  .simdsPerUnit = 4,
+                                  .maxWavesPerSimd = 8,
+                                  .registersPerSimd = 512,
+                                  .ldsBytesPerUnit = 64 << 10,
+                                  .maxLdsBytesPerWorkgroup = 64 << 10,
+                                  .bytesPerClock = 8.3,
+                                  .bytesInFlight = 32 << 10,
+                                  .narrowestCodeLoad = 16,
+                                  .matrixInstructions = {&mfma16},
+                                  .hasHalfDot = true,
+                                  .unalignedAccess = true},
+                                 {.chip = "gfx950",
+                                  .isa = Isa::AMDGPU,
+                                  .lanes = 64,
+                                  .computeUnits = 256,
+                                  .simdsPerUnit = 4,
+                                  .maxWavesPerSimd = 8,
+                                  .registersPerSimd = 512,
+                                  .ldsBytesPerUnit = 160 << 10,
+                                  .maxLdsBytesPerWorkgroup = 160 << 10,
+                                  .bytesPerClock = 13.0,
+                                  .bytesInFlight = 32 << 10,
+                                  .narrowestCodeLoad = 16,
+                                  .matrixInstructions = {&mfma32, &mfma16},
+                                  .scaledMatrixInstruction = &mfmaScaled,
+                                  .convertsFp4 = true,
+                                  .hasHalfDot = true,
+                                  .unalignedAccess = true}};
+};
+} // namespace
+
+ArrayRef<Target> allTargets() {
+  static const Table table;
+  return table.targets;
+}
+
+const Target *findTarget(StringRef chip, Location loc) {
+  SmallVector<StringRef> chips;
+  for (const Target &target : allTargets()) {
+    if (target.chip == chip)
+      return &target;
+    chips.push_back(target.chip);
+  }
+  emitError(loc) << "expected the chip to be one of " << llvm::join(chips, ", ")
+                 << ", but got "
+                 << (chip.empty() ? "none" : ("'" + chip + "'").str());
+  return nullptr;
+}
+
+const MatrixInstruction *findMatrixInstruction(StringRef name) {
+  for (const Target &target : allTargets()) {
+    for (const MatrixInstruction *instruction : target.matrixInstructions)
+      if (instruction->name == name)
+        return instruction;
+    const MatrixInstruction *scaled = target.scaledMatrixInstruction;
+    if (scaled && scaled->name == name)
+      return scaled;
+  }
+  return nullptr;
+}
+
+} // namespace mlir::kvq

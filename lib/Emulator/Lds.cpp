@@ -87,26 +87,25 @@ void Lds::write(const LdsAccess &access, unsigned wave,
   prepare(access);
   forEachLane(access.lanes, [&](unsigned lane) {
     uint32_t address = access.addresses[lane];
-    unsigned changed = 0;
-    for (unsigned byte = 0; byte < access.bytes; ++byte) {
-      changed |= unsigned{real[address + byte] != realData[lane][byte] ||
-                          shadow[address + byte] != shadowData[lane][byte]}
-                 << byte;
-      real[address + byte] = realData[lane][byte];
-      shadow[address + byte] = shadowData[lane][byte];
-    }
-    if (!shared)
-      return;
-    changed <<= address % 4;
-    forEachDword(
-        address, access.bytes,
-        [&](History &history, uint32_t at, unsigned bits) {
-          uint64_t others = ofOtherWaves(changed & 0xf, wave);
-          requireNoRace(history.writers & others, at, "writes", "wrote");
-          requireNoRace(history.readers & others, at, "writes", "read");
-          history.writers |= ofWave(bits, wave);
-          changed >>= 4;
-        });
+    auto changes = [&](uint32_t byte) {
+      return real[byte] != realData[lane][byte - address] ||
+             shadow[byte] != shadowData[lane][byte - address];
+    };
+    auto record = [&](History &history, uint32_t at, unsigned bits) {
+      if ((history.writers | history.readers) & ofOtherWaves(bits, wave)) {
+        unsigned changed = 0;
+        for (unsigned byte = 0; byte < 4; ++byte)
+          changed |= unsigned{(bits >> byte & 1) && changes(at + byte)} << byte;
+        uint64_t others = ofOtherWaves(changed, wave);
+        requireNoRace(history.writers & others, at, "writes", "wrote");
+        requireNoRace(history.readers & others, at, "writes", "read");
+      }
+      history.writers |= ofWave(bits, wave);
+    };
+    if (shared)
+      forEachDword(address, access.bytes, record);
+    std::memcpy(&real[address], realData[lane].data(), access.bytes);
+    std::memcpy(&shadow[address], shadowData[lane].data(), access.bytes);
   });
 }
 

@@ -19,6 +19,37 @@ const llvm::fltSemantics &semanticsOf(Minifloat format) {
   return *semantics[static_cast<unsigned>(format)];
 }
 
+/// Rounds values within a format's range, far faster than APFloat does.
+struct Grid {
+  explicit Grid(Minifloat format) {
+    const llvm::fltSemantics &semantics = semanticsOf(format);
+    largest = APFloat::getLargest(semantics).convertToDouble();
+    minExponent = APFloat::semanticsMinExponent(semantics);
+    mantissaBits = static_cast<int>(APFloat::semanticsPrecision(semantics)) - 1;
+    signBit = 1U << (APFloat::getSizeInBits(semantics) - 1);
+    hasNegativeZero = APFloat::getZero(semantics, true).isNegative();
+  }
+
+  u32 nearest(f64 value) const {
+    f64 magnitude = std::fabs(value);
+    int exponent =
+        std::max(static_cast<int>(std::bit_cast<u64>(magnitude) >> 52) - 1023,
+                 minExponent);
+    f64 steps =
+        std::nearbyint(magnitude * scaleOf(127 + mantissaBits - exponent));
+    u32 code =
+        ((exponent - minExponent) << mantissaBits) + static_cast<u32>(steps);
+    return std::signbit(value) && (code || hasNegativeZero) ? code | signBit
+                                                            : code;
+  }
+
+  f64 largest;
+  int minExponent;
+  int mantissaBits;
+  u32 signBit;
+  bool hasNegativeZero;
+};
+
 } // namespace
 
 const std::array<f32, 256> &valuesOf(Minifloat format) {
@@ -38,10 +69,14 @@ const std::array<f32, 256> &valuesOf(Minifloat format) {
 }
 
 u32 encode(Minifloat format, f64 value, bool saturate) {
-  if (format == Minifloat::E2M1 || (saturate && std::isfinite(value))) {
-    f64 largest = APFloat::getLargest(semanticsOf(format)).convertToDouble();
-    value = std::copysign(std::fmin(std::fabs(value), largest), value);
-  }
+  static const std::array<Grid, kFormatCount> grids = {
+      Grid(Minifloat::E4M3), Grid(Minifloat::E5M2), Grid(Minifloat::E4M3Fnuz),
+      Grid(Minifloat::E5M2Fnuz), Grid(Minifloat::E2M1)};
+  const Grid &grid = grids[static_cast<unsigned>(format)];
+  if (format == Minifloat::E2M1 || (saturate && std::isfinite(value)))
+    value = std::copysign(std::fmin(std::fabs(value), grid.largest), value);
+  if (std::fabs(value) <= grid.largest)
+    return grid.nearest(value);
   APFloat number(value);
   bool inexact = false;
   number.convert(semanticsOf(format), APFloat::rmNearestTiesToEven, &inexact);

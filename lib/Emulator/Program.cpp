@@ -5,18 +5,11 @@
 #include "Opcodes/Table.h"
 
 #include "llvm-c/Disassembler.h"
+#include "llvm-c/Target.h"
 
 #include <cstring>
 #include <memory>
 #include <mutex>
-
-// Declared here so that only AMDGPU is needed, whatever else LLVM was built
-// for.
-extern "C" {
-void LLVMInitializeAMDGPUTargetInfo();
-void LLVMInitializeAMDGPUTargetMC();
-void LLVMInitializeAMDGPUDisassembler();
-}
 
 namespace kvq::emulator {
 namespace {

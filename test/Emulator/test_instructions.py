@@ -1,5 +1,6 @@
 """Corners of single instructions that compiled code seldom shows."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -85,6 +86,10 @@ def test_lanes(body):
         ("gfx942", 0xC3020000, "v_exp_f32 v2, v3", 0),
         ("gfx942", 0x7FC00000, "v_cvt_i32_f32 v2, v3", 0),
         ("gfx942", 0x3C004000, "v_dot2_f32_f16 v2, v3, v3, 1.0", 0x40C00000),
+        ("gfx942", 0x0000000C, "v_cvt_off_f32_i4 v2, v3", 0xBE800000),
+        ("gfx942", 0x00010000, "v_cvt_pk_i16_i32 v2, v3, -3", 0xFFFD7FFF),
+        ("gfx942", 0xFFFF0123, "v_sat_pk_u8_i16 v2, v3", 0x000000FF),
+        ("gfx950", 0x00001000, "v_ashr_pk_i8_i32 v2, v3, -16, 2", 0x0000FC7F),
         ("gfx942", 0x01020304, "v_dot4_u32_u8 v2, v3, v3, 1", 31),
     ],
 )
@@ -97,6 +102,26 @@ def test_bits(chip, a, body, expected):
 def test_descriptor_sets_the_denormal_mode(mode, expected):
     actual = result_of("v_add_f32 v2, v0, v0", float_denorm_mode_32=mode)
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_division_turns_denormals_on_for_its_middle():
+    source = """
+        __attribute__((amdgpu_kernel)) void k(float *a, float *b) {
+          int lane = __builtin_amdgcn_workitem_id_x();
+          a[lane] /= b[lane];
+        }
+    """
+    code = compile_c(source, "gfx942", "-Xclang", "-fdenormal-fp-math-f32=preserve-sign")
+    a, b = np.exp2(np.random.default_rng(0).uniform(-60, 60, (2, 1024))).astype(np.float32)
+    expected = a / b
+    stats = launch(code, "k", [1], [1024], {"a": a, "b": b})
+    assert "s_setreg_imm32_b32" in stats["instructions"]
+    np.testing.assert_array_equal(a, expected)
+
+
+def test_output_modifier_scales_outside_ieee_mode():
+    actual = result_of("v_cvt_f32_u32_e64 v2, v0 mul:4", float_denorm_mode_32=0, ieee_mode=0)
+    np.testing.assert_array_equal(actual.view(np.float32), 4 * LANE)
 
 
 @pytest.mark.parametrize("flags", [(), ("-mllvm", "-amdgpu-kernarg-preload-count=4")])
@@ -113,3 +138,29 @@ def test_dispatch_gives_ids_sizes_and_arguments(flags):
     code = compile_c(source, "gfx942", *flags)
     launch(code, "k", [2, 3, 4], [7, 5, 3], {"base": np.int32(9), "out": out})
     np.testing.assert_array_equal(out, 9 + np.arange(out.size))
+
+
+@pytest.mark.parametrize(
+    ("chip", "convert", "dtype"),
+    [
+        ("gfx942", "v_cvt_pk_fp8_f32 v3, v2, 0", ml_dtypes.float8_e4m3fnuz),
+        ("gfx942", "v_cvt_pk_bf8_f32 v3, v2, 0", ml_dtypes.float8_e5m2fnuz),
+        ("gfx950", "v_cvt_pk_fp8_f32 v3, v2, 0", ml_dtypes.float8_e4m3fn),
+        ("gfx950", "v_cvt_pk_bf8_f32 v3, v2, 0", ml_dtypes.float8_e5m2),
+        ("gfx950", "v_cvt_scalef32_pk_fp4_f32 v3, v2, 0, 1.0", ml_dtypes.float4_e2m1fn),
+    ],
+)
+def test_every_finite_bf16_value_rounds_as_in_ml_dtypes(chip, convert, dtype):
+    data = np.arange(1 << 16, dtype=np.uint32) << 16
+    finite = np.isfinite(data.view(np.float32))
+    expected = data.view(np.float32)[finite].astype(dtype).view(np.uint8)
+    body = f"""
+        v_lshl_add_u32 v1, s2, 8, v1
+        global_load_dword v2, v1, s[4:5]
+        v_mov_b32 v3, 0
+        s_waitcnt vmcnt(0)
+        {convert}
+        global_store_dword v1, v3, s[4:5]
+    """
+    run(body, data, chip, grid=1024)
+    np.testing.assert_array_equal(data[finite], expected)

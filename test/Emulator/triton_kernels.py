@@ -21,13 +21,22 @@ def dot(out, a, b, M: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def scaled_dot(out, a, a_scales, b, b_scales, M: tl.constexpr, K: tl.constexpr, B: tl.constexpr):
-    """A is FP4, and B has the format `B`."""
-    left = tl.load(tile(a, M, K // 2))
+def scaled_dot(
+    out,
+    a,
+    a_scales,
+    b,
+    b_scales,
+    M: tl.constexpr,
+    K: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+):
+    left = tl.load(tile(a, M, K // 2 if A == "e2m1" else K))
     right = tl.load(tile(b, K // 2 if B == "e2m1" else K, M))
     left_scales = tl.load(tile(a_scales, M, K // 32))
     right_scales = tl.load(tile(b_scales, M, K // 32))
-    tl.store(tile(out, M, M), tl.dot_scaled(left, left_scales, "e2m1", right, right_scales, B))
+    tl.store(tile(out, M, M), tl.dot_scaled(left, left_scales, A, right, right_scales, B))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 // Conversions between number formats.
 
 #include "Chip.h"
+#include "Opcodes/Bits.h"
 #include "Opcodes/Table.h"
 
 #include <cmath>
@@ -15,6 +16,13 @@ T toInteger(f64 value) {
   if (std::isnan(value))
     return 0;
   return static_cast<T>(std::clamp<f64>(value, Limits::min(), Limits::max()));
+}
+
+template <typename T>
+u32 packSaturated(f64 low, f64 high) {
+  using Bits = std::make_unsigned_t<T>;
+  return static_cast<Bits>(toInteger<T>(low)) |
+         u32{static_cast<Bits>(toInteger<T>(high))} << 8 * sizeof(T);
 }
 
 f16 truncateToF16(f32 value) {
@@ -155,9 +163,21 @@ void addIntegers(OpcodeTable &t) {
   t.vector("v_cvt_f32_ubyte2",
            [](u32 a) { return static_cast<f32>(a >> 16 & 0xff); });
   t.vector("v_cvt_f32_ubyte3", [](u32 a) { return static_cast<f32>(a >> 24); });
-  t.vector("v_cvt_pk_u16_u32", [](u32 a, u32 b) {
-    return std::min(a, 0xffffU) | std::min(b, 0xffffU) << 16;
+  t.vector("v_cvt_off_f32_i4",
+           [](i32 a) { return static_cast<f32>(extractField(a, 0, 4)) / 16; });
+  t.vector("v_cvt_pk_i16_i32",
+           [](i32 a, i32 b) { return packSaturated<i16>(a, b); });
+  t.vector("v_sat_pk_u8_i16", [](i32 a) {
+    return packSaturated<uint8_t>(static_cast<i16>(a), a >> 16);
   });
+  t.vector("v_ashr_pk_i8_i32", [](i32 a, i32 b, u32 n) -> u16 {
+    return packSaturated<int8_t>(a >> (n & 31), b >> (n & 31));
+  });
+  t.vector("v_ashr_pk_u8_i32", [](i32 a, i32 b, u32 n) -> u16 {
+    return packSaturated<uint8_t>(a >> (n & 31), b >> (n & 31));
+  });
+  t.vector("v_cvt_pk_u16_u32",
+           [](u32 a, u32 b) { return packSaturated<u16>(a, b); });
 }
 
 void addFloats(OpcodeTable &t) {

@@ -2,6 +2,7 @@ kvq_add_mlir_library(KVQTargetGPU AMDGPU.cpp Backend.cpp Pipeline.cpp
   LINK
   KVQCodeGen
   KVQLaneToISA
+  KVQLaneTransforms
   KVQLinker
   KVQTileToLane
   KVQTileTransforms

@@ -3,6 +3,7 @@
 #include "InstructionSet.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
 #include "kvq/Dialect/Lane/IR/Lane.h"
+#include "kvq/Dialect/Lane/Transforms/Passes.h"
 #include "kvq/Dialect/Tile/IR/Tile.h"
 #include "kvq/Dialect/Tile/Transforms/Passes.h"
 
@@ -53,6 +54,7 @@ static void addDistribution(OpPassManager &passes) {
   OpPassManager &kernels = onKernels(passes);
   kernels.addPass(createDistributeToLanesPass());
   kernels.addPass(createCSEPass());
+  kernels.addPass(lane::createInterleaveDecodePass());
 }
 
 static void addLoweringToLLVM(OpPassManager &passes, const Target &target) {
@@ -116,6 +118,7 @@ void registerGPUDialects(DialectRegistry &registry) {
 void registerGPUPasses() {
   registerGPUConversionPasses();
   tile::registerTilePasses();
+  lane::registerLanePasses();
   for (Isa isa : allIsas)
     registerPipeline(isa);
 }

@@ -1,0 +1,1 @@
+kvq_add_mlir_library(KVQLaneTransforms InterleaveDecode.cpp LINK KVQLaneDialect)

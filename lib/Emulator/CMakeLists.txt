@@ -31,6 +31,9 @@ target_include_directories(kvq-emulator SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(kvq-emulator PRIVATE LLVM)
 set_target_properties(kvq-emulator PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+# The standard library's templates ignore the preset.
+target_link_options(kvq-emulator PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map")
 # The host must round each operation as the chip does, so it may not fuse them.
 target_compile_options(kvq-emulator PRIVATE -O2 -ffp-contract=off -fno-math-errno)
 target_precompile_headers(kvq-emulator PRIVATE

@@ -69,7 +69,7 @@ const OpcodeTable &OpcodeTable::of(const Chip &chip) {
 }
 
 void OpcodeTable::add(const std::string &mnemonic, Unit unit, Binder binder) {
-  if (!opcodes.try_emplace(mnemonic, unit, std::move(binder)).second)
+  if (!opcodes.insert({mnemonic, std::pair(unit, std::move(binder))}).second)
     fail("the opcode table defines '{0}' twice", mnemonic);
 }
 

@@ -1,0 +1,62 @@
+"""Checks and counts the CDNA kernels beside their peers, and rewrites their page and its plot."""
+
+import argparse
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from cdna import baseline, count_kvq, page, plot, results, tables
+from cdna.cases import DECODES
+from cdna.workloads import WrongResultError
+from kvq.compiler import CompileError
+from peers.isolation import PeerError
+
+_CASES = {str(case): case for case in DECODES}
+
+
+def _print_profile(name: str) -> None:
+    token = count_kvq.decode(_CASES[name]).token
+    print(f"For a token and KV head: {token.slots:.2f} issue slots (modelled), from these counts")
+    for mnemonic, count in sorted(token.instructions.items(), key=lambda item: -item[1]):
+        if count:
+            print(f"{count:8.3f}  {mnemonic}")
+
+
+def _write_page(counts: results.Results) -> int:
+    rendered = tables.render(counts)
+    page.PATH.write_text(page.with_tables(page.PATH.read_text(), rendered))
+    plot.draw(counts, page.PATH.with_suffix(".png"))
+    print(f"{rendered['targets']}\n\nWrote {page.PATH} and its plot.")
+    missed = [verdict for verdict in counts.verdicts() if not verdict.met]
+    for verdict in missed:
+        print(f"Missed: {verdict.target}: {verdict.value:.3f} for {verdict.case}")
+    return 1 if missed else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/benchmark-cdna", description=__doc__)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--update-baseline", action="store_true", help="only rewrite the tests' baseline"
+    )
+    instead.add_argument(
+        "--profile", choices=_CASES, metavar="CASE", help="only print one decode's instructions"
+    )
+    options = parser.parse_args()
+    pool = ProcessPoolExecutor()
+    try:
+        if options.profile:
+            _print_profile(options.profile)
+        elif options.update_baseline:
+            baseline.write(results.count_baseline(pool))
+            print(f"Wrote {baseline.PATH}.")
+        else:
+            return _write_page(results.count_all(pool))
+    except (CompileError, PeerError, WrongResultError) as error:
+        sys.exit(f"kvq: {error}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

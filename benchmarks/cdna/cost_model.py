@@ -1,0 +1,65 @@
+"""Turns the emulator's stats into costs for a token, and costs into loads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cdna import workloads
+from cdna.cases import Case
+from kvq.tensors import Array
+from peers.emulator import Stats
+
+CONTEXTS = (1024, 2048)
+STORED_TOKENS = 32
+LINE_BYTES = 128
+LANES = 64
+
+
+@dataclass(frozen=True)
+class Chip:
+    """From AMD's data sheets, and not from the compiler, whose table these figures judge."""
+
+    compute_units: int
+    clock_hertz: float
+    hbm_bytes_per_second: float
+
+
+CHIPS = {"gfx950": Chip(256, 2.4e9, 8.0e12), "gfx942": Chip(304, 2.1e9, 5.3e12)}
+
+
+def load(case: Case, clocks_per_token: float) -> float:
+    """A CU's clocks for one token and KV head, over those in which HBM delivers it."""
+    chip = CHIPS[case.chip]
+    bytes_per_clock = chip.hbm_bytes_per_second / chip.compute_units / chip.clock_hertz
+    return clocks_per_token * bytes_per_clock / case.config.format.slot_bytes
+
+
+@dataclass(frozen=True)
+class TokenCost:
+    """What one more cached token of one KV head adds."""
+
+    slots: float
+    lds_clocks: float
+    classes: dict[str, float]
+    instructions: dict[str, float]
+
+
+def count_token(
+    case: Case, attend: Callable[[dict[str, Array]], Stats], sequences: int = 1
+) -> tuple[TokenCost, Stats]:
+    """Also gives the longer run's stats. `attend` must cut both contexts into as many parts."""
+    step = workloads.decode_step(case.config, [max(CONTEXTS)] * sequences)
+    runs = []
+    for context in CONTEXTS:
+        step["seq_lens"][:] = context
+        runs.append(attend(step))
+    short, long = runs
+    tokens = (CONTEXTS[1] - CONTEXTS[0]) * case.kv_heads * sequences
+
+    def added(before: Stats, after: Stats, key: str) -> float:
+        return float(after[key] - before.get(key, 0)) / tokens
+
+    def each_added(key: str) -> dict[str, float]:
+        return {name: added(short[key], long[key], name) for name in long[key]}
+
+    slots, lds_clocks = (added(short, long, key) for key in ("issue_slots", "lds_clocks"))
+    return TokenCost(slots, lds_clocks, each_added("classes"), each_added("instructions")), long

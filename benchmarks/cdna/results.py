@@ -1,0 +1,95 @@
+"""Runs every count, in parallel."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from cdna import ablation, baseline, count_kvq, count_peers, targets
+from cdna.cases import BATCHES, DECODES, FORMATS, STORES, Case
+from cdna.cost_model import TokenCost
+from cdna.count_kvq import Decode, Launch, Report
+from peers.vllm_kernels import PEERS, Peer
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Results:
+    decodes: dict[Case, Decode]
+    reports: dict[Case, Report]
+    stores: dict[Case, float]
+    launches: dict[tuple[Case, str], Launch]
+    variants: dict[tuple[Case, str], Decode]
+    precisions: dict[tuple[Case, str], Decode]
+    errors: dict[tuple[Case, str, int], float]
+    peer_decodes: dict[tuple[Peer, Case], TokenCost | None]
+    peer_stores: dict[Case, float]
+
+    def peer_decode(self, peer: Peer, case: Case) -> TokenCost | None:
+        counterpart = count_peers.counterpart(peer, case)
+        return self.peer_decodes[peer, counterpart] if counterpart else None
+
+    def peer_store(self, case: Case) -> float:
+        return self.peer_stores[count_peers.counterpart("triton", case) or case]
+
+    def verdicts(self) -> list[targets.Verdict]:
+        decodes = self.decodes.items()
+        verdicts = [targets.issue_load(*pair) for pair in decodes]
+        verdicts += [targets.lds_load(*pair) for pair in decodes]
+        for case, decode in decodes:
+            if flydsl := self.peer_decode("flydsl", case):
+                verdicts.append(targets.against_flydsl(case, decode, flydsl.slots))
+        for case in STORES:
+            slots = (self.stores[case], self.peer_store(case))
+            verdicts.append(targets.store_against_vllm(case, *slots))
+        for case, decode in decodes:
+            verdicts.append(targets.in_flight(case, decode, self.reports[case]))
+            verdicts.append(targets.spills(case, self.reports[case]))
+        for judge, names in (
+            (targets.fetched, ("A", "E")),
+            (targets.every_cu_works, ("E", "F")),
+            (targets.balance, ("skewed",)),
+        ):
+            verdicts += [
+                judge(case.with_heads_of(BATCHES[name].shape), launch)
+                for (case, name), launch in self.launches.items()
+                if name in names
+            ]
+        return verdicts
+
+
+def _count(pool: Executor, function: Callable[..., Value], keys: Iterable[Key]) -> dict[Key, Value]:
+    """Calls `function` on each key, or on its elements if it is a tuple."""
+    arguments: dict[Key, Any] = {key: key if isinstance(key, tuple) else (key,) for key in keys}
+    futures = {key: pool.submit(function, *values) for key, values in arguments.items()}
+    return {key: future.result() for key, future in futures.items()}
+
+
+def count_baseline(pool: Executor) -> dict[Case, dict[str, float]]:
+    decodes = _count(pool, count_kvq.decode, DECODES)
+    stores = _count(pool, count_kvq.store, DECODES)
+    return {case: baseline.figures(decodes[case], stores[case]) for case in DECODES}
+
+
+def count_all(pool: Executor) -> Results:
+    def exists(peer: Peer, case: Case) -> bool:
+        return count_peers.counterpart(peer, case) == case
+
+    precisions = [(ablation.PRECISION_CASE, options) for options in ablation.PRECISION_OPTIONS]
+    errors = [(*variant, logit) for variant in precisions for logit in ablation.LARGEST_LOGITS]
+    peer_decodes = [(peer, case) for peer in PEERS for case in DECODES if exists(peer, case)]
+    return Results(
+        _count(pool, count_kvq.decode, DECODES),
+        _count(pool, count_kvq.report, DECODES),
+        _count(pool, count_kvq.store, STORES),
+        _count(pool, count_kvq.launch, [(case, name) for name in BATCHES for case in FORMATS]),
+        _count(pool, count_kvq.decode, ablation.VARIANTS),
+        # Some of these miss the bound by design, so their errors are reported instead.
+        _count(pool, functools.partial(count_kvq.decode, checked=False), precisions),
+        _count(pool, count_kvq.error, errors),
+        _count(pool, count_peers.decode, peer_decodes),
+        _count(pool, count_peers.store, [case for case in STORES if exists("triton", case)]),
+    )

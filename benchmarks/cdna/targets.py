@@ -1,0 +1,66 @@
+"""The limits that the kernels are tuned to. The page and the tests judge by the same ones."""
+
+from dataclasses import dataclass
+
+from cdna.cases import ULTRAQUANT, Case
+from cdna.cost_model import CHIPS, load
+from cdna.count_kvq import Decode, Launch, Report
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    case: Case
+    value: float
+    limit: float
+    at_least: bool = False
+    source: str = "Modelled"
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.limit if self.at_least else self.value <= self.limit
+
+
+def issue_load(case: Case, decode: Decode) -> Verdict:
+    if case.preset == ULTRAQUANT:
+        group, limit = f"UltraQuant on {case.chip}", {"gfx950": 0.75, "gfx942": 1.0}[case.chip]
+    else:
+        group, limit = f"TurboQuant `{case.layout}`", {"soa": 0.9, "aos": 1.1}[case.layout]
+    return Verdict(f"Issue load, {group}", case, load(case, decode.token.slots), limit)
+
+
+def lds_load(case: Case, decode: Decode) -> Verdict:
+    return Verdict("LDS load", case, load(case, decode.token.lds_clocks), 0.75)
+
+
+def against_flydsl(case: Case, decode: Decode, peer_slots: float) -> Verdict:
+    return Verdict("Issue slots over FlyDSL's", case, decode.token.slots / peer_slots, 0.75)
+
+
+def store_against_vllm(case: Case, slots: float, peer_slots: float) -> Verdict:
+    return Verdict("Store's issue slots over vLLM's", case, slots / peer_slots, 1 / 3)
+
+
+def in_flight(case: Case, decode: Decode, report: Report) -> Verdict:
+    kibibytes = decode.peak_bytes_in_flight * report.resident_waves / 1024
+    return Verdict("Peak KiB in flight for a CU", case, kibibytes, 32, at_least=True)
+
+
+def spills(case: Case, report: Report) -> Verdict:
+    count = sum(kernel["spills"] for kernel in report.resources.values())
+    return Verdict("Spills", case, count, 0, source="Compile report")
+
+
+def fetched(case: Case, launch: Launch) -> Verdict:
+    name = "Cache bytes fetched over live bytes, Hk 4"
+    return Verdict(name, case, launch.fetched_over_live, 1.1, source="Counted")
+
+
+def every_cu_works(case: Case, launch: Launch) -> Verdict:
+    share = launch.busy_workgroups / CHIPS[case.chip].compute_units
+    name = "Busy workgroups for each CU, shapes E and F"
+    return Verdict(name, case, share, 1, at_least=True, source="Counted")
+
+
+def balance(case: Case, launch: Launch) -> Verdict:
+    return Verdict("Largest workgroup over the mean, skewed batch", case, launch.imbalance, 2)

@@ -1,0 +1,31 @@
+"""The benchmark notices a slower kernel and a wrong one."""
+
+import pytest
+
+from cdna import baseline, count_kvq, page, targets, workloads
+from cdna.cases import TURBOQUANT, ULTRAQUANT, Case
+
+
+def test_a_slower_kernel_misses_its_target_and_the_baseline():
+    case = Case("gfx950", TURBOQUANT, "soa", group=6)
+    slower = count_kvq.decode(case, "group-queries=false")
+    assert not targets.issue_load(case, slower).met
+    actual = baseline.figures(slower, count_kvq.store(case))
+    assert baseline.regressions(baseline.read(case), actual)[0].startswith("slots rose")
+
+
+def test_the_baseline_allows_three_percent():
+    assert baseline.regressions({"slots": 100}, {"slots": 102.9}) == []
+    assert baseline.regressions({"slots": 100}, {"slots": 103.1}) != []
+
+
+def test_an_inexact_kernel_is_not_counted():
+    with pytest.raises(workloads.WrongResultError, match="expected an error of at most"):
+        count_kvq.decode(Case("gfx950", ULTRAQUANT, "aos"), "query-terms=1")
+
+
+def test_only_the_named_table_is_replaced():
+    text = "a\n<!-- table: x -->\nold\n<!-- end -->\nb\n<!-- table: y -->\nkept\n<!-- end -->\n"
+    assert page.with_tables(text, {"x": "new"}) == text.replace("old", "\nnew\n")
+    with pytest.raises(ValueError, match="table: x"):
+        page.with_tables(text.replace("<!-- end -->", "", 1), {"x": "new"})

@@ -1,0 +1,72 @@
+// RUN: kvq-opt %s --convert-kvq-to-amdgpu | FileCheck %s --implicit-check-not=kvq_lane
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  // CHECK-LABEL: func @matrix(
+  // CHECK: amdgpu.mfma 16x16x32 {{.*}} : vector<8xf16>, vector<8xf16>, vector<4xf32>
+  // CHECK: amdgpu.scaled_mfma 16x16x128 {{.*}} vector<32xf4E2M1FN>, {{.*}} vector<32xf8E4M3FN>
+  gpu.func @matrix(%a: vector<4xi32>, %b: vector<8xi32>, %c: vector<4xf32>, %scale: i32) {
+    %0 = kvq_lane.mma "mfma_16x16x32_f16" %a * %a + %c : vector<4xi32>, vector<4xi32>, vector<4xf32>
+    %1 = kvq_lane.mma "mfma_scale_16x16x128_fp4_fp8" %a * %b + %c scale %scale
+        : vector<4xi32>, vector<8xi32>, vector<4xf32>
+    gpu.return
+  }
+
+  // A swizzle reaches only 32 lanes.
+  // CHECK-LABEL: func @wave(
+  // CHECK: amdgpu.swizzle_bitmode %arg0 31 0 16
+  // CHECK: arith.xori
+  // CHECK: rocdl.ds_bpermute %{{.+}}, %arg0
+  // CHECK: rocdl.ballot %arg1 : i64
+  // CHECK: rocdl.readfirstlane %arg0
+  // CHECK: llvm.fence syncscope("wavefront") acq_rel
+  gpu.func @wave(%word: i32, %flag: i1) {
+    %0 = kvq_lane.exchange %word xor 16
+    %1 = kvq_lane.exchange %word xor 32
+    %2 = kvq_lane.any %flag
+    %3 = kvq_lane.uniform %word
+    kvq_lane.sync
+    gpu.return
+  }
+
+  // v_perm_b32 takes the high word first.
+  // CHECK-LABEL: func @words(
+  // CHECK: "llvm.amdgcn.perm"(%arg1, %arg0, %arg2)
+  // CHECK: "llvm.amdgcn.udot4"(%arg0, %arg1, %arg2,
+  // CHECK: "llvm.amdgcn.fdot2"
+  // CHECK: amdgpu.scaled_ext_packed %{{.+}}[3], %arg3 : vector<8xf4E2M1FN> to vector<2xf16>
+  // CHECK-COUNT-2: rocdl.cvt.pk.fp8.f32
+  // CHECK: rocdl.cvt.pk.f32.fp8 %arg0[true]
+  gpu.func @words(%a: i32, %b: i32, %c: i32, %x: f32, %four: vector<4xf32>) {
+    %0 = kvq_lane.permute_bytes %a, %b, %c
+    %1 = kvq_lane.byte_dot %a, %b, %c
+    %2 = kvq_lane.half_dot %a, %b, %x
+    %3 = kvq_lane.from_fp4 %a[3], %x
+    %4 = kvq_lane.to_fp8 %four : vector<4xf32>
+    %5 = kvq_lane.from_fp8 %a[1]
+    gpu.return
+  }
+
+  // CHECK-LABEL: func @approximate(
+  // CHECK-COUNT-2: "llvm.amdgcn.exp2"
+  // CHECK: "llvm.amdgcn.log"
+  // CHECK: "llvm.amdgcn.rsq"
+  // CHECK: "llvm.amdgcn.rcp"(%arg1)
+  gpu.func @approximate(%pair: vector<2xf32>, %x: f32, %y: f32) {
+    %0 = math.exp2 %pair fastmath<afn> : vector<2xf32>
+    %1 = math.log2 %x fastmath<afn> : f32
+    %2 = math.rsqrt %x fastmath<afn> : f32
+    %3 = arith.divf %y, %x fastmath<afn> : f32
+    gpu.return
+  }
+
+  // CHECK-LABEL: func @exact(
+  // CHECK-NEXT: llvm.{{(intr.)?}}sqrt
+  // CHECK-NEXT: arith.divf
+  // CHECK-NEXT: math.exp2
+  gpu.func @exact(%x: f32, %y: f32) {
+    %0 = math.sqrt %x : f32
+    %1 = arith.divf %y, %x : f32
+    %2 = math.exp2 %x : f32
+    gpu.return
+  }
+}

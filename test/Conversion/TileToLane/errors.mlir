@@ -1,0 +1,48 @@
+// RUN: kvq-opt %s --kvq-distribute-to-lanes --split-input-file --verify-diagnostics
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
+  // expected-error @+1 {{expected at most 65536 bytes of LDS on gfx942, but tables needs 98304}}
+  gpu.func @tables() attributes {known_block_size = array<i32: 64, 1, 1>} {
+    %0 = kvq_tile.pair_table [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.]
+    %1 = kvq_tile.pair_table [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.]
+    %2 = kvq_tile.pair_table [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.]
+    gpu.return
+  }
+}
+
+// -----
+
+#half_a_wave = #kvq_tile.layout<registers = [], lanes = [r0, r1, r2, r3, r4]>
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  gpu.func @lanes() attributes {known_block_size = array<i32: 64, 1, 1>} {
+    // expected-error @+1 {{expected a layout for the 64 lanes of gfx950}}
+    %0 = kvq_tile.iota 0 : tensor<32x1xi32, #half_a_wave>
+    gpu.return
+  }
+}
+
+// -----
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  // expected-error @+1 {{expected known_block_size to be a multiple of 64, but got 96}}
+  gpu.func @threads() attributes {known_block_size = array<i32: 96, 1, 1>} {
+    gpu.return
+  }
+}
+
+// -----
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  gpu.func @undivided(%p: !llvm.ptr<1>, %n: i32) attributes {known_block_size = array<i32: 64, 1, 1>} {
+    // expected-error @+1 {{expected --kvq-divide-work to have run}}
+    kvq_tile.for_each_part of %n lengths %p[%n] up to %n attributes {step = 16, splits = 1} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+    }
+    gpu.return
+  }
+}
+
+// -----
+
+// expected-error @+1 {{expected the chip to be one of}}
+gpu.module @no_chip {}

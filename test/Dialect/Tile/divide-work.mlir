@@ -1,0 +1,66 @@
+// RUN: kvq-opt %s --kvq-divide-work | FileCheck %s --implicit-check-not=for_each_part
+// RUN: sed 's/attributes {kvq_tile.chip = "gfx942"}//' %s | not kvq-opt --kvq-divide-work 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=CHIP
+
+// CHIP: error: expected the chip to be one of {{.*}}, but got none
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
+  // A worker reads only its own sequence's length, and its number is its slot.
+  // CHECK-LABEL: func @splits(
+  // CHECK-SAME: %[[LENGTHS:.+]]: !llvm.ptr<1>, %[[OUT:.+]]: !llvm.ptr<1>, %[[WORKER:.+]]: i32, %[[BATCH:.+]]: i32, %[[LIMIT:.+]]: i32, %
+  // CHECK: %[[THREE:.+]] = arith.constant 3 : i32
+  // CHECK: %[[SEQUENCE:.+]] = arith.divui %[[WORKER]], %[[THREE]]
+  // CHECK: %[[EXISTS:.+]] = arith.cmpi ult, %[[SEQUENCE]], %[[BATCH]]
+  // CHECK: scf.if %[[EXISTS]]
+  // CHECK: %[[RAW:.+]] = kvq_tile.read %[[LENGTHS]]
+  // CHECK: %[[POSITIVE:.+]] = arith.maxsi %[[RAW]]
+  // CHECK: %[[LENGTH:.+]] = arith.minui %[[POSITIVE]], %[[LIMIT]]
+  // CHECK-NOT: scf.{{for|while}}
+  // CHECK: scf.if
+  // CHECK: %[[END:.+]] = arith.minui %{{.+}}, %[[LENGTH]]
+  // CHECK-NEXT: kvq_tile.write %[[END]], %[[OUT]]
+  // CHECK-NEXT: kvq_tile.write %[[WORKER]], %[[OUT]]
+  gpu.func @splits(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
+                   %limit: i32, %at: i64) {
+    kvq_tile.for_each_part of %worker lengths %lengths[%batch] up to %limit
+        attributes {step = 32, splits = 3} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+      kvq_tile.write %end, %out[%at]
+      kvq_tile.write %slot, %out[%at]
+    }
+    gpu.return
+  }
+
+  // A worker counts the batch's steps, finds its first one, and walks on from there.
+  // CHECK-LABEL: func @workers(
+  // CHECK-SAME: %[[LENGTHS:.+]]: !llvm.ptr<1>, %[[OUT:.+]]: !llvm.ptr<1>, %[[WORKER:.+]]: i32, %[[BATCH:.+]]: i32, %{{.+}}: i32, %
+  // CHECK: %[[STEPS:.+]] = scf.for %{{.+}} to %[[BATCH]]
+  // CHECK: kvq_tile.load %[[LENGTHS]]{{.*}} to tensor<64x1xi32,
+  // CHECK: %[[WORKERS:.+]] = arith.constant 20 : i32
+  // CHECK: arith.divui %[[STEPS]], %[[WORKERS]]
+  // CHECK: scf.if
+  // CHECK: %[[FIRST:.+]]:3 = scf.for %{{.+}} to %[[BATCH]]
+  // CHECK: kvq_tile.prefix_sum
+  // CHECK: scf.while (%{{.+}} = %[[FIRST]]#0, %{{.+}} = %[[FIRST]]#1)
+  // CHECK: ^bb0(%[[SEQUENCE:[^:]+]]: i32,
+  // CHECK: %[[SLOT:.+]] = arith.addi %[[WORKER]], %[[SEQUENCE]]
+  // CHECK: scf.if
+  // CHECK: kvq_tile.write %[[SLOT]], %[[OUT]]
+  gpu.func @workers(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
+                    %limit: i32, %at: i64) {
+    kvq_tile.for_each_part of %worker lengths %lengths[%batch] up to %limit
+        attributes {step = 32, workers = 20} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+      kvq_tile.write %slot, %out[%at]
+    }
+    gpu.return
+  }
+
+  // CHECK-LABEL: func @nothing_to_divide(
+  // CHECK-NEXT: kvq_tile.write
+  // CHECK-NEXT: gpu.return
+  gpu.func @nothing_to_divide(%out: !llvm.ptr<1>, %word: i32, %at: i64) {
+    kvq_tile.write %word, %out[%at]
+    gpu.return
+  }
+}

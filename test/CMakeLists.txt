@@ -5,3 +5,4 @@ add_custom_target(check-kvq
   USES_TERMINAL)
 add_dependencies(check-kvq kvq-compile kvq-opt kvq-reference-pages)
 add_subdirectory(Runtime)
+add_subdirectory(Support)

@@ -4,11 +4,16 @@
 # <dialect>:<file under include/kvq>
 set(op_sources
   kvq:Dialect/KVQ/IR/KVQOps.td
+  kvq_tile:Dialect/Tile/IR/TileOps.td
+  kvq_lane:Dialect/Lane/IR/LaneOps.td
 )
 set(pass_sources
   Dialect/KVQ/Transforms/Passes.td
   Conversion/KVQToLinalg/Passes.td
   Target/CPU/Passes.td
+  Conversion/GPUPasses.td
+  Dialect/Tile/Transforms/Passes.td
+  Dialect/Lane/Transforms/Passes.td
 )
 
 set(include_dirs ${PROJECT_SOURCE_DIR}/include ${MLIR_INCLUDE_DIRS})

@@ -4,13 +4,17 @@ import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from cdna import baseline, count_kvq, page, plot, results, tables
+from cdna import baseline, count_kvq, plot, results, tables
 from cdna.cases import DECODES
 from cdna.workloads import WrongResultError
 from kvq.compiler import CompileError
+from kvq.paths import ROOT
+from pages import with_tables
 from peers.isolation import PeerError
 
 _CASES = {str(case): case for case in DECODES}
+
+PAGE = ROOT / "docs" / "cdna-performance.md"
 
 
 def _print_profile(name: str) -> None:
@@ -23,9 +27,9 @@ def _print_profile(name: str) -> None:
 
 def _write_page(counts: results.Results) -> int:
     rendered = tables.render(counts)
-    page.PATH.write_text(page.with_tables(page.PATH.read_text(), rendered))
-    plot.draw(counts, page.PATH.with_suffix(".png"))
-    print(f"{rendered['targets']}\n\nWrote {page.PATH} and its plot.")
+    PAGE.write_text(with_tables(PAGE.read_text(), rendered))
+    plot.draw(counts, PAGE.with_suffix(".png"))
+    print(f"{rendered['targets']}\n\nWrote {PAGE} and its plot.")
     missed = [verdict for verdict in counts.verdicts() if not verdict.met]
     for verdict in missed:
         print(f"Missed: {verdict.target}: {verdict.value:.3f} for {verdict.case}")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import pages
 from cdna import ablation, count_peers, targets
 from cdna.cases import DECODES, FORMATS, PRESET_NAMES, STORES, Case
 from cdna.cost_model import CHIPS, load
@@ -20,10 +21,7 @@ def _text(cell: object) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(cells: Sequence[object]) -> str:
-        return f"| {' | '.join(map(_text, cells))} |"
-
-    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
+    return pages.table(header, ([_text(cell) for cell in row] for row in rows))
 
 
 def _format(case: Case) -> list[object]:

@@ -15,12 +15,12 @@ from kvq.compiler import Config
 from kvq.workload import random_batch
 from peers.emulator import Array, Stats
 from peers.isolation import call
+from peers.vllm_calls import MAX_SPLITS
 
 Peer = Literal["triton", "flydsl"]
 PEERS: tuple[Peer, ...] = ("triton", "flydsl")
 
 _LAUNCHERS = "peers.child.vllm_launchers"
-_VLLM_SPLITS = 32
 
 
 def unsupported(peer: Peer, chip: str, config: Config) -> str | None:
@@ -66,7 +66,7 @@ def decode(
     # vLLM pads its tables with the null block, and its kernels may read that.
     tensors = {name: inputs[name] for name in ("query", "cache", "seq_lens")}
     tensors["block_table"] = np.maximum(inputs["block_table"], 0)
-    splits = config.splits or _VLLM_SPLITS
+    splits = config.splits or MAX_SPLITS
     return call(chip, f"{_LAUNCHERS}:decode", peer, config.preset, config.layout, tensors, splits)
 
 

@@ -111,6 +111,8 @@ static Tensor parseTensor(const Field &field) {
                                              : Extent(extent.atLeast(0)));
   tensor.access = field["access"].oneOf<Access>(accessSpellings);
   tensor.alignment = field["alignment"].powerOfTwo();
+  if (field.has("inner_alignment"))
+    tensor.innerAlignment = field["inner_alignment"].powerOfTwo();
   if (field.has("cache")) {
     Field cache = field["cache"];
     tensor.cache = {cache["format"].string(), cache["preset"].string(),

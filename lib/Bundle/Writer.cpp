@@ -28,6 +28,8 @@ static Json write(const Tensor &tensor) {
                {"shape", writeEach(tensor.shape)},
                {"access", accessSpellings[static_cast<size_t>(tensor.access)]},
                {"alignment", tensor.alignment}};
+  if (tensor.innerAlignment)
+    json["inner_alignment"] = *tensor.innerAlignment;
   if (tensor.cache)
     json["cache"] = {{"format", tensor.cache->format},
                      {"preset", tensor.cache->preset},

@@ -169,13 +169,16 @@ bool Binding::isStrideAnArgument(size_t tensor, size_t dimension) const {
 void Binding::bindStrides(size_t tensor) {
   const bundle::Tensor &expected = entry.tensors[tensor];
   const KvqTensor &actual = *tensors[tensor].supplied;
-  int64_t alignment = expected.alignment;
+
   int64_t dense = bundle::dtypes[actual.dtype].bytes;
   int64_t span = dense;
   for (size_t d = actual.rank; d-- > 0;) {
     bool meaningless = actual.shape[d] == 1 || isEmpty(actual);
     int64_t stride = actual.byteStrides[d];
     if (isStrideAnArgument(tensor, d)) {
+      int64_t alignment = d > 0 && expected.innerAlignment
+                              ? *expected.innerAlignment
+                              : expected.alignment;
       if (meaningless)
         stride = std::min(span + alignment - 1, maxScalar) & -alignment;
       if (stride < 0 || stride > maxScalar || stride % alignment != 0)

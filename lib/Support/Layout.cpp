@@ -98,6 +98,13 @@ unsigned Layout::leadingInRegisters(llvm::ArrayRef<Bit> bits) const {
   return bits.take_while([&](Bit bit) { return inRegisters(bit); }).size();
 }
 
+int64_t Layout::columnRun() const {
+  unsigned bits = 0;
+  while (inRegisters(columnBit(bits)))
+    ++bits;
+  return int64_t{1} << bits;
+}
+
 Layout Layout::renamed(llvm::function_ref<Bit(Bit)> rename) const {
   Layout result;
   for (Bit bit : registers)

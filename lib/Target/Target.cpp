@@ -37,6 +37,14 @@ struct Table {
       .slots = 8,
       .scaled = true};
 
+  MatrixInstruction mma{.name = "mma_16x8x16_f16",
+                        .lhs = layout("c0 r3 c3", "c1 c2 r0 r1 r2"),
+                        .rhs = layout("r0 r3", "r1 r2 c0 c1 c2"),
+                        .result = layout("c0 r3", "c1 c2 r0 r1 r2"),
+                        .slots = 2};
+  LaneTransposition movmatrix{.from = layout("c0", "c1 c2 r0 r1 r2"),
+                              .to = layout("r0", "r1 r2 c0 c1 c2")};
+
   SmallVector<Target, 0> targets{{.chip = "gfx942",
                                   .isa = Isa::AMDGPU,
                                   .lanes = 64,
@@ -47,7 +55,7 @@ struct Table {
                                   .ldsBytesPerUnit = 64 << 10,
                                   .maxLdsBytesPerWorkgroup = 64 << 10,
                                   .bytesPerClock = 8.3,
-                                  .bytesInFlight = 32 << 10,
+                                  .bytesInFlight = 64 << 10,
                                   .narrowestCodeLoad = 16,
                                   .matrixInstructions = {&mfma16},
                                   .hasHalfDot = true,
@@ -62,13 +70,27 @@ struct Table {
                                   .ldsBytesPerUnit = 160 << 10,
                                   .maxLdsBytesPerWorkgroup = 160 << 10,
                                   .bytesPerClock = 13.0,
-                                  .bytesInFlight = 32 << 10,
+                                  .bytesInFlight = 64 << 10,
                                   .narrowestCodeLoad = 16,
                                   .matrixInstructions = {&mfma32, &mfma16},
                                   .scaledMatrixInstruction = &mfmaScaled,
                                   .convertsFp4 = true,
                                   .hasHalfDot = true,
-                                  .unalignedAccess = true}};
+                                  .unalignedAccess = true},
+                                 {.chip = "sm_90",
+                                  .isa = Isa::NVPTX,
+                                  .lanes = 32,
+                                  .computeUnits = 132,
+                                  .simdsPerUnit = 4,
+                                  .maxWavesPerSimd = 16,
+                                  .registersPerSimd = 512,
+                                  .ldsBytesPerUnit = 228 << 10,
+                                  .maxLdsBytesPerWorkgroup = 48 << 10,
+                                  .bytesPerClock = 13.8,
+                                  .bytesInFlight = 32 << 10,
+                                  .narrowestCodeLoad = 8,
+                                  .matrixInstructions = {&mma},
+                                  .transposition = movmatrix}};
 };
 } // namespace
 

@@ -1,6 +1,7 @@
 """Calls kvq-compile."""
 
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -55,3 +56,18 @@ def compile_bundle(arguments: Sequence[str], chip: str, directory: Path) -> None
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise CompileError(f"{' '.join(command)} exited with {result.returncode}:\n{result.stderr}")
+
+
+def cached_bundle(config: Config, chip: str, bundles: Path) -> Path:
+    """The configuration's folder in `bundles`, compiled unless it is there. Processes may race."""
+    folder = bundles / f"{config}-{chip}"
+    if not folder.exists():
+        bundles.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=bundles) as workspace:
+            compile_bundle(config.flags(), chip, Path(workspace, "bundle"))
+            try:
+                Path(workspace, "bundle").rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
+    return folder

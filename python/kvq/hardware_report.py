@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvq import Bundle, KvqError, Status, reference
 from kvq.benchmark import BLOCK_SIZE, SHAPES, Shape, time_attention
-from kvq.compiler import CompileError, Config, compile_bundle
+from kvq.compiler import CompileError, Config, cached_bundle
 from kvq.paths import ROOT
 from kvq.reference.cache import LAYOUTS, PRESETS
 
@@ -20,10 +20,7 @@ TEST_WORKERS = 4
 
 
 def load(config: Config, chip: str, workspace: Path) -> Bundle:
-    directory = workspace / f"{config}-{chip}"
-    if not directory.exists():
-        compile_bundle(config.flags(), chip, directory)
-    return Bundle(directory)
+    return Bundle(cached_bundle(config, chip, workspace))
 
 
 def find_gpu(workspace: Path) -> Bundle:

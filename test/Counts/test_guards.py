@@ -2,8 +2,9 @@
 
 import pytest
 
-from cdna import baseline, count_kvq, page, targets, workloads
+from cdna import baseline, count_kvq, targets, workloads
 from cdna.cases import TURBOQUANT, ULTRAQUANT, Case
+from pages import with_tables
 
 
 def test_a_slower_kernel_misses_its_target_and_the_baseline():
@@ -26,6 +27,6 @@ def test_an_inexact_kernel_is_not_counted():
 
 def test_only_the_named_table_is_replaced():
     text = "a\n<!-- table: x -->\nold\n<!-- end -->\nb\n<!-- table: y -->\nkept\n<!-- end -->\n"
-    assert page.with_tables(text, {"x": "new"}) == text.replace("old", "\nnew\n")
+    assert with_tables(text, {"x": "new"}) == text.replace("old", "\nnew\n")
     with pytest.raises(ValueError, match="table: x"):
-        page.with_tables(text.replace("<!-- end -->", "", 1), {"x": "new"})
+        with_tables(text.replace("<!-- end -->", "", 1), {"x": "new"})

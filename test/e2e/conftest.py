@@ -17,8 +17,7 @@ def target_for(request, tmp_path_factory):
     run_folder = tmp_path_factory.getbasetemp()
     if hasattr(request.config, "workerinput"):
         run_folder = run_folder.parent
-    bundles = run_folder / "bundles"
-    bundles.mkdir(exist_ok=True)
+    bundles = request.config.option.bundles or run_folder / "bundles"
     return functools.cache(lambda chip: Target(chip, request.config.option.hardware, bundles))
 
 

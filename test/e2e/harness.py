@@ -1,13 +1,9 @@
 """Compiles configurations for a chip, and judges what their kernels do."""
 
-import shutil
-import tempfile
-from pathlib import Path
-
 import numpy as np
 
 from kvq import Bundle, reference
-from kvq.compiler import Config, compile_bundle
+from kvq.compiler import Config, cached_bundle
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy, assert_succeeded, kvq_run, load_file
 
@@ -32,16 +28,7 @@ class Target:
         self._loaded = {}
 
     def compile(self, config):
-        folder = self._bundles / f"{config}-{self.chip}"
-        if not folder.exists():
-            partial = Path(tempfile.mkdtemp(dir=self._bundles))
-            compile_bundle(config.flags(), self.chip, partial)
-            try:
-                partial.rename(folder)
-            except OSError:
-                # Another process got there first.
-                shutil.rmtree(partial)
-        return folder
+        return cached_bundle(config, self.chip, self._bundles)
 
     def load(self, config):
         if config not in self._loaded:

@@ -18,7 +18,7 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         chips = metafunc.config.option.chip
         if metafunc.function is not test_store_then_attend:
-            chips = [chip for chip in chips if chip != "cpu"]
+            chips = [chip for chip in chips if chip.startswith("gfx")]
         cases = [(chip, config) for chip in chips for config in covering_set(chip)]
         metafunc.parametrize("case", cases, ids=lambda case: f"{case[0]}-{case[1]}")
 

@@ -49,6 +49,8 @@ struct Tensor {
   Access access = Access::Read;
   /// In bytes; holds for the pointer and for every stride that is an argument.
   int64_t alignment = 1;
+  /// If set, it replaces `alignment` for the strides after the first.
+  std::optional<int64_t> innerAlignment;
   std::optional<CacheFormat> cache;
 };
 

@@ -31,8 +31,8 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     Option<"wideMfma", "wide-mfma", "bool", "true",
            "Use the chip's deepest f16 matrix instruction">,
     Option<"queryTerms", "query-terms", "unsigned", "3",
-           "FP8 terms of a scaled MFMA's query, 1 to 4. Fewer than 3 miss the "
-           "error bound; AMD's kernel uses 1">,
+           "FP8 terms of a scaled MFMA's query, 1 to 4. Two come near the "
+           "error bound, and one, as in AMD's kernel, misses it">,
     Option<"remarks", "remarks", "bool", "true", "Explain each choice">,
   ];
   let dependentDialects = ["::mlir::kvq::tile::TileDialect"];
@@ -107,6 +107,18 @@ def ConvertKVQToAMDGPUPass
     "::mlir::LLVM::LLVMDialect", "::mlir::ROCDL::ROCDLDialect",
     "::mlir::amdgpu::AMDGPUDialect", "::mlir::arith::ArithDialect",
     "::mlir::vector::VectorDialect"];
+}
+
+def ConvertKVQToNVVMPass
+    : Pass<"convert-kvq-to-nvvm", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Lower lane ops to `nvvm`";
+  let description = [{
+    Also lowers the `math` ops that upstream would turn into calls of
+    libdevice. An instruction that the chip lacks is an error.
+  }];
+  let dependentDialects = [
+    "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect",
+    "::mlir::arith::ArithDialect", "::mlir::vector::VectorDialect"];
 }
 
 #endif // KVQ_CONVERSION_GPUPASSES_TD

@@ -92,7 +92,8 @@ typedef struct {
   int64_t shape[KVQ_MAX_RANK];
   /// Null where the extent is fixed. Equal names stand for equal extents.
   const char *extentNames[KVQ_MAX_RANK];
-  /// In bytes, of the pointer and of each run-time stride.
+  /// In bytes: enough for the pointer and for each run-time stride. Strides
+  /// after the first need only the manifest's `inner_alignment`, if it has one.
   uint64_t alignment;
   /// Null unless the tensor is a cache. `preset` is empty if its format has no
   /// name.

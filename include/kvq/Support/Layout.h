@@ -82,6 +82,9 @@ struct Layout {
   /// How many of the leading `bits` lie in registers.
   unsigned leadingInRegisters(llvm::ArrayRef<Bit> bits) const;
 
+  /// How many neighbouring columns a lane holds.
+  int64_t columnRun() const;
+
   /// Renames every bit. A register bit that becomes `_` is dropped.
   Layout renamed(llvm::function_ref<Bit(Bit)> rename) const;
   Layout transposed() const;

@@ -9,10 +9,12 @@ namespace mlir::kvq::tile {
 using llvm::Log2_64;
 
 static constexpr int64_t mostQueriesPerWave = 16;
+/// More would spill.
+static constexpr int64_t mostOutputsPerLane = 64;
 static constexpr int64_t codesPerAccess = 2 * widestAccess;
-/// What a lane holds of a step's keys, and again of its values and of the next
-/// step's. More would spill.
-static constexpr int64_t codesPerLane = 4 * codesPerAccess;
+static constexpr int64_t registersPerLane = 256;
+/// A longer step's scores would spill.
+static constexpr int64_t longestStep = 64;
 static constexpr int64_t mostThreads = 1024;
 static constexpr int64_t longestSequence = int64_t{1} << 30;
 
@@ -121,14 +123,23 @@ static LogicalResult adoptLowering(AttentionPlan &plan) {
   return success();
 }
 
+static int64_t wavesPerUnit(const Target &target) {
+  return target.simdsPerUnit * target.registersPerSimd / registersPerLane;
+}
+
+/// Each wave has one step's loads under way, and together they must keep HBM
+/// busy. More query heads than one instruction takes leave fewer registers.
 static LogicalResult chooseStep(AttentionPlan &plan, int64_t forced) {
-  int64_t lanes = plan.target->lanes;
+  const Target &target = *plan.target;
+  int64_t lanes = target.lanes;
+  int64_t slotBytes = CacheGeometry(plan.op.getCache().getType()).slotBytes();
+  int64_t wanted = llvm::PowerOf2Ceil(
+      llvm::divideCeil(target.bytesInFlight, wavesPerUnit(target) * slotBytes));
+  wanted /= llvm::divideCeil(plan.queriesPerWave, plan.keyInstruction->n());
   int64_t shortest =
       std::max(plan.keyInstruction->m(), plan.valueInstruction->k());
   plan.stepTokens =
-      forced != 0
-          ? forced
-          : std::clamp(lanes * codesPerLane / plan.headDim, shortest, lanes);
+      forced != 0 ? forced : std::clamp(wanted, shortest, longestStep);
   if (!llvm::isPowerOf2_64(plan.stepTokens) || plan.stepTokens < shortest ||
       plan.stepTokens > 2 * lanes)
     return plan.op.emitOpError()
@@ -139,21 +150,13 @@ static LogicalResult chooseStep(AttentionPlan &plan, int64_t forced) {
   return success();
 }
 
-/// Each compute unit gets one workgroup, so that its waves share a pair table,
-/// with enough waves to keep HBM busy.
+/// Each compute unit gets one workgroup, so that its waves share a pair table.
 static LogicalResult chooseGrid(AttentionPlan &plan,
                                 const TileGQAPassOptions &options) {
   const Target &target = *plan.target;
-  int64_t stepBytes =
-      plan.stepTokens * CacheGeometry(plan.op.getCache().getType()).slotBytes();
-  int64_t wavesPerSimd =
-      std::max<int64_t>(2, llvm::divideCeil(target.bytesInFlight,
-                                            stepBytes * target.simdsPerUnit));
   int64_t mostWaves = mostThreads / target.lanes;
   plan.wavesPerWorkgroup =
-      options.waves != 0
-          ? options.waves
-          : std::min(mostWaves, wavesPerSimd * target.simdsPerUnit);
+      options.waves != 0 ? options.waves : wavesPerUnit(target);
   if (plan.wavesPerWorkgroup > mostWaves)
     return plan.op.emitOpError() << "expected at most " << mostWaves
                                  << " waves, but got " << options.waves;
@@ -172,12 +175,16 @@ FailureOr<AttentionPlan> AttentionPlan::get(PagedAttentionOp op,
   AttentionPlan plan{.op = op,
                      .headDim = cache.getHeadDim(),
                      .queryHeads = op.getQuery().getType().getDimSize(1)};
-  int64_t group = plan.queryHeads / cache.getKvHeads();
-  plan.queriesPerWave = options.groupQueries ? mostQueriesPerWave : 1;
-  while (group % plan.queriesPerWave != 0)
-    --plan.queriesPerWave;
-  if (failed(checkCache(op, cache)) || failed(adoptLowering(plan)) ||
-      failed(chooseStep(plan, options.stepTokens)) ||
+  if (failed(checkCache(op, cache)) || failed(adoptLowering(plan)))
+    return failure();
+  plan.group = plan.queryHeads / cache.getKvHeads();
+  int64_t mostQueries =
+      std::min(mostQueriesPerWave,
+               mostOutputsPerLane * plan.target->lanes / plan.headDim);
+  plan.wavesPerGroup =
+      llvm::divideCeil(plan.group, options.groupQueries ? mostQueries : 1);
+  plan.queriesPerWave = llvm::divideCeil(plan.group, plan.wavesPerGroup);
+  if (failed(chooseStep(plan, options.stepTokens)) ||
       failed(chooseGrid(plan, options)))
     return failure();
   plan.layouts = chooseLayouts(plan);
@@ -193,6 +200,18 @@ Layout AttentionPlan::scalarLayout(int64_t count) const {
   for (unsigned position : llvm::seq(columnBits))
     layout.registers.push_back(columnBit(position));
   return layout.withRowMajorRegisters();
+}
+
+SmallVector<int32_t> AttentionPlan::recordBits() const {
+  const Layout &output = layouts.output;
+  Bits oneAccess{rowBit(0), rowBit(1)};
+  SmallVector<int32_t> places(Log2_64(headDim), -1);
+  int32_t next = 0;
+  for (Bit bit :
+       llvm::concat<const Bit>(oneAccess, output.lanes, output.registers))
+    if (bit.axis == Axis::Row && places[bit.position] < 0)
+      places[bit.position] = next++;
+  return places;
 }
 
 Value AttentionPlan::recordOffset(KernelBuilder &b, Value slot,

@@ -22,16 +22,20 @@ struct AttentionPlan {
                                       const TileGQAPassOptions &options);
 
   /// Waves that read the same tokens, each for its own query heads.
-  int64_t wavesPerWorker() const { return queryHeads / queriesPerWave; }
+  int64_t wavesPerWorker() const { return queryHeads / group * wavesPerGroup; }
   /// One token in each lane, with its `count` scalars.
   Layout scalarLayout(int64_t count) const;
 
   /// Scratch holds a range for each sequence: its first and last slot. Records
   /// follow, one for each slot and query head: a part's output, and its
   /// log-sum-exp in base 2.
-  static constexpr int64_t rangeBytes = 16;
+  static constexpr int64_t sectorBytes = 32;
+  static constexpr int64_t rangeBytes = sectorBytes;
   int64_t lseOffset() const { return 4 * headDim; }
-  int64_t recordBytes() const { return lseOffset() + widestAccess; }
+  int64_t recordBytes() const { return lseOffset() + sectorBytes; }
+  /// For each bit of a channel, its bit in the channel's place in a record.
+  /// Neighbouring lanes write neighbouring places.
+  SmallVector<int32_t> recordBits() const;
   Value recordOffset(KernelBuilder &b, Value slot, Value head) const;
 
   /// The most tokens that a sequence can have, given the table and the cache.
@@ -44,6 +48,9 @@ struct AttentionPlan {
   const MatrixInstruction *valueInstruction = nullptr;
   int64_t headDim = 0;
   int64_t queryHeads = 0;
+  /// The query heads of a KV head. One wave takes them all if they fit.
+  int64_t group = 0;
+  int64_t wavesPerGroup = 0;
   int64_t queriesPerWave = 0;
   int64_t stepTokens = 0;
   /// The tokens of a step that are sure to lie in one block.

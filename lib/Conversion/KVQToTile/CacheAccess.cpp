@@ -7,12 +7,13 @@ namespace mlir::kvq::tile {
 CacheAccess::CacheAccess(KernelBuilder &b, Value cache)
     : type(cast<CacheType>(cache.getType())), geometry(type), b(b),
       cache(cache) {
-  int64_t smallestStride = geometry.hasRuntimeSlotStrides()
-                               ? geometry.slotBytes()
-                               : geometry.blockBytes();
-  alignment =
-      std::gcd(smallestStride, b.target.unalignedAccess ? 2 : widestAccess);
-  pointer = b.pointer(cache, alignment);
+  // Blocks hold a multiple of 16 tokens, so a dense one is aligned in full.
+  int64_t blockAlignment = b.target.unalignedAccess ? 2 : widestAccess;
+  alignment = geometry.hasRuntimeSlotStrides()
+                  ? std::gcd(blockAlignment, geometry.slotBytes())
+                  : blockAlignment;
+  slotStrideAlignment = alignment == blockAlignment ? 0 : alignment;
+  pointer = b.pointer(cache, blockAlignment);
 }
 
 Value CacheAccess::blockOffset(Value block) const {
@@ -23,7 +24,9 @@ Value CacheAccess::scaled(Value index, unsigned dimension,
                           int64_t denseStride) const {
   if (!geometry.hasRuntimeSlotStrides())
     return b.wideMul(index, denseStride);
-  return b.wideMul(index, b.matching(b.stride(cache, dimension), index));
+  return b.wideMul(
+      index,
+      b.matching(b.stride(cache, dimension, slotStrideAlignment), index));
 }
 
 Value CacheAccess::tokenOffset(const Section &section, Value position) const {

@@ -31,6 +31,8 @@ private:
   KernelBuilder &b;
   Value cache;
   int64_t alignment;
+  /// Zero when it is the blocks' alignment.
+  int64_t slotStrideAlignment;
 };
 
 class TileRowBuilder : public RowBuilder {

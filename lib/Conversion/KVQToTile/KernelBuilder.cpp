@@ -132,11 +132,12 @@ Value KernelBuilder::scratch() {
 }
 
 Value KernelBuilder::extent(Value tensor, unsigned dimension) {
-  return argument(Source::Extent, source.nameOf(tensor), dimension, 1);
+  return argument(Source::Extent, source.nameOf(tensor), dimension, 0);
 }
 
-Value KernelBuilder::stride(Value tensor, unsigned dimension) {
-  return argument(Source::Stride, source.nameOf(tensor), dimension, 1);
+Value KernelBuilder::stride(Value tensor, unsigned dimension,
+                            int64_t alignment) {
+  return argument(Source::Stride, source.nameOf(tensor), dimension, alignment);
 }
 
 Value KernelBuilder::matching(Value scalar, Value other) {

@@ -43,8 +43,8 @@ public:
   Value pointer(Value tensor, int64_t alignment);
   Value scratch();
   Value extent(Value tensor, unsigned dimension);
-  /// In bytes.
-  Value stride(Value tensor, unsigned dimension);
+  /// In bytes. A non-zero `alignment` replaces the pointer's.
+  Value stride(Value tensor, unsigned dimension, int64_t alignment = 0);
   /// The bytes to `[first, second]` of a tensor, as i64. The indices may be
   /// scalars or tiles.
   Value offsetOf(Value tensor, Value first, Value second);

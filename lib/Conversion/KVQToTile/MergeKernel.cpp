@@ -9,7 +9,9 @@ namespace mlir::kvq::tile {
 
 static constexpr int64_t channelsPerWave = 32;
 static constexpr int64_t channelsPerLane = widestAccess / 4;
-static constexpr int64_t partsPerLane = 2;
+static constexpr int64_t mostPartsPerLane = 8;
+/// The batch that the number of parts in a step suits best.
+static constexpr int64_t typicalBatch = 16;
 static constexpr int64_t wavesPerWorkgroup = 4;
 
 namespace {
@@ -18,11 +20,14 @@ struct Merged {
 };
 } // namespace
 
-/// Merges the slots `first` to `last`.
+/// Merges the records of the slots `first` to `last`, from `place` on.
 static Merged mergeRecords(KernelBuilder &b, const AttentionPlan &plan,
-                           Value first, Value last, Value head, Value channel) {
-  int64_t parts =
-      partsPerLane * b.target.lanes * channelsPerLane / channelsPerWave;
+                           Value first, Value last, Value head, Value place) {
+  // A step too short leaves a long chain of loads; one too long, idle lanes.
+  int64_t partsAcrossLanes = b.target.lanes * channelsPerLane / channelsPerWave;
+  int64_t parts = std::clamp<int64_t>(
+      llvm::bit_floor<uint64_t>(plan.splits + plan.workers / typicalBatch),
+      partsAcrossLanes, mostPartsPerLane * partsAcrossLanes);
   Layout outputs =
       Layout::rowMajor(parts, channelsPerWave, channelsPerLane, b.target.lanes);
   Layout logits = perRow(outputs);
@@ -40,7 +45,7 @@ static Merged mergeRecords(KernelBuilder &b, const AttentionPlan &plan,
                  return b.load(b.scratch(), base, offsets, widestAccess, layout,
                                b.getF32Type());
                };
-               Value output = load(b.wideMul(channel, 4), outputs);
+               Value output = load(b.wideMul(place, 4), outputs);
                Value lse = load(b.i64(plan.lseOffset()), logits);
                lse = b.select(b.atMost(slot, limit), lse, negativeInfinity);
 
@@ -64,13 +69,14 @@ static Merged mergeRecords(KernelBuilder &b, const AttentionPlan &plan,
 }
 
 static void writeResult(KernelBuilder &b, Value tensor, Value row, Value offset,
-                        Value wanted, int64_t alignment) {
+                        Value wanted, int64_t alignment,
+                        ArrayRef<int32_t> columnBits) {
   Layout single = perRow(layoutOf(row));
   row = b.resize(row, getElementTypeOrSelf(tensor));
   Value offsets = b.expand(offset, single);
   Value mask = b.expand(wanted, single);
   StoreOp::create(b, row, b.pointer(tensor, alignment), offsets, mask,
-                  alignment);
+                  alignment, b.getDenseI32ArrayAttr(columnBits));
 }
 
 void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan) {
@@ -80,7 +86,7 @@ void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan) {
                   source.count(0, plan.queryHeads * slices, op.getSeqLens(),
                                wavesPerWorkgroup));
   Value wave = WaveIdOp::create(b);
-  Value channel = b.mul(b.rem(wave, slices), channelsPerWave);
+  Value place = b.mul(b.rem(wave, slices), channelsPerWave);
   Value head = b.rem(b.div(wave, slices), plan.queryHeads);
   Value sequence = b.div(wave, slices * plan.queryHeads);
 
@@ -95,21 +101,29 @@ void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan) {
       return b.select(hasParts, ReadOp::create(b, b.scratch(), at), 0);
     };
     Value first = rangeEnd(0);
-    Merged merged = mergeRecords(b, plan, first, rangeEnd(4), head, channel);
+    Merged merged = mergeRecords(b, plan, first, rangeEnd(4), head, place);
 
     if (Value output = op.getOutput(); !output.use_empty()) {
       int64_t width = getElementTypeOrSelf(output).getIntOrFloatBitWidth() / 8;
       Value offset = b.offsetOf(output, sequence, head);
-      offset = b.add(offset, b.wideMul(channel, width));
+      SmallVector<int32_t> channelBits(llvm::Log2_64(channelsPerWave));
+      for (auto [channelBit, placeBit] : llvm::enumerate(plan.recordBits())) {
+        if (placeBit < std::ssize(channelBits))
+          channelBits[placeBit] = channelBit;
+        else
+          offset = b.add(offset,
+                         b.wideMul(b.bitAnd(b.shiftRight(place, placeBit), 1),
+                                   width << channelBit));
+      }
       Value always = b.materialize(b.getI1Type(), 1);
       writeResult(b, output, b.select(hasParts, merged.output, 0), offset,
-                  always, b.rowAlignment(output));
+                  always, b.rowAlignment(output), channelBits);
     }
     if (Value lse = op.getLse(); lse && !lse.use_empty()) {
       Value offset = b.offsetOf(lse, sequence, head);
-      Value isFirstSlice = b.equal(channel, 0);
+      Value isFirstSlice = b.equal(place, 0);
       writeResult(b, lse, b.select(hasParts, merged.lse, negativeInfinity),
-                  offset, isFirstSlice, 4);
+                  offset, isFirstSlice, 4, {});
     }
   });
 }

@@ -21,6 +21,11 @@ struct Part {
   Value sequence, length, begin, end, slot;
 };
 
+/// The heads of one wave.
+struct Heads {
+  Value kv, firstQuery, queryCount;
+};
+
 struct Query {
   /// The right operand of the first product, as one or more terms.
   SmallVector<Value> terms;
@@ -44,12 +49,10 @@ struct Sums {
 
 class PartsKernel {
 public:
-  PartsKernel(KernelBuilder &b, const AttentionPlan &plan, Value firstQuery,
-              Value kvHead)
+  PartsKernel(KernelBuilder &b, const AttentionPlan &plan, const Heads &heads)
       : b(b), plan(plan), layouts(plan.layouts), op(plan.op),
-        cache(b, op.getCache()), keys(b, plan, cache, Side::Key, kvHead),
-        values(b, plan, cache, Side::Value, kvHead, &keys),
-        firstQuery(firstQuery) {}
+        cache(b, op.getCache()), keys(b, plan, cache, Side::Key, heads.kv),
+        values(b, plan, cache, Side::Value, heads.kv, &keys), heads(heads) {}
 
   LogicalResult attend(const Part &part);
 
@@ -70,14 +73,15 @@ private:
   CacheAccess cache;
   StepReader keys;
   StepReader values;
-  Value firstQuery;
+  Heads heads;
 };
 } // namespace
 
 /// Rows beyond the wave's heads repeat its last one.
 Value PartsKernel::queryHeads(const Layout &layout) {
-  Value row = b.min(b.iota(perRow(layout), Axis::Row), plan.queriesPerWave - 1);
-  return b.add(row, b.expand(firstQuery, row));
+  Value row = b.iota(perRow(layout), Axis::Row);
+  row = b.min(row, b.expand(b.sub(heads.queryCount, 1), row));
+  return b.add(row, b.expand(heads.firstQuery, row));
 }
 
 Query PartsKernel::prepareQuery(const Part &part) {
@@ -139,12 +143,14 @@ Value PartsKernel::score(const StepTiles &tiles, const Query &query) {
   }
   Value operand = keys.decode(tiles);
   Value scale = keys.tokenScale(tiles);
-  Value scores = MatmulOp::create(b, instruction, operand, query.terms.front(),
-                                  b.fill(layouts.scores, 0));
-  if (keys.job.encoding.normalizesLevels()) {
-    Value squares =
+  Value squares;
+  if (keys.job.encoding.normalizesLevels())
+    squares =
         SquaredNormOp::create(b, tileType(perRow(layouts.keys), b.getF32Type()),
                               operand, instruction);
+  Value scores = MatmulOp::create(b, instruction, operand, query.terms.front(),
+                                  b.fill(layouts.scores, 0));
+  if (squares) {
     squares = b.add(b.convert(squares, layoutOf(scale)), levelNormEpsilon);
     scale = b.mul(scale, b.rsqrt(squares));
   }
@@ -202,15 +208,16 @@ void PartsKernel::writeRecord(const Part &part, const Sums &sums) {
   Value lse = b.transpose(b.add(sums.shift, b.log2(mass)));
 
   Value offsets = plan.recordOffset(b, part.slot, queryHeads(layoutOf(output)));
-  Value isHead =
-      b.less(b.iota(layoutOf(offsets), Axis::Row), plan.queriesPerWave);
-  StoreOp::create(b, output, b.scratch(), offsets, isHead, widestAccess);
+  Value row = b.iota(layoutOf(offsets), Axis::Row);
+  Value isHead = b.less(row, b.expand(heads.queryCount, row));
+  StoreOp::create(b, output, b.scratch(), offsets, isHead, widestAccess,
+                  b.getDenseI32ArrayAttr(plan.recordBits()));
   StoreOp::create(b, lse, b.scratch(), b.add(offsets, plan.lseOffset()), isHead,
-                  widestAccess);
+                  widestAccess, /*column_bits=*/nullptr);
 }
 
 void PartsKernel::writeRange(const Part &part) {
-  b.when(b.equal(firstQuery, 0), [&] {
+  b.when(b.equal(heads.firstQuery, 0), [&] {
     Value range = b.wideMul(part.sequence, AttentionPlan::rangeBytes);
     b.when(b.equal(part.begin, 0),
            [&] { WriteOp::create(b, part.slot, b.scratch(), range); });
@@ -259,9 +266,11 @@ LogicalResult buildPartsKernel(const KernelSource &source,
                   source.count(plan.workers * waves, plan.splits * waves,
                                op.getSeqLens(), plan.wavesPerWorkgroup));
   Value wave = WaveIdOp::create(b);
-  Value firstQuery = b.mul(b.rem(wave, waves), plan.queriesPerWave);
-  int64_t group = plan.queryHeads / op.getCache().getType().getKvHeads();
-  PartsKernel kernel(b, plan, firstQuery, b.div(firstQuery, group));
+  Value kvHead = b.div(b.rem(wave, waves), plan.wavesPerGroup);
+  Value inGroup = b.mul(b.rem(wave, plan.wavesPerGroup), plan.queriesPerWave);
+  Heads heads{kvHead, b.add(b.mul(kvHead, plan.group), inGroup),
+              b.min(b.sub(b.i32(plan.group), inGroup), plan.queriesPerWave)};
+  PartsKernel kernel(b, plan, heads);
 
   auto ifSet = [&](int64_t count) {
     return count != 0 ? b.getI64IntegerAttr(count) : IntegerAttr();

@@ -5,6 +5,11 @@ namespace mlir::kvq::tile {
 /// Keeps a scale's logarithm and reciprocal finite.
 static constexpr double smallestScale = 0x1p-60;
 
+/// Token strides are even, so this many tokens span whole wide accesses.
+static constexpr int64_t alignedTokens = widestAccess / 2;
+/// Wider loads cost more selects and registers than they save in accesses.
+static constexpr int64_t realignedLoadBytes = 8;
+
 StepReader::StepReader(KernelBuilder &b, const AttentionPlan &plan,
                        const CacheAccess &cache, Side side, Value head,
                        const StepReader *sibling)
@@ -26,21 +31,43 @@ StepReader::StepReader(KernelBuilder &b, const AttentionPlan &plan,
 
 Value StepReader::loadSection(const Section &section, ArrayRef<Page> pages,
                               const Layout &layout, Type element) const {
-  SmallVector<Value> bases = llvm::map_to_vector(pages, [&](const Page &page) {
-    return b.add(page.blockOffset, cache.tokenOffset(section, page.position));
-  });
-  Value inPage = b.rem(b.iota(perRow(layout), Axis::Row), plan.pageTokens);
-  Value offsets = cache.tokenOffset(section, inPage);
+  // Rows that differ in no lane bit share their offsets, which saves registers.
+  int64_t band = 1;
+  for (Bit bit : layout.lanes)
+    if (bit.axis == Axis::Row)
+      band = std::max<int64_t>(band, 2 << bit.position);
+  band = std::clamp(band, alignedTokens, plan.pageTokens);
+  SmallVector<Value> bases;
+  for (const Page &page : pages) {
+    Value start =
+        b.add(page.blockOffset, cache.tokenOffset(section, page.position));
+    for (int64_t first = 0; first < plan.pageTokens; first += band)
+      bases.push_back(b.add(start, cache.tokenOffset(section, b.i32(first))));
+  }
+  Value inBand = b.rem(b.iota(perRow(layout), Axis::Row), band);
+  Value offsets = cache.tokenOffset(section, inBand);
   offsets = b.add(offsets, b.expand(cache.headOffset(section, head), offsets));
-  return b.load(cache.pointer, bases, offsets, cache.alignmentOf(section),
-                layout, element);
+  int64_t alignment = cache.alignmentOf(section);
+  int64_t unit = std::min<int64_t>(realignedLoadBytes, layout.columnRun());
+  if (b.target.unalignedAccess || alignment >= 4 || unit < 4)
+    return b.load(cache.pointer, bases, offsets, alignment, layout, element);
+
+  // Bands start aligned, so a row is off by the same amount in every step. Each
+  // unit that is loaded holds a byte of the row.
+  auto loadFrom = [&](Value start) {
+    return b.load(cache.pointer, bases, b.bitAnd(start, -unit), unit, layout,
+                  element);
+  };
+  Value below = loadFrom(offsets);
+  Value above = loadFrom(b.add(offsets, unit - 1));
+  Value shifts = b.resize(b.bitAnd(offsets, unit - 1), b.getI32Type());
+  return RealignOp::create(b, below, above, shifts, unit);
 }
 
 StepTiles StepReader::load(ArrayRef<Page> pages, Value isLive) const {
   // Where the operand gives a lane too few neighbouring bytes for a good load,
   // the lane loads other bytes and trades them afterwards.
-  bool loadsDirectly = codeLayout.inRegisters(
-      columnBit(llvm::Log2_64(b.target.narrowestCodeLoad) - 1));
+  bool loadsDirectly = codeLayout.columnRun() >= b.target.narrowestCodeLoad;
   Value codes = loadSection(
       cache.geometry.codes(job.side), pages,
       loadsDirectly ? codeLayout : codeLayout.withColumnRun(widestAccess),

@@ -70,7 +70,7 @@ static void writeSide(KernelBuilder &b, const CacheAccess &cache,
     offsets = b.add(offsets, cache.tokenOffset(section, rows.position));
     offsets = b.add(offsets, cache.headOffset(section, rows.head));
     StoreOp::create(b, part, cache.pointer, offsets, rows.isWritten,
-                    cache.alignmentOf(section));
+                    cache.alignmentOf(section), /*column_bits=*/nullptr);
   }
 }
 

@@ -68,17 +68,15 @@ Value LaneLowering::lowerMath(Operation *op) {
       isa<TensorType>(op->getResult(0).getType()))
     return {};
   Value operand = op->getOperand(0);
-  if (isa<math::AbsFOp>(op))
-    return LLVM::FAbsOp::create(*this, operand);
-  if (isa<math::SqrtOp>(op))
-    return LLVM::SqrtOp::create(*this, operand);
-  if (isa<math::FmaOp>(op))
-    return LLVM::FMAOp::create(*this, operand, op->getOperand(1),
-                               op->getOperand(2));
-  if (isa<arith::MaxNumFOp>(op))
-    return LLVM::MaxNumOp::create(*this, operand, op->getOperand(1));
-  if (isa<arith::MinNumFOp>(op))
-    return LLVM::MinNumOp::create(*this, operand, op->getOperand(1));
+  StringRef exact = llvm::TypeSwitch<Operation *, StringRef>(op)
+                        .Case([](math::AbsFOp) { return "llvm.fabs"; })
+                        .Case([](math::SqrtOp) { return "llvm.sqrt"; })
+                        .Case([](math::FmaOp) { return "llvm.fma"; })
+                        .Case([](arith::MaxNumFOp) { return "llvm.maxnum"; })
+                        .Case([](arith::MinNumFOp) { return "llvm.minnum"; })
+                        .Default(StringRef());
+  if (!exact.empty())
+    return call(exact, operand.getType(), op->getOperands());
 
   arith::FastMathFlagsAttr flags = floatOp.getFastMathFlagsAttr();
   if (!flags ||

@@ -5,7 +5,7 @@
 namespace mlir::kvq::tile {
 
 /// Larger tiles go through LDS in rounds, to leave room for the pair table.
-static constexpr int64_t preferredExchangeBytes = 2048;
+static constexpr int64_t preferredBytesPerLane = 32;
 
 namespace {
 /// How a tile lies in LDS on its way from one layout to the other.
@@ -40,7 +40,7 @@ static Staging stageFor(const Layout &leader, const Layout &from,
   append(from.lanes);
   size_t needed = staging.address.size();
   append(to.registers);
-  while (staging.bytes() > preferredExchangeBytes &&
+  while (staging.bytes() > preferredBytesPerLane << to.lanes.size() &&
          staging.address.size() > needed)
     staging.rounds.insert(staging.rounds.begin(),
                           staging.address.pop_back_val());

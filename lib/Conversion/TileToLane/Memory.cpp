@@ -9,15 +9,17 @@ namespace mlir::kvq::tile {
 namespace {
 /// The widest accesses that cover a lane's part of a tile.
 struct Runs {
-  Runs(LaneBuilder &b, Type tile, int64_t alignment)
-      : layout(layoutOf(tile)), element(getElementTypeOrSelf(tile)),
-        width(byteWidth(element)) {
+  Runs(LaneBuilder &b, Type tile, int64_t alignment,
+       ArrayRef<int32_t> columnBits = {})
+      : layout(layoutOf(tile).renamed([&](Bit bit) {
+          bool moves = bit.axis == Axis::Column && !columnBits.empty();
+          return moves ? columnBit(columnBits[bit.position]) : bit;
+        })),
+        element(getElementTypeOrSelf(tile)), width(byteWidth(element)) {
     int64_t limit = b.kernel.target.unalignedAccess
                         ? widestAccess
                         : std::min(widestAccess, alignment);
-    while (2 * length * width <= limit &&
-           layout.inRegisters(columnBit(llvm::Log2_64(length))))
-      length *= 2;
+    length = std::clamp<int64_t>(limit / width, 1, layout.columnRun());
     for (int64_t reg : llvm::seq(layout.registerCount()))
       if (Coordinate at = layout.coordinateOf(reg); at.column % length == 0)
         starts[at.row].push_back(at.column);
@@ -28,7 +30,8 @@ struct Runs {
     return layout.registerOf({row, column});
   }
 
-  const Layout &layout;
+  /// Its columns are places in memory.
+  Layout layout;
   Type element;
   int64_t width;
   int64_t length = 1;
@@ -77,7 +80,8 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
 }
 
 static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
-  Runs runs(b, op.getValue().getType(), op.getAlignment());
+  Runs runs(b, op.getValue().getType(), op.getAlignment(),
+            op.getColumnBits().value_or(ArrayRef<int32_t>()));
   int64_t copies = 0;
   for (auto [index, bit] : llvm::enumerate(runs.layout.lanes))
     copies |= static_cast<int64_t>(bit.axis == Axis::None) << index;
@@ -102,6 +106,35 @@ static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
   return {};
 }
 
+static Values realign(LaneBuilder &b, RealignOp op, RealignOp::Adaptor lane) {
+  const Layout &layout = layoutOf(op);
+  int64_t runWords = layout.columnRun() / 4;
+  auto unitWords = static_cast<int64_t>(op.getUnit() / 4);
+  Values result;
+  for (int64_t first = 0; first < layout.registerCount() / 4;
+       first += runWords) {
+    int64_t end = first + runWords;
+    Values words;
+    for (int64_t word : llvm::seq(first, end))
+      words.push_back(b.extract(lane.getBelow(), word));
+    for (int64_t word : llvm::seq(end - unitWords, end))
+      words.push_back(b.extract(lane.getAbove(), word));
+
+    Value shift = ofRow(b, lane.getShifts(), op.getShifts(),
+                        layout.coordinateOf(4 * first).row);
+    for (int64_t skip = unitWords / 2; skip > 0; skip /= 2) {
+      Value stays = b.equal(b.bitAnd(shift, 4 * skip), 0);
+      for (int64_t i : llvm::seq(runWords + skip))
+        words[i] = b.select(stays, words[i], words[i + skip]);
+    }
+    Value selector = b.add(b.mul(b.bitAnd(shift, 3), 0x01010101), 0x03020100);
+    for (int64_t i : llvm::seq(runWords))
+      result.push_back(
+          lane::PermuteBytesOp::create(b, words[i], words[i + 1], selector));
+  }
+  return {b.vectorOf(result)};
+}
+
 static Values read(LaneBuilder &b, ReadOp, ReadOp::Adaptor lane) {
   // Marked invariant, it would become a scalar load, which every later wait for
   // LDS would have to wait for too.
@@ -118,7 +151,7 @@ static Values write(LaneBuilder &b, WriteOp, WriteOp::Adaptor lane) {
 }
 
 void addMemoryPatterns(Distribution &distribution) {
-  distribution.add(load, store, read, write);
+  distribution.add(load, store, realign, read, write);
 }
 
 } // namespace mlir::kvq::tile

@@ -103,17 +103,69 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
   return {concatenate(b, sums)};
 }
 
-static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
-                          SquaredNormOp::Adaptor lane) {
+static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
   const Layout &from = layoutOf(op.getSource());
-  const Layout &to = layoutOf(op);
-  Values sums(to.registerCount(), b.f32(0));
+  Values sums(layoutOf(op).registerCount(), b.f32(0));
   for (int64_t reg = 0; reg < from.registerCount(); reg += 2) {
-    Value word = b.extract(lane.getSource(), reg / 2);
-    Value &sum = sums[reducedRegister(from, reg, to)];
+    Value word = b.extract(source, reg / 2);
+    Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
     sum = lane::HalfDotOp::create(b, word, word, sum);
   }
-  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, to)};
+  return sums;
+}
+
+/// Takes the diagonal of the tile times its own transpose. Some of a left
+/// operand's registers are a right operand of the same rows.
+static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  const Layout &from = layoutOf(op.getSource());
+  const Layout &square = instruction.result;
+  int64_t lhsRegisters = instruction.lhs.registerCount();
+  Value laneRow = b.laneCoordinate(square, Axis::Row);
+  Value laneColumn = b.laneCoordinate(square, Axis::Column);
+
+  Values sums;
+  for (int64_t sum : llvm::seq(layoutOf(op).registerCount())) {
+    int64_t row = layoutOf(op).coordinateOf(sum).row;
+    int64_t rowInFragment =
+        instruction.lhs.coordinateOf(from.registerOf({row, 0}) % lhsRegisters)
+            .row;
+    Value product =
+        b.materialize(laneType(square.registerCount(), b.getF32Type()), 0);
+    for (int64_t first = 0; first < from.registerCount();
+         first += lhsRegisters) {
+      int64_t own = first + instruction.lhs.registerOf({rowInFragment, 0});
+      if (from.coordinateOf(own).row != row)
+        continue;
+      Value rhs = b.gather(
+          source, b.getF16Type(), instruction.rhs.registerCount(),
+          [&](int64_t reg) {
+            return own + instruction.lhs.registerOf(
+                             {0, instruction.rhs.coordinateOf(reg).row});
+          });
+      product = lane::MmaOp::create(
+          b, instruction.name, b.slice(source, first / 2, lhsRegisters / 2),
+          rhs, product, Value());
+    }
+    Value diagonal = b.f32(0);
+    for (int64_t reg : llvm::seq(square.registerCount()))
+      if (Coordinate at = square.coordinateOf(reg); at.row == rowInFragment) {
+        Value isOwn = b.equal(laneRow, b.add(laneColumn, at.column));
+        diagonal = b.select(isOwn, b.extract(product, reg), diagonal);
+      }
+    sums.push_back(diagonal);
+  }
+  return sums;
+}
+
+static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
+                          SquaredNormOp::Adaptor lane) {
+  Values sums = b.kernel.target.hasHalfDot
+                    ? squaresByDot(b, op, lane.getSource())
+                    : squaresByProduct(b, op, lane.getSource());
+  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums),
+                        layoutOf(op.getSource()), layoutOf(op))};
 }
 
 static Values accumulate(LaneBuilder &b, AccumulateOp op,

@@ -70,7 +70,7 @@ struct ExpandCopiesPass : impl::ExpandCopiesPassBase<ExpandCopiesPass> {
 class CPUBackend final : public Backend {
 public:
   SmallVector<Stage> getStages() const override {
-    auto printAs = [](HostCode kind) {
+    auto printAs = [](CodeKind kind) {
       return [kind](ModuleOp module, raw_ostream &os) {
         return emitHostCode(module, kind, os);
       };
@@ -82,15 +82,15 @@ public:
       addBufferization(passes, /*acrossFunctions=*/false);
     };
     return {{"buffers", addBuffers},
-            {"llvm", addLoweringToLLVM, printAs(HostCode::LLVM)},
-            {"asm", nullptr, printAs(HostCode::Assembly)}};
+            {"llvm", addLoweringToLLVM, printAs(CodeKind::LLVM)},
+            {"asm", nullptr, printAs(CodeKind::Assembly)}};
   }
 
   FailureOr<Bundle> finish(ModuleOp module,
                            std::vector<bundle::Entry> entries) const override {
     std::string object;
     llvm::raw_string_ostream os(object);
-    if (failed(emitHostCode(module, HostCode::Object, os)))
+    if (failed(emitHostCode(module, CodeKind::Object, os)))
       return failure();
     FailureOr<std::string> library =
         linkSharedObject(module.getLoc(), object, {"libm.so.6", "libc.so.6"});

@@ -1,14 +1,9 @@
 #include "CodeGen.h"
 
-#include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/AsmParser/Parser.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
-#include "llvm/MC/TargetRegistry.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/TargetSelect.h"
-#include "llvm/Target/TargetMachine.h"
 #include "llvm/TargetParser/Host.h"
 
 namespace mlir::kvq {
@@ -79,77 +74,25 @@ define hidden bfloat @__truncsfbf2(float %x) nounwind {
 }
 )";
 
-static std::unique_ptr<llvm::TargetMachine> createHostMachine(Location loc) {
+LogicalResult emitHostCode(ModuleOp module, CodeKind kind, raw_ostream &os) {
   [[maybe_unused]] static const bool initialized =
       !llvm::InitializeNativeTarget() &&
       !llvm::InitializeNativeTargetAsmPrinter();
-  const llvm::Triple triple(llvm::sys::getProcessTriple());
-  std::string error;
-  const llvm::Target *target =
-      llvm::TargetRegistry::lookupTarget(triple, error);
-  if (!target) {
-    emitError(loc) << "cannot generate code for this machine: " << error;
-    return nullptr;
-  }
-  llvm::TargetOptions options;
-  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, "generic", "", options, llvm::Reloc::PIC_, std::nullopt,
-      llvm::CodeGenOptLevel::Less));
-}
-
-static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
-  // Unrolling the many short loops would take most of the compile time.
-  llvm::PipelineTuningOptions tuning;
-  tuning.LoopUnrolling = false;
-  tuning.LoopInterleaving = false;
-  llvm::PassBuilder builder(&machine, tuning);
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager callGraph;
-  llvm::ModuleAnalysisManager modules;
-  builder.registerLoopAnalyses(loops);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerCGSCCAnalyses(callGraph);
-  builder.registerModuleAnalyses(modules);
-  builder.crossRegisterProxies(loops, functions, callGraph, modules);
-  builder.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O1)
-      .run(module, modules);
-}
-
-LogicalResult emitHostCode(ModuleOp module, HostCode kind, raw_ostream &os) {
-  const auto machine = createHostMachine(module.getLoc());
-  if (!machine)
-    return failure();
-  llvm::LLVMContext context;
-  const auto translated = translateModuleToLLVMIR(module, context, "kvq");
-  if (!translated)
-    return failure();
-  translated->setTargetTriple(machine->getTargetTriple());
-  translated->setDataLayout(machine->createDataLayout());
-  optimize(*translated, *machine);
-
   // Added last, so that the optimizer cannot turn them into calls to
   // themselves.
-  llvm::SMDiagnostic error;
-  if (llvm::parseAssemblyInto({floatConversions, "float conversions"},
-                              translated.get(), nullptr, error))
-    return emitError(module.getLoc())
-           << "cannot add the float conversions: " << error.getMessage();
-  if (kind == HostCode::LLVM) {
-    os << *translated;
+  auto addConversions = [&](llvm::Module &optimized) -> LogicalResult {
+    llvm::SMDiagnostic error;
+    if (llvm::parseAssemblyInto({floatConversions, "float conversions"},
+                                &optimized, nullptr, error))
+      return emitError(module.getLoc())
+             << "cannot add the float conversions: " << error.getMessage();
     return success();
-  }
-
-  llvm::buffer_ostream seekable(os);
-  llvm::legacy::PassManager passes;
-  if (machine->addPassesToEmitFile(passes, seekable, nullptr,
-                                   kind == HostCode::Object
-                                       ? llvm::CodeGenFileType::ObjectFile
-                                       : llvm::CodeGenFileType::AssemblyFile))
-    return emitError(module.getLoc()) << "cannot emit code for this machine";
-  passes.run(*translated);
-  return success();
+  };
+  return emitCode(module,
+                  {.triple = llvm::sys::getProcessTriple(),
+                   .processor = "generic",
+                   .complete = addConversions},
+                  kind, os);
 }
 
 } // namespace mlir::kvq

@@ -3,14 +3,13 @@
 #ifndef KVQ_LIB_TARGET_CPU_CODEGEN_H
 #define KVQ_LIB_TARGET_CPU_CODEGEN_H
 
+#include "kvq/Target/CodeGen.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace mlir::kvq {
 
-enum class HostCode : uint8_t { LLVM, Assembly, Object };
-
 /// The code needs only libc and libm.
-LogicalResult emitHostCode(ModuleOp module, HostCode kind, raw_ostream &os);
+LogicalResult emitHostCode(ModuleOp module, CodeKind kind, raw_ostream &os);
 
 } // namespace mlir::kvq
 

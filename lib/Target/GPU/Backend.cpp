@@ -48,6 +48,8 @@ static bundle::Argument describeArgument(tile::ArgumentAttr argument,
   case tile::Source::Extent:
     return {Kind::Extent, name, argument.getDimension()};
   case tile::Source::Stride:
+    if (argument.getAlignment() != 0)
+      tensorNamed(entry, name).innerAlignment = argument.getAlignment();
     return {Kind::ByteStride, name, argument.getDimension()};
   case tile::Source::Pointer:
     int64_t &alignment = tensorNamed(entry, name).alignment;
@@ -64,10 +66,19 @@ static bundle::Launch describeLaunch(LLVM::LLVMFuncOp kernel,
   auto grid = kernel->getAttrOfType<tile::CountAttr>(tile::gridAttrName);
   auto size = kernel->getAttrOfType<DenseI32ArrayAttr>(
       gpu::GPUDialect::KnownBlockSizeAttrHelper::getNameStr());
-  bundle::Launch launch{.kernel = kernel.getName().str(),
-                        .grid = {toFormula(grid, entry), one, one},
-                        .workgroup = {size[0], 1, 1},
-                        .resources = code.resources.at(kernel.getName().str())};
+  bundle::Launch launch{
+      .kernel = kernel.getName().str(),
+      .grid = {toFormula(grid, entry), one, one},
+      .workgroup = {size[0], 1, 1},
+  };
+  if (auto report = code.resources.find(launch.kernel);
+      report != code.resources.end())
+    launch.resources = report->second;
+  if (auto spills = launch.resources.find("spills");
+      spills != launch.resources.end() && spills->second > 0)
+    emitWarning(kernel.getLoc())
+        << launch.kernel << " spills " << spills->second
+        << " registers, which makes it slow";
   for (auto argument : kernel->getAttrOfType<ArrayAttr>(tile::argumentsAttrName)
                            .getAsRange<tile::ArgumentAttr>())
     launch.arguments.push_back(describeArgument(argument, entry));

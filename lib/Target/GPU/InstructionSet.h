@@ -31,6 +31,7 @@ struct InstructionSet {
 };
 
 extern const InstructionSet amdgpuInstructionSet;
+extern const InstructionSet nvptxInstructionSet;
 
 const InstructionSet &instructionSetOf(Isa isa);
 

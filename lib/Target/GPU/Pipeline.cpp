@@ -14,9 +14,11 @@
 
 namespace mlir::kvq {
 
-static constexpr std::array allIsas{Isa::AMDGPU};
+static constexpr std::array allIsas{Isa::AMDGPU, Isa::NVPTX};
 
-const InstructionSet &instructionSetOf(Isa isa) { return amdgpuInstructionSet; }
+const InstructionSet &instructionSetOf(Isa isa) {
+  return isa == Isa::AMDGPU ? amdgpuInstructionSet : nvptxInstructionSet;
+}
 
 static OpPassManager &onKernels(OpPassManager &passes) {
   return passes.nest<gpu::GPUModuleOp>();

@@ -78,7 +78,28 @@ LogicalResult LoadOp::verify() {
   return expectOnePerRow(*this, "the offsets", getOffsets(), getResult());
 }
 
+LogicalResult RealignOp::verify() {
+  const Layout &layout = layoutOf(getResult());
+  auto unit = static_cast<int64_t>(getUnit());
+  if (unit < 4 || unit > layout.columnRun())
+    return emitOpError() << "expected a unit from 4 bytes to a lane's run of "
+                         << layout.columnRun() << ", but got " << unit;
+  if (failed(expectLayout(*this, "the result", getResult(),
+                          layout.withRowMajorRegisters())))
+    return failure();
+  return expectOnePerRow(*this, "the shifts", getShifts(), getResult());
+}
+
 LogicalResult StoreOp::verify() {
+  if (std::optional<ArrayRef<int32_t>> bits = getColumnBits()) {
+    size_t expected = llvm::Log2_64(getValue().getType().getDimSize(1));
+    llvm::SmallDenseSet<int32_t> distinct(llvm::from_range, *bits);
+    if (bits->size() != expected || distinct.size() != expected ||
+        llvm::any_of(*bits, [](int32_t bit) { return bit < 0 || bit > 20; }))
+      return emitOpError() << "expected " << expected
+                           << " distinct column bits from 0 to 20, but got ["
+                           << *bits << "]";
+  }
   if (failed(expectOnePerRow(*this, "the offsets", getOffsets(), getValue())))
     return failure();
   return expectLayout(*this, "the mask", getMask(), layoutOf(getOffsets()));

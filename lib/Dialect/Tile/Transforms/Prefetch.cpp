@@ -30,13 +30,18 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
          });
 }
 
-/// Once the old value is dead, the new one can take its registers, and no copy
-/// is needed.
-static void moveAfterLastUse(Operation *access, BlockArgument old) {
-  for (Operation *user : old.getUsers())
-    if (user = old.getOwner()->findAncestorOpInBlock(*user);
-        access->isBeforeInBlock(user))
-      access->moveAfter(user);
+/// By then the first load's old value, and the larger tile decoded from it, are
+/// dead, so the new ones find free registers. The loads stay together because
+/// they share cache lines.
+static void moveAfterFirstProduct(ValueRange loads, scf::ForOp loop) {
+  auto product = llvm::find_if(*loop.getBody(), [](Operation &op) {
+    return isa<MatmulOp, ScaledMatmulOp>(op);
+  });
+  if (product == loop.getBody()->end())
+    return;
+  for (Value value : llvm::reverse(loads))
+    if (auto load = value.getDefiningOp<LoadOp>(); load && load->hasOneUse())
+      load->moveAfter(&*product);
 }
 
 /// Makes the loop carry the result of every `Access` from the step before.
@@ -79,10 +84,7 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
           value.replaceAllUsesWith(argument);
         return ahead;
       }));
-  for (auto [value, old] :
-       llvm::zip(ahead, longer.getRegionIterArgs().take_back(ahead.size())))
-    if (value.hasOneUse())
-      moveAfterLastUse(value.getDefiningOp(), old);
+  moveAfterFirstProduct(ahead, longer);
   for (Operation *op : llvm::reverse(slice))
     if (isOpTriviallyDead(op))
       op->erase();

@@ -85,11 +85,15 @@ def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
 
 def Tile_ArgumentAttr : Tile_Attr<"Argument", "argument"> {
   let summary = "What the runtime passes for a kernel argument";
+  let description = [{
+    A pointer's `alignment` holds for its tensor's strides too, except for a
+    stride that states its own.
+  }];
   let parameters = (ins
     EnumParameter<Tile_Source>:$source,
     StringRefParameter<>:$tensor,
     DefaultValuedParameter<"unsigned", "0">:$dimension,
-    DefaultValuedParameter<"unsigned", "1">:$alignment);
+    DefaultValuedParameter<"unsigned", "0">:$alignment);
   let assemblyFormat = [{
     `<` $source `,` $tensor (`,` struct($dimension, $alignment)^)? `>`
   }];

@@ -93,16 +93,36 @@ def Tile_LoadOp : Tile_Op<"load"> {
   let hasVerifier = 1;
 }
 
+def Tile_RealignOp : Tile_Op<"realign",
+    [Pure, AllTypesMatch<["below", "above", "result"]>]> {
+  let summary = "Recovers misaligned rows from two aligned loads";
+  let description = [{
+    Row `r` of the result starts `shifts[r]` bytes, fewer than `unit`, after
+    that of `below`. `above` starts `unit` bytes after `below` where the shift
+    is not zero. Only the last `unit` bytes of each lane's run of it are used.
+  }];
+  let arguments = (ins TileOf<[I8]>:$below, TileOf<[I8]>:$above,
+                       TileOf<[I32]>:$shifts, Alignment:$unit);
+  let results = (outs TileOf<[I8]>:$result);
+  let assemblyFormat = [{
+    $below `,` $above `by` $shifts `unit` $unit attr-dict
+    `:` type($below) `,` type($shifts)
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_StoreOp : Tile_Op<"store"> {
   let summary = "Stores the rows whose mask is set";
   let description = [{
     Row `r` starts `offsets[r]` bytes after `pointer`, at a multiple of
-    `alignment`.
+    `alignment`. With `column_bits`, bit `i` of an element's column becomes bit
+    `column_bits[i]` of its place in the row.
   }];
   let arguments = (ins MemoryTile:$value,
                        Arg<GlobalPointer, "", [MemWrite]>:$pointer,
                        TileOf<[I64]>:$offsets, TileOf<[I1]>:$mask,
-                       Alignment:$alignment);
+                       Alignment:$alignment,
+                       OptionalAttr<DenseI32ArrayAttr>:$column_bits);
   let assemblyFormat = [{
     $value `,` $pointer `+` $offsets `if` $mask `align` $alignment attr-dict
     `:` type($value) `,` type($offsets) `,` type($mask)

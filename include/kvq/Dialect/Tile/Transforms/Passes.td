@@ -20,6 +20,8 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
   let description = [{
     In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
     their use, and the block-table reads that they depend on one step further.
+    The loads are issued together, after the first matrix product has freed
+    registers.
     The last step loads itself again, so no new address is touched. A loop that
     writes memory, and a load whose address depends on carried values, stay as
     they are.

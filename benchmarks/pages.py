@@ -1,11 +1,14 @@
 """Replaces the tables of a Markdown page, and leaves its prose alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from kvq.paths import ROOT
 
-PATH = ROOT / "docs" / "cdna-performance.md"
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
 def with_tables(text: str, tables: Mapping[str, str]) -> str:

@@ -8,7 +8,6 @@ from unittest.mock import Mock
 import triton
 import triton.language
 
-from peers.child import device, numpy_torch
 from peers.isolation import PACKAGES
 
 # Their own __init__ files import most of vLLM.
@@ -29,18 +28,18 @@ def _define(name: str, **members: Any) -> None:
     vars(module).update(members)
 
 
-def install() -> None:
+def install(chip: str, fp8_dtype: object) -> None:
     for name in _BARE_PACKAGES:
         _define(name, __path__=[str(PACKAGES.joinpath(*name.split(".")))])
     platform = SimpleNamespace(
-        is_rocm=lambda: True,
+        is_rocm=lambda: chip.startswith("gfx"),
         is_cuda_alike=lambda: True,
-        fp8_dtype=lambda: numpy_torch.float8_e4m3fn,
+        fp8_dtype=lambda: fp8_dtype,
     )
     _define("vllm.platforms", current_platform=platform)
     _define(
         "vllm.platforms.rocm",
-        on_gfx950=lambda: device.chip == "gfx950",
+        on_gfx950=lambda: chip == "gfx950",
         on_gfx1100=lambda: False,
         on_gfx1201=lambda: False,
     )

@@ -1,0 +1,1 @@
+"""Times kvq beside its peers on an NVIDIA H100."""

@@ -1,0 +1,126 @@
+// --convert-kvq-to-nvvm
+
+#include "LaneLowering.h"
+#include "kvq/Conversion/GPUPasses.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq {
+#define GEN_PASS_DEF_CONVERTKVQTONVVMPASS
+#include "kvq/Conversion/GPUPasses.h.inc"
+
+using namespace lane;
+
+namespace {
+class NVVMLowering : public LaneLowering {
+public:
+  using LaneLowering::LaneLowering;
+
+private:
+  Value lower(Operation *op) override {
+    return llvm::TypeSwitch<Operation *, Value>(op)
+        .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
+              PermuteBytesOp, ByteDotOp>(
+            [&](auto known) { return build(known); });
+  }
+
+  StringRef intrinsicFor(Approximation function) const override {
+    static constexpr std::array names{
+        "llvm.nvvm.ex2.approx.ftz", "llvm.nvvm.lg2.approx.ftz.f",
+        "llvm.nvvm.rsqrt.approx.ftz.f", "llvm.nvvm.rcp.approx.ftz.f"};
+    return names[static_cast<size_t>(function)];
+  }
+
+  Value allLanes() { return i32(-1); }
+
+  SmallVector<Value> elements(Value vector) {
+    return llvm::map_to_vector(
+        llvm::seq(cast<VectorType>(vector.getType()).getNumElements()),
+        [&](int64_t index) { return element(vector, index); });
+  }
+
+  Value build(MmaOp op) {
+    const MatrixInstruction &shape =
+        *findMatrixInstruction(op.getInstruction());
+    auto halfPairs = [&](Value words) {
+      return llvm::map_to_vector(elements(words), [&](Value word) {
+        return viewAs(word, getF16Type());
+      });
+    };
+    SmallVector<Value> lhs = halfPairs(op.getLhs());
+    SmallVector<Value> rhs = halfPairs(op.getRhs());
+    SmallVector<Value> sums = elements(op.getAddend());
+    auto type = LLVM::LLVMStructType::getLiteral(
+        getContext(), SmallVector<Type>(sums.size(), getF32Type()));
+    Value product = NVVM::MmaOp::create(
+        *this, type, lhs, rhs, sums, {shape.m(), shape.n(), shape.k()},
+        std::nullopt, std::nullopt, std::nullopt, std::nullopt);
+    for (auto [index, sum] : llvm::enumerate(sums))
+      sum = LLVM::ExtractValueOp::create(*this, product, index);
+    return vector::FromElementsOp::create(*this, op.getType(), sums);
+  }
+
+  Value build(AnyOp op) {
+    return call("llvm.nvvm.vote.any.sync", op.getType(),
+                {allLanes(), op.getCondition()});
+  }
+
+  Value shuffle(StringRef intrinsic, Value source, Value lane) {
+    return call(intrinsic, getI32Type(),
+                {allLanes(), source, lane, i32(target->lanes - 1)});
+  }
+
+  Value fetch(Value source, Value lane) {
+    return shuffle("llvm.nvvm.shfl.sync.idx.i32", source, lane);
+  }
+
+  Value build(UniformOp op) { return fetch(op.getSource(), i32(0)); }
+  Value build(FetchOp op) { return fetch(op.getSource(), op.getLane()); }
+
+  Value build(ExchangeOp op) {
+    return shuffle("llvm.nvvm.shfl.sync.bfly.i32", op.getSource(),
+                   i32(op.getMask()));
+  }
+
+  /// LLVM has no intrinsic for it.
+  Value build(TransposeOp op) {
+    return LLVM::InlineAsmOp::create(
+               *this, op.getType(), op.getSource(),
+               "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r",
+               /*has_side_effects=*/true, /*is_align_stack=*/false,
+               LLVM::TailCallKind::None, nullptr, nullptr)
+        .getRes();
+  }
+
+  Value build(SyncOp) {
+    NVVM::SyncWarpOp::create(*this, allLanes());
+    return {};
+  }
+
+  /// The instruction's selector has a nibble for each byte.
+  Value build(PermuteBytesOp op) {
+    Value selector = op.getSelector();
+    Value pairs = bitOr(selector, shiftRight(selector, 4));
+    Value low = bitAnd(pairs, 0xFF);
+    Value nibbles = bitOr(low, bitAnd(shiftRight(pairs, 8), 0xFF00));
+    return call("llvm.nvvm.prmt", op.getType(),
+                {op.getLow(), op.getHigh(), nibbles});
+  }
+
+  Value build(ByteDotOp op) {
+    return call("llvm.nvvm.idp4a.u.u", op.getType(), op.getOperands());
+  }
+};
+
+struct ConvertKVQToNVVMPass
+    : impl::ConvertKVQToNVVMPassBase<ConvertKVQToNVVMPass> {
+  void runOnOperation() override {
+    if (failed(NVVMLowering(getOperation()).run(Isa::NVPTX)))
+      signalPassFailure();
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq

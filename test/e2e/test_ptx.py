@@ -1,0 +1,35 @@
+"""What can be checked of the NVIDIA output without a GPU."""
+
+import re
+import subprocess
+
+import pytest
+
+from covering_set import covering_set
+from kvq.benchmark import SHAPES
+from kvq.reference.cache import LAYOUTS, PRESETS
+from peers import isolation
+
+CHIP = "sm_90"
+BENCHMARKED = [
+    SHAPES[shape].config(preset, layout)
+    for shape in "AF"
+    for preset in PRESETS
+    for layout in LAYOUTS
+]
+
+
+@pytest.fixture(scope="session")
+def ptxas():
+    isolation.install()
+    return isolation.PACKAGES / "triton" / "backends" / "nvidia" / "bin" / "ptxas"
+
+
+@pytest.mark.parametrize("configuration", BENCHMARKED + covering_set(CHIP), ids=str)
+def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
+    ptx = target_for(CHIP).compile(configuration) / "kernels.ptx"
+    command = [ptxas, f"-arch={CHIP}", "-v", ptx, "-o", tmp_path / "kernels.cubin"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr) == ["0"] * 6
+    assert "mma.sync.aligned.m16n8k16" in ptx.read_text()

@@ -1,11 +1,14 @@
 """What the compiler and kvq-run refuse between them."""
 
+import json
+import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
 
 from harness import STANDARD_CONFIGS
+from kvq import Bundle, KvqError
 from kvq.paths import KVQ_COMPILE
 from kvq.workload import random_batch
 from kvq_testing import assert_refused, save_file
@@ -50,3 +53,19 @@ def test_chip_has_no_default(tmp_path):
 def test_impossible_configuration_is_a_diagnostic(chip, field, value, tmp_path):
     flags = replace(ULTRAQUANT_AOS, **{field: value}).flags()
     assert_compile_fails([*flags, f"--chip={chip}"], str(value), tmp_path)
+
+
+def test_slot_strides_may_need_less_alignment_than_blocks(target_for, tmp_path):
+    folder = shutil.copytree(target_for("cpu").compile(TURBOQUANT_AOS), tmp_path / "bundle")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (cache,) = (tensor for tensor in manifest["entries"][0]["tensors"] if "cache" in tensor)
+    batch = random_batch(TURBOQUANT_AOS, [5])
+
+    def store_with(**alignments):
+        cache.update(alignments)
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        return Bundle(folder)["store"].run(batch)["cache"]
+
+    with pytest.raises(KvqError, match="multiple of 16 in dimension 2, got 134"):
+        store_with(alignment=16)
+    assert store_with(inner_alignment=2).any()

@@ -19,7 +19,8 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     | `byte_permute` | Nothing | Picks the levels from a table in registers |
 
     Forcing a decoder that cannot work is an error. An op that already has a
-    lowering for the chip keeps it.
+    lowering for the chip keeps it, unless an option steers the choice before
+    the op is tiled.
   }];
   let options = [
     Option<"chip", "chip", "std::string", "", "The GPU to compile for">,

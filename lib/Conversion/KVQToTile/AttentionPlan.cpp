@@ -16,6 +16,8 @@ static constexpr int64_t registersPerLane = 256;
 /// A longer step's scores would spill.
 static constexpr int64_t longestStep = 64;
 static constexpr int64_t mostThreads = 1024;
+/// Keeps wave and record numbers within 32 bits.
+static constexpr unsigned mostDivisions = 4096;
 static constexpr int64_t longestSequence = int64_t{1} << 30;
 
 /// For each bit of an instruction's axis, and then of the instruction's repeats
@@ -160,6 +162,11 @@ static LogicalResult chooseGrid(AttentionPlan &plan,
   if (plan.wavesPerWorkgroup > mostWaves)
     return plan.op.emitOpError() << "expected at most " << mostWaves
                                  << " waves, but got " << options.waves;
+  if (std::max(options.splits, options.workgroups) > mostDivisions)
+    return plan.op.emitOpError()
+           << "expected at most " << mostDivisions
+           << " splits or workgroups, but got "
+           << std::max(options.splits, options.workgroups);
   int64_t workgroups =
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
   plan.splits = options.splits;

@@ -6,18 +6,31 @@ namespace mlir::kvq::tile {
 
 static constexpr StringLiteral moduleName = "kvq_kernels";
 
+static gpu::GPUModuleOp findKernelModule(ModuleOp top) {
+  for (auto module : top.getOps<gpu::GPUModuleOp>())
+    if (module->hasAttr(chipAttrName))
+      return module;
+  return {};
+}
+
+LogicalResult checkChip(ModuleOp top, const Target &target) {
+  gpu::GPUModuleOp module = findKernelModule(top);
+  StringRef chip =
+      module ? module->getAttrOfType<StringAttr>(chipAttrName).getValue()
+             : target.chip;
+  if (chip != target.chip)
+    return emitError(module.getLoc()) << "expected the program's chip " << chip
+                                      << ", but got " << target.chip;
+  return success();
+}
+
 static FailureOr<gpu::GPUModuleOp> getKernelModule(Operation *op,
                                                    const Target &target) {
   auto top = op->getParentOfType<ModuleOp>();
-  for (auto module : top.getOps<gpu::GPUModuleOp>()) {
-    auto chip = module->getAttrOfType<StringAttr>(chipAttrName);
-    if (!chip)
-      continue;
-    if (chip.getValue() == target.chip)
-      return module;
-    return op->emitOpError() << "expected the program's chip "
-                             << chip.getValue() << ", but got " << target.chip;
-  }
+  if (failed(checkChip(top, target)))
+    return failure();
+  if (gpu::GPUModuleOp module = findKernelModule(top))
+    return module;
   OpBuilder builder(top.getContext());
   auto module = gpu::GPUModuleOp::create(builder, top.getLoc(), moduleName);
   module->setAttr(chipAttrName, builder.getStringAttr(target.chip));

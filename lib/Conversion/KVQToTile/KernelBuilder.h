@@ -26,6 +26,8 @@ struct KernelSource {
   gpu::GPUModuleOp module;
 };
 
+/// Checks that any kernels already in `top` are for this chip.
+LogicalResult checkChip(ModuleOp top, const Target &target);
 /// Checks what every kernel needs of a cache.
 LogicalResult checkCache(Operation *op, CacheType cache);
 

@@ -82,14 +82,19 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job,
 LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
                                          const Target &target) {
   auto earlier = op->getAttrOfType<LoweringAttr>(loweringAttrName);
-  if (earlier && earlier.getChip() == target.chip)
+  bool isSteered = !key.empty() || !value.empty() || !pairLut || !scaledMfma ||
+                   !wideMfma ||
+                   queryTerms != SelectLoweringPassOptions().queryTerms;
+
+  if (earlier && earlier.getChip() == target.chip &&
+      (!isSteered || op->hasAttr(kernelsAttrName)))
     return success();
   CacheType cache = op.getCache().getType();
   if (failed(checkCache(op, cache)))
     return failure();
-  if (queryTerms < 1 || queryTerms > 4)
-    return op.emitError() << "expected 1 to 4 query terms, but got "
-                          << queryTerms.getValue();
+  if (failed(LoweringAttr::verify([&] { return op.emitError(); }, {}, {}, {},
+                                  {}, queryTerms)))
+    return failure();
 
   const MatrixInstruction &instruction =
       *(wideMfma ? target.matrixInstructions.front()
@@ -118,11 +123,12 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
 
 void SelectLoweringPass::runOnOperation() {
   const Target *target = findTarget(chip, getOperation().getLoc());
-  if (!target || getOperation()
-                     .walk([&](PagedAttentionOp op) {
-                       return WalkResult(select(op, *target));
-                     })
-                     .wasInterrupted())
+  if (!target || failed(checkChip(getOperation(), *target)) ||
+      getOperation()
+          .walk([&](PagedAttentionOp op) {
+            return WalkResult(select(op, *target));
+          })
+          .wasInterrupted())
     signalPassFailure();
 }
 

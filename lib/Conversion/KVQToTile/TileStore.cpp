@@ -109,7 +109,7 @@ struct TileStorePass : impl::TileStorePassBase<TileStorePass> {
 
   void runOnOperation() override {
     const Target *target = findTarget(chip, getOperation().getLoc());
-    if (!target)
+    if (!target || failed(tile::checkChip(getOperation(), *target)))
       return signalPassFailure();
     SmallVector<StoreOp> stores;
     getOperation().walk([&](StoreOp op) { stores.push_back(op); });

@@ -64,8 +64,12 @@ Value LaneLowering::approximate(Approximation function, Value operand) {
 /// Null for an op that upstream lowers well.
 Value LaneLowering::lowerMath(Operation *op) {
   auto floatOp = dyn_cast<arith::ArithFastMathInterface>(op);
-  if (!floatOp || !getElementTypeOrSelf(op->getResult(0)).isF32() ||
-      isa<TensorType>(op->getResult(0).getType()))
+  if (!floatOp)
+    return {};
+  Type type = op->getResult(0).getType();
+  if (auto vector = dyn_cast<VectorType>(type); vector && vector.getRank() == 1)
+    type = vector.getElementType();
+  if (!type.isF32())
     return {};
   Value operand = op->getOperand(0);
   StringRef exact = llvm::TypeSwitch<Operation *, StringRef>(op)

@@ -172,8 +172,9 @@ std::unique_ptr<Backend> createGPUBackend(Location loc, const Target &target,
   if (failed(backend->options.parseFromString(options.pipelineOptions,
                                               errorStream))) {
     emitError(loc) << "cannot parse --pipeline-options '"
-                   << options.pipelineOptions
-                   << "': " << StringRef(error).trim();
+                   << options.pipelineOptions << "': "
+                   << (error.empty() ? "a value is not of its option's type"
+                                     : StringRef(error).trim());
     return nullptr;
   }
   const std::string &chip = backend->options.chip;

@@ -39,9 +39,9 @@ func.func @instruction_of_another_chip(%q: !q, %c: !turbo, %table: !table, %lens
 !lens = tensor<?xi32>
 #lowering = #kvq_tile.lowering<chip = "gfx942", key = pair_lut, value = bit_arithmetic,
                                instruction = "mfma_16x16x16_f16">
+// expected-error @+1 {{expected the program's chip gfx950, but got gfx942}}
 gpu.module @earlier attributes {kvq_tile.chip = "gfx950"} {}
 func.func @two_chips(%q: !q, %c: !turbo, %table: !table, %lens: !lens) -> !q {
-  // expected-error @+1 {{expected the program's chip gfx950, but got gfx942}}
   %out = kvq.paged_attention %q, %c[%table, %lens] rotate_query {kvq_tile.lowering = #lowering}
       : (!q, !turbo, !table, !lens) -> !q
   return %out : !q

@@ -38,6 +38,52 @@ void TileDialect::initialize() {
   addInterfaces<LayoutAliases>();
 }
 
+static LogicalResult verifyKernelsExist(Operation *op, ArrayAttr names) {
+  auto top = op->getParentOfType<ModuleOp>();
+  for (StringRef name : names.getAsValueRange<StringAttr>())
+    if (!top || llvm::none_of(top.getOps<gpu::GPUModuleOp>(),
+                              [&](gpu::GPUModuleOp kernels) {
+                                return kernels.lookupSymbol(name);
+                              }))
+      return op->emitOpError() << "expected a gpu.module to hold the kernel '"
+                               << name << "', but none does";
+  return success();
+}
+
+LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
+                                                    NamedAttribute named) {
+  StringRef name = named.getName();
+  Attribute value = named.getValue();
+  auto array = dyn_cast<ArrayAttr>(value);
+  bool isText = array && llvm::all_of(array, llvm::IsaPred<StringAttr>);
+  bool isValid =
+      llvm::StringSwitch<bool>(name)
+          .Case(loweringAttrName, isa<LoweringAttr>(value))
+          .Case(reasonAttrName, isText)
+          .Case(kernelsAttrName, isText)
+          .Case(scratchAttrName,
+                isa<CountAttr>(value) && op->hasAttr(kernelsAttrName))
+          .Case(chipAttrName, isa<StringAttr>(value))
+          .Case(gridAttrName, isa<CountAttr>(value))
+          .Case(argumentsAttrName,
+                array && llvm::all_of(array, llvm::IsaPred<ArgumentAttr>))
+          .Case(streamingAttrName, isa<UnitAttr>(value))
+          .Default(false);
+  if (!isValid)
+    return op->emitOpError() << "expected an internal attribute as kvq's "
+                                "passes write it, but got "
+                             << name << " = " << value;
+  return name == kernelsAttrName ? verifyKernelsExist(op, array) : success();
+}
+
+LogicalResult LoweringAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                   StringRef, Decoder, Decoder, StringRef,
+                                   unsigned queryTerms) {
+  if (queryTerms < 1 || queryTerms > 4)
+    return emitError() << "expected 1 to 4 query terms, but got " << queryTerms;
+  return success();
+}
+
 bool isTile(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor && isa_and_present<LayoutAttr>(tensor.getEncoding());
@@ -109,8 +155,11 @@ LogicalResult LayoutAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 }
 
 LogicalResult
-LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape, Type,
+LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape, Type element,
                            function_ref<InFlightDiagnostic()> emitError) const {
+  if (!element.isIntOrFloat())
+    return emitError() << "expected a tile of integers or floats, but got "
+                       << element;
   std::array expected{getLayout().extent(Axis::Row),
                       getLayout().extent(Axis::Column)};
   if (shape == ArrayRef<int64_t>(expected))

@@ -18,6 +18,7 @@ def Tile_Dialect : Dialect {
     the same in every lane, and so is control flow.
   }];
   let useDefaultAttributePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
 }
 
 class Tile_Attr<string name, string mnemonicName, list<Trait> traits = []>
@@ -81,6 +82,7 @@ def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
     StringRefParameter<>:$instruction,
     DefaultValuedParameter<"unsigned", "1">:$query_terms);
   let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
 }
 
 def Tile_ArgumentAttr : Tile_Attr<"Argument", "argument"> {

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ VECTOR_NAMES = [
     "turboquant_4bit_nc-aos-d128-q12-kv2-b16",
     "turboquant_4bit_nc-aos-d256-q8-kv1-b32",
     "turboquant_4bit_nc-soa-d128-q12-kv2-b16",
+    "turboquant_4bit_nc-soa-d64-q8-kv1-b32-multi-sinks",
     "ultraquant_4bit-aos-d128-q8-kv2-b32",
     "ultraquant_4bit-aos-d256-q8-kv1-b64",
     "ultraquant_4bit-aos-d64-q8-kv2-b16",
@@ -76,7 +78,9 @@ def load_vector(name):
     _, block_size, kv_heads, _ = tensors["cache"].shape
     _, q_heads, head_dim = tensors["query"].shape
     config = Config(metadata["preset"], metadata["layout"], head_dim, q_heads, kv_heads, block_size)
-    return path, config, tensors
+    if (longest := int(np.diff(tensors["query_start_loc"]).max())) > 1:
+        config = replace(config, max_query_len=longest)
+    return path, replace(config, sinks="sinks" in tensors), tensors
 
 
 def kvq_run(bundle, entry, source, target, *options):

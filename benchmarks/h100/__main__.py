@@ -1,13 +1,11 @@
 """Checks and times kvq beside its peers, and rewrites docs/h100-performance.md."""
 
 import argparse
-import itertools
 import sys
 import tempfile
 from pathlib import Path
 
 from h100 import cases, report
-from kvq.benchmark import SHAPES
 from kvq.paths import ROOT
 from pages import with_tables
 from peers import isolation
@@ -42,8 +40,8 @@ def main() -> None:
     isolation.install()
     with tempfile.TemporaryDirectory() as temporary:
         bundles = options.bundles or Path(temporary)
-        for shape, name in itertools.product(SHAPES.values(), cases.FORMATS):
-            cases.bundle_folder(shape, name, bundles)
+        for config in cases.all_configs():
+            cases.bundle_folder(config, bundles)
         if not options.prepare and not run(bundles):
             sys.exit("kvq: a target was missed")
 

@@ -27,14 +27,10 @@ def _upload(array: Array) -> torch.Tensor:
     return torch.from_numpy(array).cuda()
 
 
-def _load(shape: Shape, name: str, bundles: Path) -> tuple[Bundle, Config]:
-    return Bundle(cases.bundle_folder(shape, name, bundles)), shape.config(*cases.FORMATS[name])
-
-
 def _time_decode(
-    shape: Shape, name: str, lengths: Sequence[int], bundles: Path, with_vllm: bool = False
+    name: str, config: Config, lengths: Sequence[int], bundles: Path, with_vllm: bool = False
 ) -> dict[str, float]:
-    bundle, config = _load(shape, name, bundles)
+    bundle = Bundle(cases.bundle_folder(config, bundles))
     steps = workloads.decode_step(bundle, config, lengths)
     expected = workloads.expected_output(config, steps[0])
     calls = [workloads.launcher(bundle["attention"], step) for step in steps]
@@ -52,12 +48,27 @@ def _time_decode(
     return times
 
 
+def _lengths(shape: Shape) -> list[int]:
+    return [shape.context] * shape.batch
+
+
+def _time_variants(results: Results, bundles: Path) -> None:
+    results.with_sinks[BF16] = baselines.time_bf16(cases.SINKS_SHAPE)
+    for name in cases.FORMATS:
+        lengths = _lengths(cases.SINKS_SHAPE)
+        results.with_sinks |= _time_decode(name, cases.with_sinks(name), lengths, bundles)
+        for label in cases.SPECULATIVE_SHAPES:
+            config, lengths = cases.speculative(SHAPES[label], name), _lengths(SHAPES[label])
+            time = _time_decode(name, config, lengths, bundles)[name]
+            results.speculative.setdefault(name, {})[label] = time
+
+
 def _time_shape(shape: Shape, bundles: Path) -> dict[str, float]:
     times = {BF16: baselines.time_bf16(shape)}
     for name in cases.FORMATS:
-        lengths = [shape.context] * shape.batch
-        times |= _time_decode(shape, name, lengths, bundles, with_vllm=name == cases.VLLM_FORMAT)
-    slot_bytes = shape.config(*cases.FORMATS[cases.VLLM_FORMAT]).format.slot_bytes
+        config, with_vllm = cases.plain(shape, name), name == cases.VLLM_FORMAT
+        times |= _time_decode(name, config, _lengths(shape), bundles, with_vllm)
+    slot_bytes = cases.plain(shape, cases.VLLM_FORMAT).format.slot_bytes
     times[READ] = baselines.time_read(shape.batch * shape.context * shape.kv_heads * slot_bytes)
     return times
 
@@ -65,12 +76,14 @@ def _time_shape(shape: Shape, bundles: Path) -> dict[str, float]:
 def _time_ragged(name: str, bundles: Path) -> tuple[float, float]:
     ragged = random.Random(0).sample(cases.RAGGED_LENGTHS, len(cases.RAGGED_LENGTHS))
     even = [sum(ragged) // len(ragged)] * len(ragged)
-    first, second = (_time_decode(cases.BASE_SHAPE, name, x, bundles) for x in (ragged, even))
+    config = cases.plain(cases.BASE_SHAPE, name)
+    first, second = (_time_decode(name, config, x, bundles) for x in (ragged, even))
     return first[name], second[name]
 
 
 def _time_stores(name: str, bundles: Path) -> dict[int, float]:
-    bundle, config = _load(cases.BASE_SHAPE, cases.VLLM_FORMAT if name == VLLM else name, bundles)
+    config = cases.plain(cases.BASE_SHAPE, cases.VLLM_FORMAT if name == VLLM else name)
+    bundle = Bundle(cases.bundle_folder(config, bundles))
     times = {}
     for count in cases.STORED_TOKENS:
         cache = workloads.empty_cache(config, _STORE_CACHE_BLOCKS)
@@ -95,7 +108,8 @@ def measure(bundles: Path) -> Results:
         print(f"kvq: timing shape {label}", file=sys.stderr)
         for name, time in _time_shape(shape, bundles).items():
             results.decodes.setdefault(name, {})[label] = time
-    print("kvq: timing ragged batches and stores", file=sys.stderr)
+    print("kvq: timing variants, ragged batches and stores", file=sys.stderr)
+    _time_variants(results, bundles)
     results.ragged = {name: _time_ragged(name, bundles) for name in cases.FORMATS}
     results.stores = {name: _time_stores(name, bundles) for name in (*cases.FORMATS, VLLM)}
     return results

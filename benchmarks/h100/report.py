@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
-from h100.cases import FORMATS, STORED_TOKENS, VLLM_FORMAT
+from h100.cases import FORMATS, SPECULATIVE_SHAPES, SPECULATIVE_TOKENS, STORED_TOKENS, VLLM_FORMAT
 from h100.results import BF16, READ, VLLM, Results
 from kvq.benchmark import SHAPES
 from pages import table
@@ -53,6 +53,19 @@ def targets(results: Results) -> Iterator[Target]:
         yield Target(what, results.stores[VLLM][count] / slowest, least)
 
 
+def _variants(results: Results) -> str:
+    rows = [
+        [
+            f"Time of {SPECULATIVE_TOKENS} query tokens over one's, shape {shape}",
+            *(f"{results.speculative[n][shape] / results.decodes[n][shape]:.2f}" for n in FORMATS),
+        ]
+        for shape in SPECULATIVE_SHAPES
+    ]
+    speedups = (results.with_sinks[BF16] / results.with_sinks[name] for name in FORMATS)
+    rows.append(["Speed over BF16 with sinks", *(f"{speedup:.2f}" for speedup in speedups)])
+    return table(["Measured ratio", *FORMATS], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     kernels = (*FORMATS, BF16, VLLM, READ)
     times = [[name, *(f"{results.decodes[name][s]:,.0f}" for s in SHAPES)] for name in kernels]
@@ -74,6 +87,7 @@ def tables(results: Results) -> dict[str, str]:
         "machine": f"Measured in one run on: {results.machine}.",
         "targets": table(["Ratio", "Target", "Measured"], verdicts),
         "decode": table(["Measured µs", *SHAPES], times),
+        "variants": _variants(results),
         "store": table(["Measured µs", *(f"{count:,} tokens" for count in STORED_TOKENS)], stores),
     }
 

@@ -13,6 +13,10 @@ class Results:
     stores: dict[str, dict[int, float]] = field(default_factory=dict)
     # By kvq format: a ragged batch, and an even one with as many tokens.
     ragged: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # By kvq format: several query tokens, by shape.
+    speculative: dict[str, dict[str, float]] = field(default_factory=dict)
+    # By kvq format, and BF16.
+    with_sinks: dict[str, float] = field(default_factory=dict)
 
     def speedup(self, name: str, shape: str, over: str = BF16) -> float:
         return self.decodes[over][shape] / self.decodes[name][shape]

@@ -47,24 +47,28 @@ def decode_step(bundle: Bundle, config: Config, lengths: Sequence[int]) -> list[
     for slots in torch.arange(sum(counts) * config.block_size).cuda().split(_STORED_AT_ONCE):
         launcher(bundle["store"], tokens_to_store(config, cache, slots))()
     owned = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    query = random_heads(len(lengths), config.q_heads, config.head_dim)
+    tokens = config.max_query_len or 1
+    query = random_heads(len(lengths) * tokens, config.q_heads, config.head_dim)
     step = {
         "query": query,
         "output": torch.full_like(query, torch.nan),
         "block_table": torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True).cuda(),
         "seq_lens": torch.tensor(lengths, dtype=torch.int32, device="cuda"),
+        "query_start_loc": tokens * torch.arange(len(lengths) + 1, dtype=torch.int32).cuda(),
+        "sinks": 8 + torch.randn(config.q_heads).cuda(),
     }
     others = (cache.clone() for _ in range(copies_needed(cache.numel()) - 1))
     return [step | {"cache": copy} for copy in (cache, *others)]
 
 
 def expected_output(config: Config, step: Tensors) -> Array:
-    """The f64 reference for the last sequence."""
+    """The f64 reference for the last query token, which sees all of the last sequence."""
     length = to_numpy(step["seq_lens"][-1:])
     blocks = step["block_table"][-1, : -(-int(length[0]) // config.block_size)]
     table = np.arange(len(blocks), dtype=np.int32)[None]
     query, cache = to_numpy(step["query"][-1:]), to_numpy(step["cache"][blocks.long()])
-    return reference.attention(config.format, query, cache, table, length)
+    sinks = to_numpy(step["sinks"]) if config.sinks else None
+    return reference.attention(config.format, query, cache, table, length, sinks=sinks)
 
 
 def check_output(name: str, output: torch.Tensor, expected: Array, bound: float) -> None:

@@ -101,14 +101,23 @@ private:
 
 } // namespace
 
+static Extent parseExtent(const Field &field) {
+  return field.isString() ? Extent(field.string()) : Extent(field.atLeast(0));
+}
+
+static bool hasExtent(const Entry &entry, const Extent &extent) {
+  return std::ranges::any_of(entry.tensors, [&](const Tensor &tensor) {
+    return std::ranges::count(tensor.shape, extent) != 0;
+  });
+}
+
 static Tensor parseTensor(const Field &field) {
   Tensor tensor;
   tensor.name = field["name"].string();
   tensor.dtype = field["dtype"].string();
   field["dtype"].expect(findDType(tensor.dtype) != nullptr, "a known dtype");
   for (const Field &extent : field["shape"].elements())
-    tensor.shape.push_back(extent.isString() ? Extent(extent.string())
-                                             : Extent(extent.atLeast(0)));
+    tensor.shape.push_back(parseExtent(extent));
   tensor.access = field["access"].oneOf<Access>(accessSpellings);
   tensor.alignment = field["alignment"].powerOfTwo();
   if (field.has("inner_alignment"))
@@ -121,15 +130,24 @@ static Tensor parseTensor(const Field &field) {
   return tensor;
 }
 
+static QueryStarts parseQueryStarts(const Field &tensor, const Entry &entry) {
+  tensor["dtype"].expect(tensor["dtype"].string() == "i32", "\"i32\"");
+  tensor["shape"].expect(tensor["shape"].elements().size() == 1,
+                         "an array of 1");
+  Field field = tensor["query_starts"];
+  Extent sequences = parseExtent(field["sequences"]);
+  field["sequences"].expect(!field["sequences"].isString() ||
+                                hasExtent(entry, sequences),
+                            "some tensor's extent");
+  return {sequences, field["max_query_len"].atLeast(1)};
+}
+
 static Formula parseFormula(const Field &field, const Entry &entry) {
   Formula formula = {field["constant"].integer(), field["factors"].integers(),
                      field["divisor"].atLeast(1)};
-  for (const auto &[name, factor] : formula.factors) {
-    bool named = std::ranges::any_of(entry.tensors, [&](const Tensor &tensor) {
-      return std::ranges::count(tensor.shape, Extent(name)) != 0;
-    });
-    field["factors"][name].expect(named, "a factor of some tensor's extent");
-  }
+  for (const auto &[name, factor] : formula.factors)
+    field["factors"][name].expect(hasExtent(entry, name),
+                                  "a factor of some tensor's extent");
   return formula;
 }
 
@@ -184,6 +202,12 @@ static Entry parseEntry(const Field &field) {
         std::ranges::count(entry.tensors, tensor.name, &Tensor::name) == 0,
         "a name that no other tensor has");
     entry.tensors.push_back(std::move(tensor));
+  }
+  // These may name the extent of a later tensor.
+  for (size_t i = 0; const Field &item : field["tensors"].elements()) {
+    if (item.has("query_starts"))
+      entry.tensors[i].queryStarts = parseQueryStarts(item, entry);
+    ++i;
   }
   entry.scratchBytes = parseFormula(field["scratch_bytes"], entry);
   entry.scratchAlignment = field["scratch_alignment"].powerOfTwo();

@@ -35,6 +35,9 @@ static Json write(const Tensor &tensor) {
                      {"preset", tensor.cache->preset},
                      {"layout", tensor.cache->layout},
                      {"head_dim", tensor.cache->headDim}};
+  if (const auto &starts = tensor.queryStarts)
+    json["query_starts"] = {{"sequences", write(starts->sequences)},
+                            {"max_query_len", starts->maxQueryLength}};
   return json;
 }
 

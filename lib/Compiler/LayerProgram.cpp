@@ -6,6 +6,9 @@
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/ScopedPrinter.h"
+
+#include <cmath>
 
 namespace mlir::kvq {
 
@@ -50,16 +53,29 @@ static void buildStore(ImplicitLocOpBuilder &b, ModuleOp module,
 }
 
 static void buildAttention(ImplicitLocOpBuilder &b, ModuleOp module,
-                           CacheType cache, Type dtype, int64_t queryHeads) {
-  const auto rows =
-      RankedTensorType::get({dynamic, queryHeads, cache.getHeadDim()}, dtype);
+                           CacheType cache, Type dtype,
+                           const LayerConfig &config) {
+  const auto rows = RankedTensorType::get(
+      {dynamic, config.queryHeads, cache.getHeadDim()}, dtype);
   const auto table = RankedTensorType::get({dynamic, dynamic}, b.getI32Type());
-  const auto lengths = RankedTensorType::get({dynamic}, b.getI32Type());
-  const ValueRange in = beginFunction(b, module, "attention",
-                                      {rows, cache, table, lengths}, rows);
+  const auto integers = RankedTensorType::get({dynamic}, b.getI32Type());
+  const bool isRagged = config.maxQueryLength > 1;
+  SmallVector<Type> inputs = {rows, cache, table, integers};
+  if (isRagged)
+    inputs.push_back(integers);
+  if (config.sinks)
+    inputs.push_back(
+        RankedTensorType::get({config.queryHeads}, b.getF32Type()));
+
+  const ValueRange in = beginFunction(b, module, "attention", inputs, rows);
   auto attention = PagedAttentionOp::create(
-      b, TypeRange(rows),
-      ValueRange{rotateLikeKeys(b, in[0], cache), in[1], in[2], in[3]});
+      b, rows, /*lse=*/Type(), rotateLikeKeys(b, in[0], cache), in[1], in[2],
+      in[3], isRagged ? in[4] : Value(), config.sinks ? in.back() : Value(),
+      /*rotate_query=*/false, /*scale=*/FloatAttr(),
+      isRagged ? b.getI64IntegerAttr(config.maxQueryLength) : IntegerAttr(),
+      config.window ? b.getI64IntegerAttr(*config.window) : IntegerAttr(),
+      config.softCap ? b.getFloatAttr(b.getF32Type(), *config.softCap)
+                     : FloatAttr());
   func::ReturnOp::create(b, attention.getOutput());
 }
 
@@ -97,10 +113,22 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
     return refuse("q-heads",
                   "a positive multiple of --kv-heads, " + Twine(config.kvHeads),
                   Twine(config.queryHeads));
+  for (auto [flag, count, largest] :
+       {std::tuple("max-query-len", config.maxQueryLength,
+                   PagedAttentionOp::largestMaxQueryLen),
+        std::tuple("window", config.window.value_or(1),
+                   PagedAttentionOp::largestWindow)})
+    if (count < 1 || count > largest)
+      return refuse(flag, "from 1 to " + Twine(largest), Twine(count));
+  const double cap = config.softCap.value_or(1);
+  if (const auto rounded = static_cast<float>(cap);
+      !std::isfinite(rounded) || rounded <= 0)
+    return refuse("soft-cap", "positive and finite in f32",
+                  llvm::to_string(cap));
 
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   buildStore(b, *module, cache, dtype);
-  buildAttention(b, *module, cache, dtype, config.queryHeads);
+  buildAttention(b, *module, cache, dtype, config);
   if (failed(verify(*module)))
     return nullptr;
   return module;

@@ -79,6 +79,8 @@ Binding::Binding(const bundle::Entry &entry,
     checkType(i);
     checkExtents(i);
   }
+  for (size_t i = 0; i < entry.tensors.size(); ++i)
+    checkQueryStarts(i);
 }
 
 void Binding::checkFormat(size_t tensor) const {
@@ -132,6 +134,20 @@ void Binding::checkExtents(size_t tensor) const {
   if (expected.cache && isEmpty(actual))
     refuse(tensor, "expected at least one block, got shape ",
            describeShape(actual));
+}
+
+void Binding::checkQueryStarts(size_t tensor) const {
+  const auto &starts = entry.tensors[tensor].queryStarts;
+  if (!starts)
+    return;
+  const auto *name = std::get_if<std::string>(&starts->sequences);
+  int64_t sequences =
+      name ? extentOf(firstUseOf(*name)) : std::get<int64_t>(starts->sequences);
+  int64_t extent = extentOf({tensor, 0});
+  if (extent - 1 != sequences)
+    refuse(tensor, "expected ", name ? *name : "sequences",
+           " + 1 = ", static_cast<uint64_t>(sequences) + 1,
+           " in dimension 0, got ", extent);
 }
 
 Binding::Dimension Binding::firstUseOf(const std::string &extent) const {

@@ -36,6 +36,7 @@ private:
   void checkType(size_t tensor) const;
   void checkFormat(size_t tensor) const;
   void checkExtents(size_t tensor) const;
+  void checkQueryStarts(size_t tensor) const;
   void bindStrides(size_t tensor);
   void bindPointer(size_t tensor);
   bool isStrideAnArgument(size_t tensor, size_t dimension) const;

@@ -120,7 +120,9 @@ KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
         .rank = tensor.shape.size(),
         .alignment = static_cast<uint64_t>(tensor.alignment),
         .preset = tensor.cache ? tensor.cache->preset.c_str() : nullptr,
-        .layout = tensor.cache ? tensor.cache->layout.c_str() : nullptr};
+        .layout = tensor.cache ? tensor.cache->layout.c_str() : nullptr,
+        .maxQueryLength =
+            tensor.queryStarts ? tensor.queryStarts->maxQueryLength : 0};
     for (size_t d = 0; d < info->rank; ++d) {
       const auto *name = std::get_if<std::string>(&tensor.shape[d]);
       info->extentNames[d] = name ? name->c_str() : nullptr;

@@ -61,6 +61,9 @@ Value ArithBuilder::min(Value a, Operand b) {
 Value ArithBuilder::max(Value a, Operand b) {
   return binary<arith::MaxUIOp, arith::MaxNumFOp>(a, b);
 }
+Value ArithBuilder::nonNegative(Value a) {
+  return binary<arith::MaxSIOp>(a, 0);
+}
 Value ArithBuilder::bitAnd(Value a, Operand b) {
   return binary<arith::AndIOp>(a, b);
 }

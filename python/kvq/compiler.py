@@ -26,6 +26,14 @@ class Config:
     block_size: int
     dtype: str = "bf16"
     splits: int | None = None
+    max_query_len: int | None = None
+    sinks: bool = False
+    window: int | None = None
+    soft_cap: float | None = None
+
+    @property
+    def takes_query_starts(self) -> bool:
+        return (self.max_query_len or 1) > 1
 
     @property
     def format(self) -> CacheFormat:
@@ -37,16 +45,17 @@ class Config:
     def flags(self) -> list[str]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return [
-            f"--{name.replace('_', '-')}={value}"
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in values.items()
-            if value is not None
+            if value is not None and value is not False
         ]
 
     def __str__(self) -> str:
-        splits = "" if self.splits is None else f"-s{self.splits}"
+        options = {"s": self.splits, "m": self.max_query_len, "w": self.window, "c": self.soft_cap}
+        suffix = "".join(f"-{name}{value}" for name, value in options.items() if value is not None)
         return (
             f"{self.preset}-{self.layout}-d{self.head_dim}-q{self.q_heads}-kv{self.kv_heads}"
-            f"-b{self.block_size}-{self.dtype}{splits}"
+            f"-b{self.block_size}-{self.dtype}{suffix}{'-sinks' * self.sinks}"
         )
 
 

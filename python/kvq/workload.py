@@ -10,11 +10,22 @@ from kvq.tensors import NUMPY_DTYPES, Array, aligned_full
 SPARE_BLOCKS = 2
 
 
-def random_batch(config: Config, lengths: Sequence[int], seed: int = 0) -> dict[str, Array]:
+def random_batch(
+    config: Config,
+    lengths: Sequence[int],
+    seed: int = 0,
+    query_lengths: Sequence[int] | None = None,
+) -> dict[str, Array]:
     """The inputs of `store` and `attention`, with a zeroed cache.
 
-    Tokens are in sequence order. The table is padded with −1, and some blocks stay unused.
+    Tokens are in sequence order. The table is padded with −1, and some blocks stay unused. Each
+    sequence has one query token unless `query_lengths` is given.
     """
+    queries = [1] * len(lengths) if query_lengths is None else list(query_lengths)
+    if len(queries) != len(lengths):
+        raise ValueError(f"expected {len(lengths)} query lengths, got {len(queries)}")
+    if not config.takes_query_starts and set(queries) - {1}:
+        raise ValueError(f"expected query lengths of 1 for {config}, got {queries}")
     rng = np.random.default_rng(seed)
     size = config.block_size
     counts = [-(-length // size) for length in lengths]
@@ -30,8 +41,8 @@ def random_batch(config: Config, lengths: Sequence[int], seed: int = 0) -> dict[
     key, value = rng.standard_normal((2, sum(lengths), config.kv_heads, config.head_dim))
     # Real keys have a few large channels, which the rotation is there to spread.
     key[..., rng.choice(config.head_dim, 2, replace=False)] *= 8
-    query = rng.standard_normal((len(lengths), config.q_heads, config.head_dim))
-    return {
+    query = rng.standard_normal((sum(queries), config.q_heads, config.head_dim))
+    batch = {
         "key": _cast(key, config.dtype),
         "value": _cast(value, config.dtype),
         "query": _cast(query, config.dtype),
@@ -40,6 +51,12 @@ def random_batch(config: Config, lengths: Sequence[int], seed: int = 0) -> dict[
         "seq_lens": _cast(np.array(lengths), "i32"),
         "cache": aligned_full(config.cache_shape(blocks), np.uint8),
     }
+    if config.takes_query_starts:
+        batch["query_start_loc"] = _cast(np.cumsum([0, *queries]), "i32")
+    if config.sinks:
+        # Large enough to take a visible share from hundreds of tokens.
+        batch["sinks"] = _cast(rng.normal(3, 2, config.q_heads), "f32")
+    return batch
 
 
 def _cast(values: Array, dtype: str) -> Array:

@@ -55,3 +55,20 @@ func.func @unrelated_extents(%a: !rows, %b: !rows {kvq.name = "other"}) -> (!row
   %1 = kvq.rotate %a by(#kvq.hadamard) : !rows -> !rows
   return %0, %1 : !rows, !rows
 }
+
+// CHECK-NEXT: ragged
+// CHECK-NEXT: query_start_loc i32 batch_plus_1 read batch 4
+// CHECK-NEXT: sinks f32 2 read
+// CHECK-NEXT: query f16 query_tokens,2,64 read
+// CHECK-NEXT: cache u8 blocks,16,2,68 read ultraquant_4bit aos
+// CHECK-NEXT: block_table i32 batch,table_width read
+// CHECK-NEXT: seq_lens i32 batch read
+// CHECK-NEXT: output f16 query_tokens,2,64 write
+// CHECK-NEXT: lse f32 query_tokens,2 write
+func.func @ragged(%starts: tensor<?xi32>, %sinks: tensor<2xf32>, %q: !rows, %cache: !cache,
+                  %table: tensor<?x?xi32>, %lens: tensor<?xi32>) -> (!rows, !lse) {
+  %out, %lse = kvq.paged_attention %q, %cache[%table, %lens]
+      query_start_loc(%starts) max_query_len(4) sinks(%sinks)
+      : (!rows, !cache, tensor<?x?xi32>, tensor<?xi32>, tensor<?xi32>, tensor<2xf32>) -> (!rows, !lse)
+  return %out, %lse : !rows, !lse
+}

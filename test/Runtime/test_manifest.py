@@ -11,6 +11,7 @@ from kvq import Bundle, KvqError, Status
 
 ENTRY = ("entries", 0)
 LAUNCH = (*ENTRY, "launches", 0)
+STARTS = {"name": "starts", "dtype": "i32", "shape": ["n"], "access": "read", "alignment": 4}
 FAULTS = [
     (("version",), 2, "has version 2, but this runtime reads up to version 1"),
     (("chip",), "tpu", "expected the chip cpu, gfx* or sm_*, got 'tpu'"),
@@ -21,6 +22,12 @@ FAULTS = [
     ((*ENTRY, "tensors", 0, "alignment"), 12, "expected a power of two, got 12"),
     ((*ENTRY, "tensors", 0, "shape"), ["rows"] * 9, "at most 8 dimensions in a tensor, got 9"),
     ((*ENTRY, "tensors", 1, "name"), "input", "expected a name that no other tensor has"),
+    ((*ENTRY, "tensors", 0, "query_starts"), {}, 'tensors[0].dtype: expected "i32"'),
+    (
+        (*ENTRY, "tensors", 0),
+        STARTS | {"query_starts": {"sequences": "absent", "max_query_len": 2}},
+        "query_starts.sequences: expected some tensor's extent",
+    ),
     ((*ENTRY, "scratch_bytes", "divisor"), 0, "divisor: expected at least 1, got 0"),
     ((*ENTRY, "scratch_bytes", "factors"), {"heads": 1}, "factors.heads: expected a factor of"),
     ((*LAUNCH, "workgroup"), [8], "expected an array of 3, got an array of 1"),

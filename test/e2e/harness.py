@@ -59,8 +59,8 @@ def fill_cache(config, batch):
     return batch
 
 
-def filled_batch(config, lengths, seed=0):
-    return fill_cache(config, random_batch(config, lengths, seed))
+def filled_batch(config, lengths, seed=0, query_lengths=None):
+    return fill_cache(config, random_batch(config, lengths, seed, query_lengths))
 
 
 def assert_stored(config, batch, before, after):
@@ -75,14 +75,21 @@ def check_store(target, config, batch):
 
 def expected_attention(config, batch):
     inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
-    return reference.attention(config.format, *inputs)
+    return reference.attention(
+        config.format,
+        *inputs,
+        query_start_loc=batch["query_start_loc"] if config.takes_query_starts else None,
+        sinks=batch["sinks"] if config.sinks else None,
+        window=config.window,
+        soft_cap=config.soft_cap,
+    )
 
 
 def assert_within(output, expected, bound):
-    """Holds each sequence to the bound, or a short one's large output would hide the rest."""
+    """Holds each row to the bound, or a short sequence's large output would hide the rest."""
     assert output.shape == expected.shape
     errors = list(map(reference.relative_error, output, expected))
-    assert max(errors) <= bound, f"errors by sequence: {[f'{error:.1e}' for error in errors]}"
+    assert max(errors) <= bound, f"errors by row: {[f'{error:.1e}' for error in errors]}"
 
 
 def check_attention(target, config, batch, largest_logit=0):

@@ -16,6 +16,7 @@ from harness import (
     filled_batch,
 )
 from kvq import aligned_full, reference
+from kvq.compiler import Config
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy
 
@@ -91,3 +92,10 @@ def test_one_launch_shape_serves_every_length(target, config):
         entry.launch(resident, scratch, stream=0)
         output = entry.bundle.download(resident["output"]) if target.on_gpu else batch["output"]
         assert_within(output, expected_attention(config, batch), reference.attention_bound())
+
+
+@pytest.mark.parametrize("preset", ["turboquant_4bit_nc", "ultraquant_4bit"])
+def test_one_part_of_64k_tokens(target, preset):
+    """Rounding that leans one way adds up over a wave's steps, while the output shrinks."""
+    config = Config(preset, "soa", 64, 4, 1, 32, splits=1)
+    check_attention(target, config, filled_batch(config, [1 << 16]))

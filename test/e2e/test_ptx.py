@@ -9,6 +9,7 @@ from covering_set import covering_set
 from kvq.benchmark import SHAPES
 from kvq.reference.cache import LAYOUTS, PRESETS
 from peers import isolation
+from test_variants import VARIANT_CONFIGS
 
 CHIP = "sm_90"
 BENCHMARKED = [
@@ -25,7 +26,9 @@ def ptxas():
     return isolation.PACKAGES / "triton" / "backends" / "nvidia" / "bin" / "ptxas"
 
 
-@pytest.mark.parametrize("configuration", BENCHMARKED + covering_set(CHIP), ids=str)
+@pytest.mark.parametrize(
+    "configuration", [*BENCHMARKED, *covering_set(CHIP), *VARIANT_CONFIGS], ids=str
+)
 def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
     ptx = target_for(CHIP).compile(configuration) / "kernels.ptx"
     command = [ptxas, f"-arch={CHIP}", "-v", ptx, "-o", tmp_path / "kernels.cubin"]

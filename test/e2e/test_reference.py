@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness import expected_attention
 from kvq import reference
 from kvq.compiler import Config
 from kvq.reference.turboquant import centroids
@@ -38,8 +39,7 @@ def test_store_agrees_with_vllm(name):
 @pytest.mark.parametrize("name", VECTOR_NAMES)
 def test_attention_agrees_with_the_files(name):
     _, config, tensors = load_vector(name)
-    inputs = (tensors[tensor] for tensor in ("query", "cache", "block_table", "seq_lens"))
-    output = reference.attention(config.format, *inputs)
+    output = expected_attention(config, tensors)
     assert reference.relative_error(output, tensors["reference"]) < 1e-6
 
 

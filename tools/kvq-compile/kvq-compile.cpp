@@ -51,10 +51,14 @@ Flag<int64_t> blockSize("block-size", "N", layer, "Tokens in a block");
 Flag<std::string> dtype("dtype", "bf16|f16", layer,
                         "The type of keys, values, queries and outputs");
 Flag<int64_t> maxQueryLength("max-query-len", "N", layer,
-                             "Query tokens for each sequence; only 1 so far");
-Flag<bool> sinks("sinks", "", layer, "Attention sinks; not supported yet");
+                             "The most query tokens of one sequence; above 1, "
+                             "attention takes query_start_loc");
+Flag<bool> sinks("sinks", "", layer,
+                 "Attention takes a sink logit for each query head");
 Flag<int64_t> window("window", "N", layer,
-                     "A sliding window; not supported yet");
+                     "A query token sees only the last N tokens");
+Flag<double> softCap("soft-cap", "X", layer,
+                     "Each logit becomes X * tanh(logit / X)");
 
 } // namespace
 
@@ -62,22 +66,22 @@ static bool isGiven(const cl::Option &flag) {
   return flag.getNumOccurrences() > 0;
 }
 
-static LogicalResult checkFlags(Location loc) {
-  if (sinks || isGiven(window))
-    return emitError(loc) << (sinks ? "--sinks" : "--window")
-                          << " is not supported yet";
-  if (isGiven(maxQueryLength) && maxQueryLength != 1)
-    return emitError(loc) << "expected --max-query-len 1, but got "
-                          << maxQueryLength.getValue()
-                          << (maxQueryLength > 1
-                                  ? ": longer queries are not supported yet"
-                                  : "");
+template <typename Type>
+static std::optional<Type> ifGiven(const Flag<Type> &flag) {
+  return isGiven(flag) ? std::optional<Type>(flag.getValue()) : std::nullopt;
+}
 
+static LogicalResult checkFlags(Location loc) {
   const std::array<cl::Option *, 7> layerFlags = {
       &preset, &layout, &headDim, &queryHeads, &kvHeads, &blockSize, &dtype};
+  const std::array<cl::Option *, 4> optionalLayerFlags = {
+      &maxQueryLength, &sinks, &window, &softCap};
   std::string wrong;
   for (const cl::Option *flag : layerFlags)
     if (isGiven(*flag) == isGiven(program))
+      wrong += (" --" + flag->ArgStr).str();
+  for (const cl::Option *flag : optionalLayerFlags)
+    if (isGiven(*flag) && isGiven(program))
       wrong += (" --" + flag->ArgStr).str();
   if (!wrong.empty())
     return emitError(loc) << (isGiven(program)
@@ -92,8 +96,10 @@ static LogicalResult checkFlags(Location loc) {
 static OwningOpRef<ModuleOp> getProgram(Location loc,
                                         llvm::SourceMgr &sources) {
   if (!isGiven(program))
-    return buildLayerProgram(
-        loc, {preset, layout, dtype, headDim, queryHeads, kvHeads, blockSize});
+    return buildLayerProgram(loc, {preset, layout, dtype, headDim, queryHeads,
+                                   kvHeads, blockSize,
+                                   ifGiven(maxQueryLength).value_or(1), sinks,
+                                   ifGiven(window), ifGiven(softCap)});
   auto file = llvm::MemoryBuffer::getFileOrSTDIN(program);
   if (!file) {
     emitError(loc) << "cannot read '" << program

@@ -3,6 +3,7 @@
 #include "kvq/Bundle/DType.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace kvq::run {
 
@@ -16,6 +17,25 @@ static Mapping poisoned(size_t size) {
   Mapping memory = Mapping::zeros(size);
   std::ranges::fill(memory.bytes(), '\xff');
   return memory;
+}
+
+/// A launch cannot check this, as the values may be on the GPU.
+static void checkQueryLengths(const HostTensor &starts, int64_t longest) {
+  auto startOf = [&](int64_t sequence) -> int64_t {
+    int32_t start = 0;
+    std::memcpy(&start, &starts.memory.bytes()[sequence * sizeof start],
+                sizeof start);
+    return start;
+  };
+  for (int64_t sequence = 0; sequence + 1 < starts.shape[0]; ++sequence) {
+    int64_t length = startOf(sequence + 1) - startOf(sequence);
+    if (length < 0 || length > longest)
+      throw std::runtime_error(
+          "tensor '" + starts.name + "', sequence " + std::to_string(sequence) +
+          ": expected from 0 to " + std::to_string(longest) +
+          " query tokens, the bundle's max_query_len, got " +
+          std::to_string(length));
+  }
 }
 
 Invocation::Invocation(const KvqBundle *bundle, const std::string &entryName,
@@ -37,6 +57,9 @@ Invocation::Invocation(const KvqBundle *bundle, const std::string &entryName,
   uint64_t scratchBytes = 0;
   check(kvqGetScratchBytes(entry, descriptors.data(), descriptors.size(),
                            &scratchBytes));
+  for (size_t i = 0; i < tensors.size(); ++i)
+    if (expected[i].maxQueryLength != 0)
+      checkQueryLengths(tensors[i], expected[i].maxQueryLength);
   scratchMemory = poisoned(scratchBytes);
   scratch = place(scratchMemory);
 

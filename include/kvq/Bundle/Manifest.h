@@ -39,6 +39,15 @@ struct CacheFormat {
   int64_t headDim = 0;
 };
 
+/// Marks a tensor that holds the first query row of each sequence, and then the
+/// end of the last sequence's rows.
+struct QueryStarts {
+  /// The tensor's extent must be one more.
+  Extent sequences;
+  /// The most rows of one sequence that the kernels compute.
+  int64_t maxQueryLength = 1;
+};
+
 /// A tensor that the caller supplies. A dimension whose stride no launch takes
 /// as an argument must be dense over the dimensions after it.
 struct Tensor {
@@ -52,6 +61,7 @@ struct Tensor {
   /// If set, it replaces `alignment` for the strides after the first.
   std::optional<int64_t> innerAlignment;
   std::optional<CacheFormat> cache;
+  std::optional<QueryStarts> queryStarts;
 };
 
 /// Pointers come first; the rest are unsigned 32-bit scalars.

@@ -17,6 +17,11 @@ struct LayerConfig {
   int64_t queryHeads = 0;
   int64_t kvHeads = 0;
   int64_t blockSize = 0;
+  /// Above 1, attention takes a query_start_loc.
+  int64_t maxQueryLength = 1;
+  bool sinks = false;
+  std::optional<int64_t> window;
+  std::optional<double> softCap;
 };
 
 /// Unfused graph IR with the entries @store and @attention; null on failure.

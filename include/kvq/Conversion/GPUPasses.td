@@ -47,9 +47,9 @@ defvar tileDialects = [
 def TileGQAPass : Pass<"kvq-tile-gqa", "::mlir::ModuleOp"> {
   let summary = "Turn attention into a split-KV kernel and a merge kernel";
   let description = [{
-    Acts on each `kvq.paged_attention` that has a lowering. One wave takes all
-    the query heads of a KV head, so they share one read of the cache, and keeps
-    an online softmax in registers. Neighbouring waves take neighbouring KV
+    Acts on each `kvq.paged_attention` that has a lowering. One wave takes the
+    query heads of a KV head, for each query token, so they share one read of the
+    cache, and keeps an online softmax in registers. Neighbouring waves take neighbouring KV
     heads of the same tokens. A fixed grid shares out the whole batch's tokens
     on the device, and a second kernel merges each sequence's parts.
 

@@ -99,6 +99,9 @@ typedef struct {
   /// name.
   const char *preset;
   const char *layout;
+  /// 0 unless the tensor is a query_start_loc, whose extent is batch + 1. Then
+  /// it is the most rows of one sequence that the entry computes.
+  int64_t maxQueryLength;
 } KvqTensorInfo;
 
 KVQ_API KvqStatus kvqGetEntry(const KvqBundle *bundle, size_t index,

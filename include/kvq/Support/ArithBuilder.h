@@ -38,6 +38,10 @@ public:
   Value div(Value a, Operand b);
   Value rem(Value a, Operand b);
   Value ceilDiv(Value a, int64_t b) { return div(add(a, b - 1), b); }
+  /// a - b, or zero where b is larger.
+  Value saturatingSub(Value a, Operand b) { return sub(max(a, b), b); }
+  /// Zero where `a` is negative as a signed integer.
+  Value nonNegative(Value a);
   /// On floats these skip NaNs.
   Value min(Value a, Operand b);
   Value max(Value a, Operand b);

@@ -12,7 +12,7 @@ using Values = ReferenceBuilder::Values;
 
 namespace {
 
-/// One sequence's softmax over the tokens so far, for each query head.
+/// One query row's softmax over the tokens so far, for each query head.
 struct Softmax {
   explicit Softmax(ValueRange state)
       : maximum(state[0]), total(state[1]), weighted(state[2]) {}
@@ -23,6 +23,12 @@ struct Softmax {
   Value total;
   /// The sum of exp(logit - maximum) * value.
   Value weighted;
+};
+
+/// The indices from `first` up to `end`.
+struct Span {
+  Value first;
+  Value end;
 };
 
 } // namespace
@@ -56,9 +62,36 @@ static Value clampToIndex(ReferenceBuilder &b, Value value, Value largest) {
                                 largest);
 }
 
+static Value toLogit(ReferenceBuilder &b, PagedAttentionOp op, Value product) {
+  const Value logit = b.make<arith::MulFOp>(
+      product, b.f32(static_cast<float>(op.getSoftmaxScale())));
+  if (!op.getSoftCapAttr())
+    return logit;
+  const Value cap = b.make<arith::ConstantOp>(op.getSoftCapAttr());
+  return b.make<arith::MulFOp>(
+      cap, b.make<math::TanhOp>(b.make<arith::DivFOp>(logit, cap)));
+}
+
+/// The softmax over no token. `sinks` may be null.
+static Values startSoftmax(ReferenceBuilder &b, Value query, Value sinks) {
+  const int64_t heads = shapeOf(query)[0];
+  // A finite start keeps exp(maximum - new maximum) from being NaN.
+  Value maximum = filledF32(b, heads, std::numeric_limits<float>::lowest());
+  Value total = filledF32(b, heads, 0);
+  if (sinks) {
+    maximum = b.map(sinks, maximum, [&](ValueRange x) {
+      return b.make<arith::MaxNumFOp>(x[0], x[1]);
+    });
+    total = b.map({sinks, maximum}, total,
+                  [&](ValueRange x) { return expOfDifference(b, x[0], x[1]); });
+  }
+  return {maximum, total, filledF32(b, shapeOf(query), 0)};
+}
+
 /// `query` is [Hq, D], and `key` and `value` are [Hk, D].
-static Values addToken(ReferenceBuilder &b, const Softmax &softmax, Value query,
-                       Value key, Value value, float scale) {
+static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
+                       const Softmax &softmax, Value query, Value key,
+                       Value value) {
   const int64_t heads = shapeOf(query)[0];
   const AffineExpr head = b.loop(0);
   const AffineExpr channel = b.loop(1);
@@ -69,9 +102,7 @@ static Values addToken(ReferenceBuilder &b, const Softmax &softmax, Value query,
       b.generic({query, key}, filledF32(b, heads, 0),
                 {{head, channel}, {kvHead, channel}, {head}},
                 [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
-  logit = b.map({}, logit, [&](ValueRange x) {
-    return b.make<arith::MulFOp>(x[0], b.f32(scale));
-  });
+  logit = b.map({}, logit, [&](ValueRange x) { return toLogit(b, op, x[0]); });
   const Value decay =
       b.map({softmax.maximum, logit}, perHead(), [&](ValueRange x) {
         return expOfDifference(b, x[0], b.make<arith::MaxNumFOp>(x[0], x[1]));
@@ -93,69 +124,116 @@ static Values addToken(ReferenceBuilder &b, const Softmax &softmax, Value query,
   return {maximum, total, weighted};
 }
 
-static Softmax attendSequence(ReferenceBuilder &b, PagedAttentionOp op,
-                              PagedAttentionOp::Adaptor operands,
-                              Value sequence) {
+static Value getLength(ReferenceBuilder &b, PagedAttentionOp op,
+                       PagedAttentionOp::Adaptor operands, Value sequence) {
+  const Value tableTokens =
+      b.withConstant<arith::MulIOp>(b.extent(operands.getBlockTable(), 1),
+                                    op.getCache().getType().getBlockSize());
+  const Value longest = b.make<arith::MulIOp>(
+      tableTokens,
+      b.withConstant<arith::MinUIOp>(b.extent(operands.getCache(), 0), 1));
+  return clampToIndex(b, b.extract(operands.getSeqLens(), sequence), longest);
+}
+
+static Span getQueryRows(ReferenceBuilder &b,
+                         PagedAttentionOp::Adaptor operands, Value sequence) {
+  const Value rows = b.extent(operands.getQuery(), 0);
+  auto startOf = [&](Value index) {
+    return clampToIndex(b, b.extract(operands.getQueryStartLoc(), index), rows);
+  };
+  const Value first = startOf(sequence);
+  const Value end = startOf(b.withConstant<arith::AddIOp>(sequence, 1));
+  return {first, b.make<arith::MaxSIOp>(first, end)};
+}
+
+/// The softmax of a query row over the sequence's tokens before `end`, which
+/// may be negative.
+static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
+                            PagedAttentionOp::Adaptor operands, Value sequence,
+                            Value row, Value end) {
   const CacheType type = op.getCache().getType();
   const FormatAttr format = type.getFormat();
   const Value storage = operands.getCache();
   const Value query =
-      rotateRows(b, b.slice(operands.getQuery(), sequence),
+      rotateRows(b, b.slice(operands.getQuery(), row),
                  op.getRotateQuery() ? format.getKeyRotation() : nullptr);
+  const Value lastBlock =
+      b.withConstant<arith::SubIOp>(b.extent(storage, 0), 1);
 
-  const Value blocks = b.extent(storage, 0);
-  const Value lastBlock = b.withConstant<arith::SubIOp>(blocks, 1);
-  const Value tableTokens = b.withConstant<arith::MulIOp>(
-      b.extent(operands.getBlockTable(), 1), type.getBlockSize());
-  const Value longest = b.make<arith::MulIOp>(
-      tableTokens, b.withConstant<arith::MinUIOp>(blocks, 1));
-  const Value length =
-      clampToIndex(b, b.extract(operands.getSeqLens(), sequence), longest);
+  Value first = b.index(0);
+  if (const IntegerAttr window = op.getWindowAttr())
+    first = b.make<arith::MaxSIOp>(
+        first, b.withConstant<arith::SubIOp>(end, window.getInt()));
+  const Values start = startSoftmax(b, query, operands.getSinks());
+  return Softmax(
+      b.repeat(first, end, start, [&](Value token, ValueRange state) {
+        const Value entry = b.extract(
+            operands.getBlockTable(),
+            {sequence,
+             b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
+        const Slot slot = {
+            clampToIndex(b, entry, lastBlock),
+            b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
+        auto read = [&](Side side) {
+          return decodeRows(b, readSlot(b, type, storage, slot, side),
+                            format.getEncoding(side), type.getHeadDim());
+        };
+        const Value key = read(Side::Key);
+        const Value value = read(Side::Value);
+        return addToken(b, op, Softmax(state), query, key, value);
+      }));
+}
 
-  // A finite start keeps exp(maximum - new maximum) from being NaN.
-  const int64_t heads = shapeOf(query)[0];
-  const Values start = {
-      filledF32(b, heads, std::numeric_limits<float>::lowest()),
-      filledF32(b, heads, 0), filledF32(b, shapeOf(query), 0)};
-  return Softmax(b.repeat(length, start, [&](Value token, ValueRange state) {
-    const Value entry = b.extract(
-        operands.getBlockTable(),
-        {sequence, b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
-    const Slot slot = {
-        clampToIndex(b, entry, lastBlock),
-        b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
-    auto read = [&](Side side) {
-      return decodeRows(b, readSlot(b, type, storage, slot, side),
-                        format.getEncoding(side), type.getHeadDim());
-    };
-    const Value key = read(Side::Key);
-    const Value value = read(Side::Value);
-    return addToken(b, Softmax(state), query, key, value,
-                    static_cast<float>(op.getSoftmaxScale()));
-  }));
+/// The op's `results` with `row` filled in.
+static Values insertRow(ReferenceBuilder &b, PagedAttentionOp op,
+                        const Softmax &softmax, ValueRange results, Value row) {
+  Value output = b.generic(
+      softmax.total, softmax.weighted, {{b.loop(0)}, {b.loop(0), b.loop(1)}},
+      [&](ValueRange x) {
+        return zeroIfEqual(b, x[0], 0, b.make<arith::DivFOp>(x[1], x[0]));
+      });
+  output = b.convertFloat(output, getElementTypeOrSelf(op.getOutput()));
+  Values next = {b.insertSlice(output, results[0], row)};
+  if (op.getLse()) {
+    const Value lse = b.make<arith::AddFOp>(softmax.maximum,
+                                            b.make<math::LogOp>(softmax.total));
+    next.push_back(b.insertSlice(lse, results[1], row));
+  }
+  return next;
 }
 
 Values lower(ReferenceBuilder &b, PagedAttentionOp op,
              PagedAttentionOp::Adaptor operands) {
   Values results;
-  for (const Type type : op.getResultTypes())
-    results.push_back(b.empty(type, operands.getQuery()));
-  const Value batch = b.extent(operands.getQuery(), 0);
+  for (const Type type : op.getResultTypes()) {
+    Value result = b.empty(type, operands.getQuery());
+    // Or the rows that are skipped would show the caller stale memory.
+    if (op.getQueryStartLoc())
+      result = b.fill(b.make<arith::ConstantOp>(
+                          b.builder.getZeroAttr(getElementTypeOrSelf(type))),
+                      result);
+    results.push_back(result);
+  }
+  const Value batch = b.extent(
+      op.getQueryStartLoc() ? operands.getSeqLens() : operands.getQuery(), 0);
   return b.repeat(batch, results, [&](Value sequence, ValueRange state) {
-    const Softmax softmax = attendSequence(b, op, operands, sequence);
-    Value output = b.generic(
-        softmax.total, softmax.weighted, {{b.loop(0)}, {b.loop(0), b.loop(1)}},
-        [&](ValueRange x) {
-          return zeroIfEqual(b, x[0], 0, b.make<arith::DivFOp>(x[1], x[0]));
-        });
-    output = b.convertFloat(output, getElementTypeOrSelf(op.getOutput()));
-    Values next = {b.insertSlice(output, state[0], sequence)};
-    if (op.getLse()) {
-      const Value lse = b.make<arith::AddFOp>(
-          softmax.maximum, b.make<math::LogOp>(softmax.total));
-      next.push_back(b.insertSlice(lse, state[1], sequence));
-    }
-    return next;
+    const Value length = getLength(b, op, operands, sequence);
+    auto attend = [&](Value row, Value end, ValueRange current) {
+      return insertRow(b, op, attendTokens(b, op, operands, sequence, row, end),
+                       current, row);
+    };
+    if (!op.getQueryStartLoc())
+      return attend(sequence, length, state);
+
+    const Span rows = getQueryRows(b, operands, sequence);
+    const Value lastRow = b.withConstant<arith::SubIOp>(rows.end, 1);
+    const Value end = b.make<arith::MinSIOp>(
+        rows.end, b.withConstant<arith::AddIOp>(
+                      rows.first, op.getMaxQueryLenAttr().getInt()));
+    return b.repeat(rows.first, end, state, [&](Value row, ValueRange current) {
+      const Value laterRows = b.make<arith::SubIOp>(lastRow, row);
+      return attend(row, b.make<arith::SubIOp>(length, laterRows), current);
+    });
   });
 }
 

@@ -167,10 +167,15 @@ Value ReferenceBuilder::map(ValueRange inputs, Value destination,
 ReferenceBuilder::Values
 ReferenceBuilder::repeat(Value count, ValueRange state,
                          function_ref<Values(Value, ValueRange)> body) {
-  const Value zero = index(0);
+  return repeat(index(0), count, state, body);
+}
+
+ReferenceBuilder::Values
+ReferenceBuilder::repeat(Value first, Value end, ValueRange state,
+                         function_ref<Values(Value, ValueRange)> body) {
   const Value one = index(1);
   return scf::ForOp::create(
-             builder, zero, count, one, state,
+             builder, first, end, one, state,
              [&](OpBuilder &, Location, Value index, ValueRange current) {
                scf::YieldOp::create(builder, body(index, current));
              })

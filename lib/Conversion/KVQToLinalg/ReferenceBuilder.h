@@ -68,6 +68,9 @@ public:
   /// Threads `state` through `body` for 0 ... count - 1.
   Values repeat(Value count, ValueRange state,
                 function_ref<Values(Value index, ValueRange state)> body);
+  /// The same for first ... end - 1, compared as signed.
+  Values repeat(Value first, Value end, ValueRange state,
+                function_ref<Values(Value index, ValueRange state)> body);
   /// `body()` if `condition` holds, or else `state`.
   Values updateIf(Value condition, ValueRange state,
                   function_ref<Values()> body);

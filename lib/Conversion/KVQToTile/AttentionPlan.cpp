@@ -185,12 +185,14 @@ FailureOr<AttentionPlan> AttentionPlan::get(PagedAttentionOp op,
   if (failed(checkCache(op, cache)) || failed(adoptLowering(plan)))
     return failure();
   plan.group = plan.queryHeads / cache.getKvHeads();
+  plan.queryTokens = op.getMaxQueryLen().value_or(1);
+  int64_t queries = plan.queryTokens * plan.group;
   int64_t mostQueries =
       std::min(mostQueriesPerWave,
                mostOutputsPerLane * plan.target->lanes / plan.headDim);
   plan.wavesPerGroup =
-      llvm::divideCeil(plan.group, options.groupQueries ? mostQueries : 1);
-  plan.queriesPerWave = llvm::divideCeil(plan.group, plan.wavesPerGroup);
+      llvm::divideCeil(queries, options.groupQueries ? mostQueries : 1);
+  plan.queriesPerWave = llvm::divideCeil(queries, plan.wavesPerGroup);
   if (failed(chooseStep(plan, options.stepTokens)) ||
       failed(chooseGrid(plan, options)))
     return failure();
@@ -221,12 +223,17 @@ SmallVector<int32_t> AttentionPlan::recordBits() const {
   return places;
 }
 
+Value normalizer(TileBuilder &b, Value mass) {
+  Value isEmpty = b.equal(mass, 0);
+  return b.select(isEmpty, mass, b.reciprocal(mass));
+}
+
 Value AttentionPlan::recordOffset(KernelBuilder &b, Value slot,
-                                  Value head) const {
+                                  Value record) const {
   Value ranges = b.wideMul(b.extent(op.getSeqLens(), 0), rangeBytes);
-  Value record = b.matching(b.mul(slot, queryHeads), head);
+  Value first = b.matching(b.mul(slot, recordsPerSlot()), record);
   Value bytes =
-      b.wideMul(b.add(record, b.matching(head, record)), recordBytes());
+      b.wideMul(b.add(first, b.matching(record, first)), recordBytes());
   return b.add(bytes, b.matching(ranges, bytes));
 }
 

@@ -8,7 +8,7 @@
 
 namespace mlir::kvq::tile {
 
-/// With T tokens in a step, N query heads and D channels, a step computes
+/// With T tokens in a step, N queries and D channels, a step computes
 ///   scores[T, N] = keys[T, D] * query[N, D]^T
 ///   output[D, N] += values[T, D]^T * weights[T, N]
 /// Any order of a summed axis gives the same sum, and any order of the output's
@@ -27,7 +27,7 @@ struct AttentionPlan {
   Layout scalarLayout(int64_t count) const;
 
   /// Scratch holds a range for each sequence: its first and last slot. Records
-  /// follow, one for each slot and query head: a part's output, and its
+  /// follow, one for each slot, query token and head: a part's output, and its
   /// log-sum-exp in base 2.
   static constexpr int64_t sectorBytes = 32;
   static constexpr int64_t rangeBytes = sectorBytes;
@@ -36,8 +36,14 @@ struct AttentionPlan {
   /// For each bit of a channel, its bit in the channel's place in a record.
   /// Neighbouring lanes write neighbouring places.
   SmallVector<int32_t> recordBits() const;
-  Value recordOffset(KernelBuilder &b, Value slot, Value head) const;
+  int64_t recordsPerSlot() const { return queryTokens * queryHeads; }
+  /// `record` is query token * queryHeads + head.
+  Value recordOffset(KernelBuilder &b, Value slot, Value record) const;
 
+  /// How many of a sequence's last tokens a window can reach; zero for all.
+  int64_t keptTokens() const {
+    return op.getWindow() ? *op.getWindow() + queryTokens - 1 : 0;
+  }
   /// The most tokens that a sequence can have, given the table and the cache.
   Value maxLength(KernelBuilder &b) const;
 
@@ -48,7 +54,10 @@ struct AttentionPlan {
   const MatrixInstruction *valueInstruction = nullptr;
   int64_t headDim = 0;
   int64_t queryHeads = 0;
-  /// The query heads of a KV head. One wave takes them all if they fit.
+  /// The most query tokens of a sequence.
+  int64_t queryTokens = 1;
+  /// The query heads of a KV head. One wave takes them, for every query token,
+  /// if they fit.
   int64_t group = 0;
   int64_t wavesPerGroup = 0;
   int64_t queriesPerWave = 0;
@@ -65,6 +74,9 @@ struct AttentionPlan {
 LogicalResult buildPartsKernel(const KernelSource &source,
                                const AttentionPlan &plan);
 void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan);
+
+/// 1 / mass, or zero for queries that saw no token.
+Value normalizer(TileBuilder &b, Value mass);
 
 /// Below every logit, yet finite, so that no difference is a NaN.
 inline constexpr double initialShift = -1e30;

@@ -9,4 +9,5 @@ kvq_add_mlir_library(KVQToTile
   StepReader.cpp
   TileGQA.cpp
   TileStore.cpp
+  Visibility.cpp
   LINK KVQSignature KVQTileDialect)

@@ -22,7 +22,7 @@ static LogicalResult tileAttention(PagedAttentionOp op,
     return failure();
   buildMergeKernel(*source, *plan);
 
-  int64_t slotBytes = plan->queryHeads * plan->recordBytes();
+  int64_t slotBytes = plan->recordsPerSlot() * plan->recordBytes();
   int64_t slotsPerSequence = std::max<int64_t>(plan->splits, 1);
   op->setAttr(scratchAttrName, source->count(plan->workers * slotBytes,
                                              AttentionPlan::rangeBytes +

@@ -1,4 +1,4 @@
-"""One-token decode attention in f64, and how close a kernel must come to it."""
+"""Attention in f64, and how close a kernel must come to it."""
 
 import numpy as np
 
@@ -21,27 +21,58 @@ def relative_error(actual: Array, expected: Array) -> float:
     return distance / size if size > 0 and np.isfinite(distance) else np.inf
 
 
-def attend(query: Array, key: Array, value: Array) -> Array:
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    sinks: Array | None = None,
+    soft_cap: float | None = None,
+) -> Array:
     """Attention of one query [Hq, D] over plain keys and values [tokens, Hk, D]."""
     tokens, kv_heads, head_dim = key.shape
     if tokens == 0:
         return np.zeros(query.shape)
     groups = query.astype(np.float64).reshape(kv_heads, -1, head_dim)
     logits = groups @ key.astype(np.float64).transpose(1, 2, 0) / np.sqrt(head_dim)
+    if soft_cap is not None:
+        logits = soft_cap * np.tanh(logits / soft_cap)
+    if sinks is not None:
+        logits = np.concatenate([logits, sinks.reshape(kv_heads, -1, 1)], axis=-1)
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
+    weights = weights[..., :tokens] / weights.sum(axis=-1, keepdims=True)
     return np.asarray(weights @ value.astype(np.float64).swapaxes(0, 1)).reshape(query.shape)
 
 
 def attention(
-    cache_format: CacheFormat, query: Array, cache: Array, block_table: Array, seq_lens: Array
+    cache_format: CacheFormat,
+    query: Array,
+    cache: Array,
+    block_table: Array,
+    seq_lens: Array,
+    *,
+    query_start_loc: Array | None = None,
+    sinks: Array | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
 ) -> Array:
-    """Attention of each sequence's query over what its part of the cache decodes to."""
+    """Attention of each sequence's queries over what its part of the cache decodes to.
+
+    Rows that no sequence owns are 0.
+    """
     block_size = cache.shape[1]
+    starts = np.arange(len(seq_lens) + 1) if query_start_loc is None else query_start_loc
     output = np.zeros(query.shape)
-    for row, length in enumerate(seq_lens):
-        block, position = np.divmod(np.arange(length), block_size)
-        slots = block_table[row, block].astype(np.int64) * block_size + position
+    for sequence, length in enumerate(seq_lens):
+        rows = np.arange(starts[sequence], starts[sequence + 1])
+        if len(rows) == 0:
+            continue
+        ends = np.maximum(length - (rows[-1] - rows), 0)
+        firsts = np.zeros_like(ends) if window is None else np.maximum(ends - window, 0)
+        tokens = np.arange(firsts[0], length)
+        block, position = np.divmod(tokens, block_size)
+        slots = block_table[sequence, block].astype(np.int64) * block_size + position
         key, value = cache_format.codec.decode(cache_format.read(cache, slots))
-        output[row] = attend(query[row], key, value)
+        for row, first, end in zip(rows, firsts, ends, strict=True):
+            seen = slice(first - firsts[0], end - firsts[0])
+            output[row] = attend(query[row], key[seen], value[seen], sinks, soft_cap)
     return output

@@ -10,4 +10,5 @@ for entry in json.loads((Path(sys.argv[1]) / "manifest.json").read_text())["entr
         cache = tensor.get("cache", {})
         shape = ",".join(map(str, tensor["shape"]))
         words = [tensor["name"], tensor["dtype"], shape, tensor["access"]]
+        words += tensor.get("query_starts", {}).values()
         print(*words, *filter(None, [cache.get("preset"), cache.get("layout")]))

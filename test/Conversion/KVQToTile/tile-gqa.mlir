@@ -59,8 +59,9 @@ func.func @without_lowering(%q: !q, %c: !turbo, %table: !table, %lens: !lens) ->
 // CHECK: kvq_tile.softmax_step
 // CHECK: kvq_tile.decode bit_arithmetic
 // CHECK: kvq_tile.matmul "mfma_16x16x16_f16" {{.*}} tensor<128x16xf32,
-// CHECK-NEXT: scf.yield
-// CHECK-NEXT: } {kvq_tile.streaming}
+// The offsets join the output now and then.
+// CHECK: scf.if {{.*}} -> (tensor<128x16xf32,
+// CHECK: } {kvq_tile.streaming}
 // CHECK: kvq_tile.store {{.*}} : tensor<16x128xf32,
 // CHECK: kvq_tile.store {{.*}} : tensor<16x1xf32,
 

@@ -103,3 +103,13 @@ func.func @rotated_twice(%x: !bf16, %c: !cache, %s: !slots, %t: !table, %l: !len
   %o = kvq.paged_attention %r, %new[%t, %l] rotate_query : (!f32, !cache, !table, !lens) -> !bf16
   return %o : !bf16
 }
+
+// CHECK-LABEL: func @keeps_variants(
+// CHECK-NEXT: kvq.paged_attention %arg0, %arg1[%arg2, %arg3] query_start_loc(%arg4) max_query_len(2) sinks(%arg5) rotate_query window(9) soft_cap(5.000000e+00) :
+func.func @keeps_variants(%x: !bf16, %c: !cache, %t: !table, %l: !lens, %starts: !lens,
+                          %sinks: tensor<2xf32>) -> !bf16 {
+  %r = kvq.rotate %x by(#kvq.hadamard) : !bf16 -> !f32
+  %o = kvq.paged_attention %r, %c[%t, %l] query_start_loc(%starts) max_query_len(2) sinks(%sinks)
+      window(9) soft_cap(5.0) : (!f32, !cache, !table, !lens, !lens, tensor<2xf32>) -> !bf16
+  return %o : !bf16
+}

@@ -223,3 +223,113 @@ func.func @f(%x: !cache) {
   %0 = kvq.view_as_bytes %x : !cache -> tensor<4x32x2x68xi8>
   return
 }
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>) {
+  // expected-error @below {{expected query_start_loc and max_query_len together, but got only query_start_loc}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected query_start_loc and max_query_len together, but got only max_query_len}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] max_query_len(2)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<3xi32>) {
+  // expected-error @below {{expected a query_start_loc of shape 4, but got 3}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(2)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>) {
+  // expected-error @below {{expected a max_query_len from 1 to 16, but got 0}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(0)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>) {
+  // expected-error @below {{expected a max_query_len from 1 to 16, but got 17}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(17)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<2xf32>) {
+  // expected-error @below {{expected sinks of shape 4, but got 2}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] sinks(%x)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<2xf32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected a window from 1 to 1073741823, but got -1}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] window(-1)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected a window from 1 to 1073741823, but got 1073741824}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] window(1073741824)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected a positive, finite soft_cap, but got 0.0}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] soft_cap(0.0)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected a positive, finite soft_cap, but got -1.0}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] soft_cap(-1.0)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>) {
+  // expected-error @below {{expected a positive, finite soft_cap, but got 0x7F800000}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] soft_cap(0x7F800000)
+      : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}

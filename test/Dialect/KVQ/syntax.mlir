@@ -50,3 +50,16 @@ func.func @ops(%bytes: tensor<4x16x2x68xi8> {kvq.name = "bytes"}, %x: !rows, %sl
   %new = kvq.view_as_bytes %stored : !cache -> tensor<?x16x2x68xi8>
   return
 }
+
+// CHECK-LABEL: func @variants(
+func.func @variants(%x: !rows, %cache: !cache, %table: tensor<3x?xi32>, %lens: tensor<3xi32>,
+                    %starts: tensor<4xi32>, %sinks: tensor<2xf32>, %three: tensor<3x2x64xf32>) {
+  // CHECK-NEXT: kvq.paged_attention %arg0, %arg1[%arg2, %arg3] query_start_loc(%arg4) max_query_len(8) sinks(%arg5) window(128) soft_cap(3.000000e+01) :
+  %a:2 = kvq.paged_attention %x, %cache[%table, %lens]
+      soft_cap(30.0) sinks(%sinks) window(128) query_start_loc(%starts) max_query_len(8)
+      : (!rows, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>, tensor<2xf32>) -> (!rows, !lse)
+  // CHECK-NEXT: kvq.paged_attention %arg6, %arg1[%arg2, %arg3] sinks(%arg5) :
+  %b = kvq.paged_attention %three, %cache[%table, %lens] sinks(%sinks)
+      : (tensor<3x2x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<2xf32>) -> tensor<3x2x64xf32>
+  return
+}

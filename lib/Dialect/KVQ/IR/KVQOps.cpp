@@ -118,11 +118,44 @@ LogicalResult StoreOp::verify() {
   return verifySlotRows(*this);
 }
 
+static LogicalResult verifyCount(Operation *op, StringRef name,
+                                 IntegerAttr count, int64_t largest) {
+  if (!count || (count.getInt() >= 1 && count.getInt() <= largest))
+    return success();
+  return op->emitOpError() << "expected a " << name << " from 1 to " << largest
+                           << ", but got " << count.getInt();
+}
+
+static LogicalResult verifyVariants(PagedAttentionOp op, int64_t batch,
+                                    int64_t heads) {
+  const Value starts = op.getQueryStartLoc();
+  if (static_cast<bool>(starts) != op.getMaxQueryLen().has_value())
+    return op.emitOpError()
+           << "expected query_start_loc and max_query_len together, but got "
+           << "only " << (starts ? "query_start_loc" : "max_query_len");
+  if (const std::optional<APFloat> cap = op.getSoftCap();
+      cap && (!cap->isFiniteNonZero() || cap->isNegative()))
+    return op.emitOpError() << "expected a positive, finite soft_cap, but got "
+                            << op.getSoftCapAttr();
+  if (starts &&
+      failed(verifyShape(op, "a query_start_loc", starts,
+                         {ShapedType::isDynamic(batch) ? batch : batch + 1})))
+    return failure();
+  if (op.getSinks() && failed(verifyShape(op, "sinks", op.getSinks(), {heads})))
+    return failure();
+  if (failed(verifyCount(op, "max_query_len", op.getMaxQueryLenAttr(),
+                         PagedAttentionOp::largestMaxQueryLen)))
+    return failure();
+  return verifyCount(op, "window", op.getWindowAttr(),
+                     PagedAttentionOp::largestWindow);
+}
+
 LogicalResult PagedAttentionOp::verify() {
   const CacheType cache = getCache().getType();
   if (failed(verifyStaticRows(*this, "a query", getQuery())))
     return failure();
-  const int64_t batch = shapeOf(getQuery())[0];
+  const int64_t tokens = shapeOf(getQuery())[0];
+  const int64_t batch = getQueryStartLoc() ? shapeOf(getSeqLens())[0] : tokens;
   const int64_t heads = shapeOf(getQuery())[1];
   if (heads % cache.getKvHeads() != 0)
     return emitOpError() << "expected query heads that are a multiple of the "
@@ -135,14 +168,15 @@ LogicalResult PagedAttentionOp::verify() {
       failed(verifyHasRotation(*this, "rotate_query", cache)))
     return failure();
 
-  const SmallVector<int64_t> rows = {batch, heads, cache.getHeadDim()};
-  if (failed(verifyShape(*this, "a query", getQuery(), rows)) ||
+  const SmallVector<int64_t> rows = {tokens, heads, cache.getHeadDim()};
+  if (failed(verifyVariants(*this, batch, heads)) ||
+      failed(verifyShape(*this, "a query", getQuery(), rows)) ||
       failed(verifyShape(*this, "a block table", getBlockTable(),
                          {batch, shapeOf(getBlockTable())[1]})) ||
       failed(verifyShape(*this, "sequence lengths", getSeqLens(), {batch})) ||
       failed(verifyShape(*this, "an output", getOutput(), rows)))
     return failure();
-  return getLse() ? verifyShape(*this, "an lse", getLse(), {batch, heads})
+  return getLse() ? verifyShape(*this, "an lse", getLse(), {tokens, heads})
                   : success();
 }
 

@@ -8,6 +8,7 @@
 namespace mlir::kvq {
 
 using ::kvq::bundle::Access;
+using ::kvq::bundle::Extent;
 using ::kvq::bundle::Tensor;
 
 namespace {
@@ -34,6 +35,7 @@ private:
     return {value.getAsOpaquePointer(), index};
   }
   void relate(Operation *op);
+  void relateAttention(PagedAttentionOp op);
 
   llvm::EquivalenceClasses<Dimension> equal;
   SmallVector<std::pair<Dimension, StringRef>> roles;
@@ -53,6 +55,7 @@ private:
                           Access access, Location loc);
   LogicalResult followCaches(Operation *op);
   LogicalResult noteFormat(unsigned index, CacheType type, Location loc);
+  LogicalResult noteQueryStarts(PagedAttentionOp op);
   LogicalResult addResults(func::ReturnOp returnOp);
 
   struct Cache {
@@ -70,13 +73,36 @@ private:
 
 } // namespace
 
+void ExtentNames::relateAttention(PagedAttentionOp op) {
+  const Dimension rows = at(op.getQuery(), 0);
+  const Dimension batch = at(op.getSeqLens(), 0);
+  for (const Value result : op.getResults())
+    equal.unionSets(rows, at(result, 0));
+  equal.unionSets(batch, at(op.getBlockTable(), 0));
+  if (const Value starts = op.getQueryStartLoc()) {
+    // Dimension -1 stands for the extent less one, so that ops which share
+    // `starts` share their batch.
+    equal.unionSets(batch, at(starts, -1));
+    roles.emplace_back(at(starts, 0), "batch_plus_1");
+    roles.emplace_back(rows, "query_tokens");
+  } else {
+    equal.unionSets(batch, rows);
+  }
+  roles.emplace_back(batch, "batch");
+  roles.emplace_back(at(op.getBlockTable(), 1), "table_width");
+}
+
 void ExtentNames::relate(Operation *op) {
+  if (auto attention = dyn_cast<PagedAttentionOp>(op)) {
+    relateAttention(attention);
+    return;
+  }
   const bool isElementwise = op->hasTrait<OpTrait::Elementwise>();
   if (!isElementwise && !isa_and_present<KVQDialect>(op->getDialect()))
     return;
 
-  // A kvq op has up to two leading extents: that of its caches, and that of
-  // everything else.
+  // Any other kvq op has up to two leading extents: that of its caches, and
+  // that of everything else.
   const bool isView = isa<ViewAsCacheOp, ViewAsBytesOp>(op);
   SmallVector<Value> values(op->getOperands());
   llvm::append_range(values, op->getResults());
@@ -93,10 +119,9 @@ void ExtentNames::relate(Operation *op) {
       equal.unionSets(at(first, i), at(value, i));
   }
 
-  if (isa<PagedAttentionOp, MergeAttentionOp>(op))
-    roles.emplace_back(at(firstRows, 0), "batch");
-  if (auto attention = dyn_cast<PagedAttentionOp>(op))
-    roles.emplace_back(at(attention.getBlockTable(), 1), "table_width");
+  // At the front, because the last role wins and attention's is more exact.
+  if (isa<MergeAttentionOp>(op))
+    roles.insert(roles.begin(), {at(firstRows, 0), "batch"});
 }
 
 std::string ExtentNames::name(Value value, int64_t index, std::string stem) {
@@ -131,8 +156,11 @@ static StringRef roleOfInput(Value value) {
             .Case([&](CacheReadOp) {
               return nameFrom({"cache", "slot_mapping"});
             })
-            .Case([&](PagedAttentionOp) {
-              return nameFrom({"query", "cache", "block_table", "seq_lens"});
+            .Case([&](PagedAttentionOp op) {
+              return nameFrom(
+                  {"query", "cache", "block_table", "seq_lens",
+                   op.getQueryStartLoc() ? "query_start_loc" : "sinks",
+                   "sinks"});
             })
             .Case([&](MergeAttentionOp) {
               return nameFrom({"lhs", "lhs_lse", "rhs", "rhs_lse"});
@@ -273,6 +301,31 @@ LogicalResult SignatureAnalysis::followCaches(Operation *op) {
   return success();
 }
 
+LogicalResult SignatureAnalysis::noteQueryStarts(PagedAttentionOp op) {
+  const Value starts = op.getQueryStartLoc();
+  if (!starts)
+    return success();
+  const std::optional<unsigned> index = signature.tensorOf(starts);
+  const int64_t batch = op.getSeqLens().getType().getDimSize(0);
+  const std::string batchName = extents.lookup(op.getSeqLens(), 0);
+  // Only the runtime can compare dynamic extents, and it sees only arguments.
+  if (ShapedType::isDynamic(batch) && (!index || batchName.empty()))
+    return op.emitOpError()
+           << "expected a dynamic query_start_loc to be an argument, and the "
+              "batch to follow from one, but got a computed "
+           << (index ? "batch" : "query_start_loc");
+  if (!index)
+    return success();
+
+  int64_t longest = op.getMaxQueryLenAttr().getInt();
+  auto &noted = signature.tensors[*index].queryStarts;
+  if (noted)
+    longest = std::min(longest, noted->maxQueryLength);
+  noted = {ShapedType::isDynamic(batch) ? Extent(batchName) : Extent(batch),
+           longest};
+  return success();
+}
+
 LogicalResult SignatureAnalysis::addResults(func::ReturnOp returnOp) {
   DenseSet<unsigned> returnedCaches;
   for (auto [position, value] : llvm::enumerate(returnOp.getOperands())) {
@@ -321,8 +374,13 @@ FailureOr<Signature> SignatureAnalysis::run() {
       return failure();
   }
 
-  const WalkResult walk = function.getBody().walk<WalkOrder::PreOrder>(
-      [&](Operation *op) { return WalkResult(followCaches(op)); });
+  const WalkResult walk =
+      function.getBody().walk<WalkOrder::PreOrder>([&](Operation *op) {
+        auto attention = dyn_cast<PagedAttentionOp>(op);
+        if (attention && failed(noteQueryStarts(attention)))
+          return WalkResult::interrupt();
+        return WalkResult(followCaches(op));
+      });
   if (walk.wasInterrupted() ||
       failed(addResults(cast<func::ReturnOp>(function.front().back()))))
     return failure();

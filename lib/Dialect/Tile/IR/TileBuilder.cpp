@@ -76,6 +76,19 @@ Value TileBuilder::load(Value pointer, ValueRange bases, Value offsets,
                         offsets, alignment);
 }
 
+SmallVector<Value>
+TileBuilder::changeIf(Value condition, ValueRange values,
+                      function_ref<SmallVector<Value>()> change) {
+  auto ifOp = scf::IfOp::create(*this, values.getTypes(), condition,
+                                /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(ifOp.thenBlock());
+  scf::YieldOp::create(*this, change());
+  setInsertionPointToStart(ifOp.elseBlock());
+  scf::YieldOp::create(*this, values);
+  return ifOp.getResults();
+}
+
 Operation *TileBuilder::loop(Value begin, Value end, int64_t step,
                              ValueRange carried, LoopBody body) {
   auto forOp =

@@ -29,6 +29,8 @@ public:
 
 private:
   Value clampLength(Value length, Value limit);
+  Value skippedSteps(Value length);
+  Value stepsOf(Value length);
   Value lengthOf(Value sequence);
   Value stepsOfSequencesFrom(Value first);
   Share shareOf(Value worker, int64_t workers, Value steps);
@@ -44,8 +46,18 @@ private:
 } // namespace
 
 Value Divider::clampLength(Value length, Value limit) {
-  Value zero = b.materialize(length.getType(), 0);
-  return b.min(arith::MaxSIOp::create(b, length, zero), limit);
+  return b.min(b.nonNegative(length), limit);
+}
+
+Value Divider::skippedSteps(Value length) {
+  if (std::optional<uint64_t> keep = op.getKeep())
+    return b.div(b.saturatingSub(length, *keep), step);
+  return b.materialize(length.getType(), 0);
+}
+
+Value Divider::stepsOf(Value length) {
+  Value all = b.ceilDiv(length, step);
+  return b.sub(all, skippedSteps(length));
 }
 
 Value Divider::lengthOf(Value sequence) {
@@ -63,7 +75,7 @@ Value Divider::stepsOfSequencesFrom(Value first) {
       b.load(op.getLengths(), b.i64(0), offsets, 4, onePerLane, b.getI32Type());
   lengths = clampLength(lengths, b.expand(op.getMaxLength(), onePerLane));
   Value exists = b.atMost(sequences, last);
-  return b.select(exists, b.ceilDiv(lengths, step), 0);
+  return b.select(exists, stepsOf(lengths), 0);
 }
 
 /// Shares differ by at most one step, and the empty ones come last.
@@ -97,8 +109,9 @@ std::pair<Value, Value> Divider::locate(Value globalStep) {
 
 void Divider::runBody(Value sequence, Value length, Share steps, Value slot) {
   b.when(b.less(steps.begin, steps.end), [&] {
-    Value begin = b.mul(steps.begin, step);
-    Value end = b.min(b.mul(steps.end, step), length);
+    Value skipped = skippedSteps(length);
+    Value begin = b.mul(b.add(steps.begin, skipped), step);
+    Value end = b.min(b.mul(b.add(steps.end, skipped), step), length);
     IRRewriter(b).inlineBlockBefore(op.getBody(), &*b.getInsertionPoint(),
                                     {sequence, length, begin, end, slot});
   });
@@ -109,7 +122,7 @@ void Divider::splitEachSequence(int64_t splits) {
   b.when(b.less(sequence, op.getBatch()), [&] {
     Value length = lengthOf(sequence);
     Value part = b.rem(op.getWorker(), splits);
-    runBody(sequence, length, shareOf(part, splits, b.ceilDiv(length, step)),
+    runBody(sequence, length, shareOf(part, splits, stepsOf(length)),
             op.getWorker());
   });
 }
@@ -136,7 +149,7 @@ void Divider::balanceBatch(int64_t workers) {
     Value sequence = walk.getAfterArguments()[0];
     Value start = walk.getAfterArguments()[1];
     Value length = lengthOf(sequence);
-    Value stop = b.add(start, b.ceilDiv(length, step));
+    Value stop = b.add(start, stepsOf(length));
     Share within{b.sub(b.max(share.begin, start), start),
                  b.sub(b.min(share.end, stop), start)};
     runBody(sequence, length, within, b.add(op.getWorker(), sequence));

@@ -182,26 +182,37 @@ def KVQ_CacheReadOp : KVQ_Op<"cache_read", [Pure]> {
   }];
 }
 
-def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention", [NoMemoryEffect]> {
-  let summary = "Attends to each sequence's cached tokens with one query token";
+def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
+    [NoMemoryEffect, AttrSizedOperandSegments]> {
+  let summary = "Attends to each sequence's cached tokens";
   let description = [{
-    Token i of sequence b is at position `i mod BS` of block
-    `block_table[b, i / BS]`. With k and v its decoded rows for KV head `h / G`,
-    and over `0 ≤ i < seq_lens[b]`:
+    Token t of sequence s is at position `t mod BS` of block
+    `block_table[s, t / BS]`. With k and v its decoded rows for KV head `h / G`,
+    and over the tokens that query row r sees:
 
     ```text
-    logit[i]     = scale · q[b, h] · k[i]
-    lse[b, h]    = ln Σ exp(logit[i])
-    output[b, h] = Σ exp(logit[i] − lse[b, h]) · v[i]
+    logit[t]     = scale · q[r, h] · k[t]
+    logit[t]     = soft_cap · tanh(logit[t] / soft_cap)    with soft_cap
+    lse[r, h]    = ln(exp(sinks[h]) + Σ exp(logit[t]))
+    output[r, h] = Σ exp(logit[t] − lse[r, h]) · v[t]
     ```
 
     With `rotate_query`, q is the f32 rotation of `query` by the format's key
-    rotation; without, q is `query`. `scale` defaults to 1/√D. The `lse` result
-    is optional.
+    rotation; without, q is `query`. `scale` defaults to 1/√D, and a sink to
+    −∞. The `lse` result is optional.
+
+    Sequence s owns row s. With `query_start_loc`, it owns the rows from
+    `first = clamp(query_start_loc[s], 0, rows)` up to
+    `clamp(query_start_loc[s + 1], first, rows)`. Row i of its m sees tokens
+    `0 … seq_lens[s] − m + i`, and with `window` only the last `window` of
+    those. `max_query_len`, from 1 to 16, goes with `query_start_loc`. Results
+    are unspecified for a sequence with more rows than that, and in rows that no
+    sequence owns or that several do.
 
     A length is clamped to 0 … table width · BS, and a block index into the
-    cache. Table entries past a sequence's end are never followed. A length of
-    0, or a cache of no blocks, gives output 0 and lse −∞.
+    cache. A block that no row sees is never read, nor its table entry followed.
+    A row that sees no token, as in a cache of no blocks, gives output 0 and the
+    sink as its lse.
 
     ```mlir
     !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
@@ -215,24 +226,48 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention", [NoMemoryEffect]> {
           -> (!rows, tensor<?x24xf32>)
       return %output, %lse : !rows, tensor<?x24xf32>
     }
+    func.func @verify(%query: !rows, %cache: !cache, %table: tensor<?x?xi32>,
+                      %lens: tensor<?xi32>, %starts: tensor<?xi32>,
+                      %sinks: tensor<24xf32>) -> !rows {
+      %output = kvq.paged_attention %query, %cache[%table, %lens]
+          query_start_loc(%starts) max_query_len(4) sinks(%sinks)
+          rotate_query window(128) soft_cap(50.0)
+          : (!rows, !cache, tensor<?x?xi32>, tensor<?xi32>, tensor<?xi32>,
+             tensor<24xf32>) -> !rows
+      return %output : !rows
+    }
     ```
   }];
   let arguments = (ins
-    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$query,
+    KVQ_Shaped<KVQ_Rows, "[rows, Hq, D]">:$query,
     KVQ_CacheType:$cache,
     KVQ_Shaped<TensorRankOf<[I32], [2]>, "[batch, table width]">:$block_table,
     KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
+    Optional<KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch + 1]">>:$query_start_loc,
+    Optional<KVQ_Shaped<TensorRankOf<[F32], [1]>, "[Hq]">>:$sinks,
     UnitAttr:$rotate_query,
-    OptionalAttr<F64Attr>:$scale);
+    OptionalAttr<F64Attr>:$scale,
+    OptionalAttr<I64Attr>:$max_query_len,
+    OptionalAttr<I64Attr>:$window,
+    OptionalAttr<F32Attr>:$soft_cap);
   let results = (outs
-    KVQ_Shaped<KVQ_Rows, "[batch, Hq, D]">:$output,
-    Optional<KVQ_Shaped<KVQ_Lse, "[batch, Hq]">>:$lse);
+    KVQ_Shaped<KVQ_Rows, "[rows, Hq, D]">:$output,
+    Optional<KVQ_Shaped<KVQ_Lse, "[rows, Hq]">>:$lse);
   let assemblyFormat = [{
     $query `,` $cache `[` $block_table `,` $seq_lens `]`
-    oilist(`rotate_query` $rotate_query | `scale` `(` $scale `)`) attr-dict
+    oilist(`query_start_loc` `(` $query_start_loc `)`
+         | `max_query_len` `(` $max_query_len `)`
+         | `sinks` `(` $sinks `)`
+         | `rotate_query` $rotate_query
+         | `scale` `(` $scale `)`
+         | `window` `(` $window `)`
+         | `soft_cap` `(` $soft_cap `)`) attr-dict
     `:` functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
+    static constexpr int64_t largestMaxQueryLen = 16;
+    static constexpr int64_t largestWindow = (1 << 30) - 1;
+
     /// `scale`, or its default.
     double getSoftmaxScale();
   }];

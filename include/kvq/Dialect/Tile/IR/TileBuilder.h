@@ -35,6 +35,10 @@ public:
   Value load(Value pointer, ValueRange bases, Value offsets, int64_t alignment,
              const Layout &layout, Type element);
 
+  /// condition ? change() : values
+  SmallVector<Value> changeIf(Value condition, ValueRange values,
+                              function_ref<SmallVector<Value>()> change);
+
   using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
   /// for (i = begin; i < end; i += step) carried = body(i, carried)
   Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,

@@ -37,7 +37,8 @@ def Tile_ForEachPartOp : Tile_Op<"for_each_part",
   let description = [{
     Cuts every sequence into steps of `step` tokens and shares out the steps.
     With `workers`, that many workers get equal runs of the whole batch's
-    steps. With `splits`, each sequence has that many workers of its own.
+    steps. With `splits`, each sequence has that many workers of its own. With
+    `keep`, the steps before a sequence's last `keep` tokens are left out.
 
     The body gets the sequence, its length clamped to `0 ... max_length`, the
     part's first token and its end, and a slot. A part is never empty. The
@@ -48,7 +49,8 @@ def Tile_ForEachPartOp : Tile_Op<"for_each_part",
     I32:$worker, GlobalPointer:$lengths, I32:$batch, I32:$max_length,
     ConfinedAttr<I64Attr, [IntPositive]>:$step,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$workers,
-    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$splits);
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$splits,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$keep);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `of` $worker `lengths` $lengths `[` $batch `]` `up` `to` $max_length

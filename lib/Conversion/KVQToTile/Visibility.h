@@ -1,0 +1,46 @@
+// Which query rows a sequence owns, and which tokens each of them sees.
+
+#ifndef KVQ_LIB_CONVERSION_KVQTOTILE_VISIBILITY_H
+#define KVQ_LIB_CONVERSION_KVQTOTILE_VISIBILITY_H
+
+#include "AttentionPlan.h"
+
+namespace mlir::kvq::tile {
+
+struct QuerySpan {
+  static QuerySpan read(KernelBuilder &b, const AttentionPlan &plan,
+                        Value sequence);
+
+  /// The sequence's first row of the query and of the results.
+  Value first;
+  /// Its query tokens, clamped into the tensor and to the plan's most.
+  Value count;
+};
+
+class Visibility {
+public:
+  Visibility(KernelBuilder &b, const AttentionPlan &plan, const QuerySpan &span,
+             Value length);
+
+  /// The first token that any query token sees. Null without a window.
+  Value firstToken() const { return first; }
+  /// Sets to -inf the logits of a step that their query token does not see.
+  /// `queryTokens` has one for each column. Tokens that none sees are the
+  /// caller's to mask.
+  Value mask(Value logits, Value stepStart, Value queryTokens) const;
+
+private:
+  /// Query token i sees the tokens from beginOf(endOf(i)) up to endOf(i).
+  Value endOf(Value queryToken) const;
+  Value beginOf(Value end) const;
+
+  KernelBuilder &b;
+  const AttentionPlan &plan;
+  QuerySpan span;
+  Value length;
+  Value first;
+};
+
+} // namespace mlir::kvq::tile
+
+#endif // KVQ_LIB_CONVERSION_KVQTOTILE_VISIBILITY_H

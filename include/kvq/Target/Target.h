@@ -44,8 +44,6 @@ struct Target {
   int64_t registersPerSimd = 0;
   int64_t ldsBytesPerUnit = 0;
   int64_t maxLdsBytesPerWorkgroup = 0;
-  /// What HBM delivers to one compute unit in one of its clocks.
-  double bytesPerClock = 0;
   /// Cache bytes that a unit should request at once to hide HBM's latency.
   int64_t bytesInFlight = 0;
   /// Codes reach a lane in loads of at least this many bytes.

@@ -13,7 +13,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.paths import BUILD, KVQ_RUN, ROOT
 from kvq.tensors import aligned_full
 

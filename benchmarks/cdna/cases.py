@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kvq.benchmark import BLOCK_SIZE, SHAPES
-from kvq.compiler import Config
+from kvq.config import Config
 
 TURBOQUANT = "turboquant_4bit_nc"
 ULTRAQUANT = "ultraquant_4bit"

@@ -30,7 +30,7 @@ def load(case: Case, clocks_per_token: float) -> float:
     """A CU's clocks for one token and KV head, over those in which HBM delivers it."""
     chip = CHIPS[case.chip]
     bytes_per_clock = chip.hbm_bytes_per_second / chip.compute_units / chip.clock_hertz
-    return clocks_per_token * bytes_per_clock / case.config.format.slot_bytes
+    return clocks_per_token * bytes_per_clock / case.config.slot_bytes
 
 
 @dataclass(frozen=True)

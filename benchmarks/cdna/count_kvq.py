@@ -104,14 +104,14 @@ def launch(case: Case, batch_name: str) -> Launch:
     workloads.check_attention(f"{case} on {batch_name}", config, step, output)
 
     tokens = sum(batch.lengths) * case.kv_heads
-    live_bytes = tokens * config.format.slot_bytes
+    live_bytes = tokens * config.slot_bytes
     fetched_bytes = stats["buffers"]["cache"]["lines_read"] * LINE_BYTES
     # The data repeats, so a kernel that skipped whole periods would still give the right output.
     if fetched_bytes < live_bytes:
         raise workloads.WrongResultError(f"{case} read {fetched_bytes} of {live_bytes} live bytes")
     parts = stats["launches"][0]
     # An idle workgroup reads only the lengths, which are less than a block.
-    block_bytes = config.block_size * config.format.slot_bytes
+    block_bytes = config.block_size * config.slot_bytes
     largest = max(max(kernel["workgroup_issue_slots"]) for kernel in stats["launches"])
     return Launch(
         stats["issue_slots"] / tokens,

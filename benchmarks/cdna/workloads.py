@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvq import reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.tensors import Array, aligned_full
 from kvq.workload import random_batch
 
@@ -24,7 +24,7 @@ def _period(config: Config) -> tuple[Array, Array, Array]:
     batch = random_batch(config, [PERIOD])
     cache, slots = batch["cache"], batch["slot_mapping"]
     reference.store(config.format, batch["key"], batch["value"], slots, cache)
-    keys, values = config.format.codec.decode(config.format.read(cache, slots))
+    keys, values = reference.load(config.format, config.head_dim, cache, slots)
     return cache[batch["block_table"][0]], keys, values
 
 

@@ -13,7 +13,7 @@ from h100.results import BF16, READ, VLLM, Results
 from h100.timing import microseconds
 from kvq import Bundle, reference
 from kvq.benchmark import SHAPES, Shape
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.tensors import Array
 from peers import vllm_calls, vllm_modules
 
@@ -40,7 +40,7 @@ def _time_decode(
     if with_vllm:
         splits = vllm_calls.MAX_SPLITS
         peers = [
-            vllm_calls.decode("triton", config.preset, config.layout, step, splits, _upload)
+            vllm_calls.decode("triton", *cases.FORMATS[cases.VLLM_FORMAT], step, splits, _upload)
             for step in steps
         ]
         workloads.check_output(VLLM, peers[0](), expected, _VLLM_BOUND)
@@ -68,7 +68,7 @@ def _time_shape(shape: Shape, bundles: Path) -> dict[str, float]:
     for name in cases.FORMATS:
         config, with_vllm = cases.plain(shape, name), name == cases.VLLM_FORMAT
         times |= _time_decode(name, config, _lengths(shape), bundles, with_vllm)
-    slot_bytes = cases.plain(shape, cases.VLLM_FORMAT).format.slot_bytes
+    slot_bytes = cases.plain(shape, cases.VLLM_FORMAT).slot_bytes
     times[READ] = baselines.time_read(shape.batch * shape.context * shape.kv_heads * slot_bytes)
     return times
 
@@ -91,7 +91,7 @@ def _time_stores(name: str, bundles: Path) -> dict[int, float]:
         tokens = workloads.tokens_to_store(config, cache, slots)
         call: Callable[[], object] = workloads.launcher(bundle["store"], tokens)
         if name == VLLM:
-            call = vllm_calls.store(config.preset, config.layout, tokens, _upload)
+            call = vllm_calls.store(*cases.FORMATS[cases.VLLM_FORMAT], tokens, _upload)
         call()
         workloads.check_store(name, config, tokens)
         times[count] = microseconds([call], _STORES_PER_GRAPH)

@@ -9,7 +9,7 @@ import torch
 
 from h100.timing import Call, copies_needed
 from kvq import Bundle, Entry, reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.tensors import Array
 
 Tensors = dict[str, torch.Tensor]

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from kvq import reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.workload import random_batch
 from peers.emulator import Array, Stats
 from peers.isolation import call

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvq import Bundle, reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.tensors import Array
 from kvq.workload import random_batch
 
@@ -80,6 +80,6 @@ def time_attention(bundle: Bundle, config: Config, shape: Shape, replays: int) -
     )
     return Timing(
         statistics.median(samples),
-        shape.batch * shape.context * shape.kv_heads * config.format.slot_bytes,
+        shape.batch * shape.context * shape.kv_heads * config.slot_bytes,
         reference.relative_error(bundle.download(views["output"])[-1:], expected),
     )

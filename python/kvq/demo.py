@@ -51,7 +51,7 @@ def demonstrate(program: Path, chip: str, tokens: int, directory: Path) -> bool:
     lengths = [tokens - tokens // 3 - tokens // 10, tokens // 3, tokens // 10]
     batch = random_batch(config, lengths)
     key, value, slots, cache = (batch[name] for name in ("key", "value", "slot_mapping", "cache"))
-    plain, slot = 2 * config.head_dim * key.itemsize, config.format.slot_bytes
+    plain, slot = 2 * config.head_dim * key.itemsize, config.slot_bytes
     show("compression", f"{plain / slot:.2f}x: {slot} bytes per token and head in place of {plain}")
 
     before = cache.copy()

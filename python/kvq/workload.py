@@ -1,10 +1,10 @@
-"""Seeded random decode batches: ragged lengths over shuffled blocks."""
+"""Seeded random batches: ragged lengths over shuffled blocks."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.tensors import NUMPY_DTYPES, Array, aligned_full
 
 SPARE_BLOCKS = 2
@@ -19,13 +19,16 @@ def random_batch(
     """The inputs of `store` and `attention`, with a zeroed cache.
 
     Tokens are in sequence order. The table is padded with −1, and some blocks stay unused. Each
-    sequence has one query token unless `query_lengths` is given.
+    sequence has one query token unless `query_lengths` is given. A raw chunk repeats each
+    sequence's last keys and values, one for each of its query rows.
     """
     queries = [1] * len(lengths) if query_lengths is None else list(query_lengths)
     if len(queries) != len(lengths):
         raise ValueError(f"expected {len(lengths)} query lengths, got {len(queries)}")
     if not config.takes_query_starts and set(queries) - {1}:
         raise ValueError(f"expected query lengths of 1 for {config}, got {queries}")
+    if config.raw_chunk and any(m > length for m, length in zip(queries, lengths, strict=True)):
+        raise ValueError(f"expected raw chunks within the lengths {list(lengths)}, got {queries}")
     rng = np.random.default_rng(seed)
     size = config.block_size
     counts = [-(-length // size) for length in lengths]
@@ -53,10 +56,20 @@ def random_batch(
     }
     if config.takes_query_starts:
         batch["query_start_loc"] = _cast(np.cumsum([0, *queries]), "i32")
+    if config.raw_chunk:
+        rows = chunk_tokens(lengths, queries)
+        for name in ("key", "value"):
+            batch[f"chunk_{name}"] = _cast(batch[name][rows], config.dtype)
     if config.sinks:
         # Large enough to take a visible share from hundreds of tokens.
         batch["sinks"] = _cast(rng.normal(3, 2, config.q_heads), "f32")
     return batch
+
+
+def chunk_tokens(lengths: Sequence[int], query_lengths: Sequence[int]) -> Array:
+    """For each query row, the index of its own token among a batch's keys."""
+    ends = zip(np.cumsum(lengths), query_lengths, strict=True)
+    return np.array([token for end, count in ends for token in range(end - count, end)], np.int64)
 
 
 def _cast(values: Array, dtype: str) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvq import reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.reference.common import hadamard
 from kvq.reference.turboquant import centroids
 from kvq.workload import random_batch
@@ -68,7 +68,7 @@ def test_decode_merges_the_splits_of_long_sequences(peer):
     error = reference.relative_error(output, expected_output(config, batch))
     assert error <= reference.attention_bound()
     assert len(stats["launches"]) == 2
-    assert stats["buffers"]["cache"]["bytes_read"] >= 1400 * config.format.slot_bytes
+    assert stats["buffers"]["cache"]["bytes_read"] >= 1400 * config.slot_bytes
 
 
 def test_the_wheel_solves_for_the_documented_centroids():

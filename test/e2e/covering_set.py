@@ -4,7 +4,7 @@ import itertools
 import random
 
 from harness import FORMATS
-from kvq.compiler import Config
+from kvq.config import Config
 
 HEAD_DIMS = (64, 128, 256)
 # Kernels change shape with the group, so every format and head size meets each band.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, check_attention, check_store, fill_cache
-from kvq import KvqError
+from kvq import KvqError, reference
 from kvq.workload import random_batch
 
 LENGTHS = [150, 37]
@@ -24,7 +24,7 @@ def check_both(target, config, batch, largest_logit=0):
 def logit_ranges(config, batch):
     """The largest logit, by magnitude, of each sequence and query head."""
     cache = fill_cache(config, batch | {"cache": np.zeros_like(batch["cache"])})["cache"]
-    keys, _ = config.format.codec.decode(config.format.read(cache, batch["slot_mapping"]))
+    keys, _ = reference.load(config.format, config.head_dim, cache, batch["slot_mapping"])
     keys = np.repeat(keys, config.q_heads // config.kv_heads, axis=1)
     sequences = zip(batch["query"], np.split(keys, np.cumsum(batch["seq_lens"])[:-1]), strict=True)
     logits = (np.einsum("hd,thd->th", query.astype(np.float64), key) for query, key in sequences)

@@ -100,7 +100,7 @@ def test_one_entry_stores_and_then_attends(target_for, gpu, static, tmp_path):
 def test_log_sum_exp(target_for, gpu, tmp_path):
     batch = random_batch(ULTRA, LENGTHS)
     lse = run_step(target_for(gpu), batch, tmp_path)["lse"]
-    keys, _ = ULTRA.format.codec.decode(ULTRA.format.read(batch["cache"], batch["slot_mapping"]))
+    keys, _ = reference.load(ULTRA.format, ULTRA.head_dim, batch["cache"], batch["slot_mapping"])
     keys = np.split(np.repeat(keys, ULTRA.q_heads // ULTRA.kv_heads, axis=1), np.cumsum(LENGTHS))
     for row, query in enumerate(batch["query"].astype(np.float64)):
         logits = np.einsum("hd,thd->th", query, keys[row]) / np.sqrt(ULTRA.head_dim)
@@ -116,9 +116,10 @@ def test_a_format_with_no_rotation(target_for, gpu, tmp_path):
     output = run_step(target_for(gpu), batch, tmp_path, body, format=plain)["output"]
 
     # UltraQuant encodes its values with no rotation, so they can judge both sides.
-    stored = ULTRA.format.read(batch["cache"], batch["slot_mapping"])
+    codec = reference.CacheCodec(ULTRA.format, ULTRA.head_dim)
+    stored = codec.read(batch["cache"], batch["slot_mapping"])
     for side, rows in (("k", batch["key"]), ("v", batch["value"])):
-        expected = ULTRA.format.codec.encode(rows, rows)
+        expected = codec.codec.encode(rows, rows)
         for field in ("codes", "scales"):
             np.testing.assert_array_equal(stored[f"{side}_{field}"], expected[f"v_{field}"])
     # The reference unrotates the keys; doing the same to the query keeps the logits.

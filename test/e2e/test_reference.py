@@ -5,10 +5,14 @@ import pytest
 
 from harness import expected_attention
 from kvq import reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.reference.turboquant import centroids
 from kvq.workload import random_batch
 from kvq_testing import VECTOR_NAMES, load_vector
+
+
+def codec_of(config):
+    return reference.CacheCodec(config.format, config.head_dim)
 
 
 def mismatches(config, batch, after):
@@ -27,7 +31,7 @@ def stored(config, batch):
 def test_store_agrees_with_vllm(name):
     _, config, tensors = load_vector(name)
     assert mismatches(config, tensors, tensors["cache"]) == []
-    ours, theirs = (config.format.fields(c) for c in (stored(config, tensors), tensors["cache"]))
+    ours, theirs = (codec_of(config).fields(c) for c in (stored(config, tensors), tensors["cache"]))
     # vLLM's own division breaks exact ties between value codes differently.
     ties = {"v_codes"} if "centroids" in tensors else set()
     for field in ours.keys() - ties:
@@ -50,11 +54,11 @@ def test_comparison_notices_a_fault_in_any_field(preset, layout):
     batch = random_batch(config, [20])
     assert mismatches(config, batch, stored(config, batch)) == []
     block, position = divmod(batch["slot_mapping"][7], config.block_size)
-    for field in config.format.codec.field_bytes:
+    for field in codec_of(config).codec.field_bytes:
         cache = stored(config, batch)
         # One step of a code or an exponent, and two ulps of an f16.
         step = 2 if field in ("norm", "scale", "zero") else 1
-        config.format.fields(cache)[field][block, position, 1, 0] ^= step
+        codec_of(config).fields(cache)[field][block, position, 1, 0] ^= step
         first = mismatches(config, batch, cache)[0]
         assert first.startswith(f"{field}: 1 of")
         assert "token 7, head 1" in first

@@ -18,7 +18,7 @@ from harness import (
     filled_batch,
 )
 from kvq import KvqError, aligned_full, reference
-from kvq.compiler import Config
+from kvq.config import Config
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy, assert_refused, save_file
 

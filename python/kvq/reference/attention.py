@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from kvq.reference.cache import CacheFormat
+from kvq.formats import Format
+from kvq.reference.cache import load
 from kvq.reference.common import Array
 
 
@@ -44,7 +45,7 @@ def attend(
 
 
 def attention(
-    cache_format: CacheFormat,
+    cache_format: Format,
     query: Array,
     cache: Array,
     block_table: Array,
@@ -71,7 +72,7 @@ def attention(
         tokens = np.arange(firsts[0], length)
         block, position = np.divmod(tokens, block_size)
         slots = block_table[sequence, block].astype(np.int64) * block_size + position
-        key, value = cache_format.codec.decode(cache_format.read(cache, slots))
+        key, value = load(cache_format, query.shape[-1], cache, slots)
         for row, first, end in zip(rows, firsts, ends, strict=True):
             seen = slice(first - firsts[0], end - firsts[0])
             output[row] = attend(query[row], key[seen], value[seen], sinks, soft_cap)

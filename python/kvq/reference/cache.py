@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvq.formats import Format
 from kvq.reference.common import Array, Fields
 from kvq.reference.turboquant import TurboQuant
 from kvq.reference.ultraquant import UltraQuant
@@ -11,11 +12,12 @@ LAYOUTS = ("aos", "soa")
 HEAD_DIMS = (64, 128, 256)
 
 
-class CacheFormat:
-    def __init__(self, preset: str, layout: str, head_dim: int) -> None:
-        for actual, known in ((preset, PRESETS), (layout, LAYOUTS), (head_dim, HEAD_DIMS)):
-            if actual not in known:
-                raise ValueError(f"expected one of {known}, got {actual!r}")
+class CacheCodec:
+    def __init__(self, cache_format: Format, head_dim: int) -> None:
+        layout = cache_format.layout
+        preset = {Format.preset(name, layout): name for name in PRESETS}.get(cache_format)
+        if preset is None or head_dim not in HEAD_DIMS:
+            raise ValueError(f"expected {PRESETS} at {HEAD_DIMS}, got {cache_format} at {head_dim}")
         self.layout = layout
         self.codec: TurboQuant | UltraQuant = (
             UltraQuant(head_dim) if preset == "ultraquant_4bit" else TurboQuant(head_dim, layout)
@@ -60,14 +62,21 @@ def _stored_tokens(slots: Array, cache: Array) -> Array:
     return np.flatnonzero((slots >= 0) & (slots < cache.shape[0] * cache.shape[1]))
 
 
-def store(cache_format: CacheFormat, key: Array, value: Array, slots: Array, cache: Array) -> None:
+def load(cache_format: Format, head_dim: int, cache: Array, slots: Array) -> tuple[Array, Array]:
+    """The keys and values [slots, Hk, D] that the slots decode to, rotated back."""
+    codec = CacheCodec(cache_format, head_dim)
+    return codec.codec.decode(codec.read(cache, slots))
+
+
+def store(cache_format: Format, key: Array, value: Array, slots: Array, cache: Array) -> None:
     """Writes tokens into `cache`, skipping those whose slot lies outside it."""
+    codec = CacheCodec(cache_format, key.shape[-1])
     tokens = _stored_tokens(slots, cache)
-    cache_format.write(cache, slots[tokens], cache_format.codec.encode(key[tokens], value[tokens]))
+    codec.write(cache, slots[tokens], codec.codec.encode(key[tokens], value[tokens]))
 
 
 def store_mismatches(
-    cache_format: CacheFormat,
+    cache_format: Format,
     key: Array,
     value: Array,
     slots: Array,
@@ -76,10 +85,11 @@ def store_mismatches(
     after: Array,
 ) -> list[str]:
     """Describes each way in which `after` is not `before` with the tokens stored."""
+    codec = CacheCodec(cache_format, key.shape[-1])
     tokens = _stored_tokens(slots, after)
-    stored = cache_format.read(after, slots[tokens])
+    stored = codec.read(after, slots[tokens])
     mismatches = []
-    for name, wrong in cache_format.codec.faults(key[tokens], value[tokens], stored).items():
+    for name, wrong in codec.codec.faults(key[tokens], value[tokens], stored).items():
         if wrong.any():
             token, head, element = np.argwhere(wrong)[0]
             mismatches.append(
@@ -87,7 +97,7 @@ def store_mismatches(
                 f"token {tokens[token]}, head {head}, element {element}"
             )
     expected = before.copy()
-    cache_format.write(expected, slots[tokens], stored)
+    codec.write(expected, slots[tokens], stored)
     if len(strays := np.argwhere(expected != after)):
         mismatches.append(
             f"{len(strays)} bytes outside the slots changed, the first at {strays[0]}"

@@ -1,0 +1,93 @@
+"""One attention layer, as kvq-compile's flags describe it."""
+
+import hashlib
+import re
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from kvq.formats import Encoding, Format, Rotation
+
+_PART_TAGS = {"key": "k", "value": "v", "key_rotation": "kr", "value_rotation": "vr"}
+_LONGEST_LABEL = 32
+
+
+@dataclass(frozen=True)
+class Config:
+    """The flag form of kvq-compile: each field is the option of the same name.
+
+    `key`, `value` and the rotations each replace that part of the preset, which may be None if
+    both encodings are given.
+    """
+
+    preset: str | None
+    layout: str
+    head_dim: int
+    q_heads: int
+    kv_heads: int
+    block_size: int
+    dtype: str = "bf16"
+    splits: int | None = None
+    max_query_len: int | None = None
+    sinks: bool = False
+    window: int | None = None
+    soft_cap: float | None = None
+    raw_chunk: bool = False
+    key: Encoding | None = None
+    value: Encoding | None = None
+    key_rotation: Rotation | None = None
+    value_rotation: Rotation | None = None
+
+    @property
+    def takes_query_starts(self) -> bool:
+        return (self.max_query_len or 1) > 1
+
+    @property
+    def format(self) -> Format:
+        if self.preset is not None:
+            return replace(Format.preset(self.preset, self.layout), **self._given_parts())
+        if self.key is None or self.value is None:
+            raise ValueError(
+                f"expected a preset or both encodings, got key={self.key} and value={self.value}"
+            )
+        return Format(layout=self.layout, **self._given_parts())
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.format.slot_bytes(self.head_dim)
+
+    def cache_shape(self, blocks: int) -> tuple[int, int, int, int]:
+        return blocks, self.block_size, self.kv_heads, self.slot_bytes
+
+    def flags(self) -> list[str]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in values.items()
+            if value is not None and value is not False
+        ]
+
+    def __str__(self) -> str:
+        """A folder name that no other configuration has."""
+        options = {"s": self.splits, "m": self.max_query_len, "w": self.window, "c": self.soft_cap}
+        words = [
+            *([self.preset] if self.preset else []),
+            *(f"{_PART_TAGS[name]}_{_label(part)}" for name, part in self._given_parts().items()),
+            f"{self.layout}-d{self.head_dim}-q{self.q_heads}-kv{self.kv_heads}-b{self.block_size}",
+            self.dtype,
+            *(f"{name}{value}" for name, value in options.items() if value is not None),
+            *["sinks"] * self.sinks,
+            *["raw"] * self.raw_chunk,
+        ]
+        return "-".join(words)
+
+    def _given_parts(self) -> dict[str, Any]:
+        return {name: part for name in _PART_TAGS if (part := getattr(self, name)) is not None}
+
+
+def _label(part: Encoding | Rotation) -> str:
+    """The part's name and parameters, or a digest of them if they include a table."""
+    text = str(part)
+    words = re.findall(r"[\w.]+", re.sub(r"\w+ = ", "", text))
+    if "[" in text or len("_".join(words)) > _LONGEST_LABEL:
+        words[1:] = [hashlib.sha256(text.encode()).hexdigest()[:12]]
+    return "_".join(words)

@@ -1,0 +1,251 @@
+"""The cache formats of docs/formats.md as values.
+
+`str()` of an encoding or a rotation is what kvq-compile's flags take, and `str()` of a Format is
+its MLIR attribute.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+LAYOUTS = ("aos", "soa")
+PRESETS = (
+    "turboquant_4bit_nc",
+    "turboquant_k3v4_nc",
+    "turboquant_3bit_nc",
+    "turboquant_k8v4",
+    "ultraquant_4bit",
+    "bf16",
+    "f16",
+    "fp8",
+)
+_CODE_BITS = (2, 3, 4)
+_FLOAT_BITS = {"bf16": 16, "f16": 16, "f8E4M3FN": 8}
+
+
+def _expect(name: str, actual: object, known: tuple[object, ...]) -> None:
+    if actual not in known:
+        raise ValueError(f"expected {name} to be one of {known}, got {actual!r}")
+
+
+def _check_seed(seed: int | None) -> None:
+    if seed is not None and not 0 <= seed < 2**63:
+        raise ValueError(f"expected a seed from 0 to 2^63 - 1, got {seed}")
+
+
+def _as_f32(values: Iterable[float]) -> tuple[float, ...]:
+    return tuple(float(np.float32(value)) for value in values)
+
+
+def _literal(value: float) -> str:
+    return np.format_float_positional(np.float32(value), trim="0")
+
+
+def _literals(values: Iterable[float]) -> str:
+    return f"[{', '.join(map(_literal, values))}]"
+
+
+def _code_bytes(bits: int, head_dim: int) -> int:
+    if head_dim < 1 or bits * head_dim % 8:
+        raise ValueError(f"expected a head size whose {bits}-bit codes fill bytes, got {head_dim}")
+    return bits * head_dim // 8
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """A row's norm, and the nearest centroid to each element of its direction."""
+
+    bits: int
+    norm: str = "folded"
+    centroids: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _expect("bits", self.bits, _CODE_BITS)
+        _expect("norm", self.norm, ("corrected", "folded", "plain"))
+        if self.centroids is None:
+            return
+        centroids = _as_f32(self.centroids)
+        object.__setattr__(self, "centroids", centroids)
+        ascending = all(-1 <= low < high <= 1 for low, high in pairwise(centroids))
+        if len(centroids) != 1 << self.bits or not ascending:
+            raise ValueError(
+                f"expected {1 << self.bits} strictly ascending centroids within [-1, 1], "
+                f"got {_literals(centroids)}"
+            )
+
+    def part_bytes(self, head_dim: int) -> dict[str, int]:
+        return {"codes": _code_bytes(self.bits, head_dim), "norm": 2}
+
+    def __str__(self) -> str:
+        own = f", centroids = {_literals(self.centroids)}" if self.centroids else ""
+        return f"codebook<bits = {self.bits}, norm = {self.norm}{own}>"
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Equal steps from a row's least element to its greatest."""
+
+    bits: int
+
+    def __post_init__(self) -> None:
+        _expect("bits", self.bits, _CODE_BITS)
+
+    def part_bytes(self, head_dim: int) -> dict[str, int]:
+        return {"codes": _code_bytes(self.bits, head_dim), "scale": 2, "zero": 2}
+
+    def __str__(self) -> str:
+        return f"uniform<bits = {self.bits}>"
+
+
+@dataclass(frozen=True)
+class MXFP4:
+    """E2M1 numbers, with one power of two for every 32."""
+
+    def part_bytes(self, head_dim: int) -> dict[str, int]:
+        if head_dim % 32:
+            raise ValueError(f"expected a head size that is a multiple of 32, got {head_dim}")
+        return {"codes": _code_bytes(4, head_dim), "scales": head_dim // 32}
+
+    def __str__(self) -> str:
+        return "mxfp4"
+
+
+@dataclass(frozen=True)
+class Float:
+    """Plain numbers. Only f8E4M3FN takes a scale."""
+
+    type: str
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        _expect("type", self.type, tuple(_FLOAT_BITS))
+        object.__setattr__(self, "scale", float(np.float32(self.scale)))
+        if not 0 < self.scale < np.inf:
+            raise ValueError(f"expected a scale that is positive and finite, got {self.scale}")
+        if self.scale != 1 and self.type != "f8E4M3FN":
+            raise ValueError(f"expected no scale for {self.type}, got {self.scale}")
+
+    def part_bytes(self, head_dim: int) -> dict[str, int]:
+        return {"codes": _code_bytes(_FLOAT_BITS[self.type], head_dim)}
+
+    def __str__(self) -> str:
+        scale = f", scale = {_literal(self.scale)}" if self.scale != 1 else ""
+        return f"float<{self.type}{scale}>"
+
+
+@dataclass(frozen=True)
+class QJL:
+    """A codebook of one bit less, and the signs of a projection of its residual. For keys only."""
+
+    bits: int
+    projection: str = "orthogonal"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _expect("bits", self.bits, _CODE_BITS)
+        _expect("projection", self.projection, ("gaussian", "orthogonal", "hadamard"))
+        _check_seed(self.seed)
+
+    def part_bytes(self, head_dim: int) -> dict[str, int]:
+        return {"codes": _code_bytes(self.bits, head_dim), "norm": 2, "residual_norm": 2}
+
+    def __str__(self) -> str:
+        return f"qjl<bits = {self.bits}, projection = {self.projection}, seed = {self.seed}>"
+
+
+@dataclass(frozen=True)
+class NoRotation:
+    def __str__(self) -> str:
+        return "none"
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    """With a seed, the channels first get random signs."""
+
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_seed(self.seed)
+
+    def __str__(self) -> str:
+        return "hadamard" if self.seed is None else f"hadamard<seed = {self.seed}>"
+
+
+@dataclass(frozen=True)
+class Orthogonal:
+    """A dense matrix, drawn from a seed or given by its rows."""
+
+    seed: int | None = None
+    matrix: tuple[tuple[float, ...], ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_seed(self.seed)
+        if (self.seed is None) == (self.matrix is None):
+            given = "neither" if self.seed is None else "both"
+            raise ValueError(f"expected either a seed or a matrix, got {given}")
+        if self.matrix is not None:
+            rows = tuple(map(_as_f32, self.matrix))
+            object.__setattr__(self, "matrix", rows)
+            if (widths := set(map(len, rows))) != {len(rows)}:
+                raise ValueError(f"expected a square matrix, got {len(rows)} rows of {widths}")
+
+    def __str__(self) -> str:
+        if self.matrix is None:
+            return f"orthogonal<seed = {self.seed}>"
+        rows, size = ", ".join(map(_literals, self.matrix)), len(self.matrix)
+        return f"orthogonal<matrix = dense<[{rows}]> : tensor<{size}x{size}xf32>>"
+
+
+Encoding = Codebook | Uniform | MXFP4 | Float | QJL
+Rotation = NoRotation | Hadamard | Orthogonal
+
+
+@dataclass(frozen=True)
+class Format:
+    key: Encoding
+    value: Encoding
+    layout: str
+    key_rotation: Rotation = NoRotation()
+    value_rotation: Rotation = NoRotation()
+
+    def __post_init__(self) -> None:
+        _expect("layout", self.layout, LAYOUTS)
+        for name in ("key", "value"):
+            if not isinstance(part := getattr(self, name), Encoding):
+                raise TypeError(f"expected {name} to be an encoding of kvq.formats, got {part!r}")
+        for name in ("key_rotation", "value_rotation"):
+            if not isinstance(part := getattr(self, name), Rotation):
+                raise TypeError(f"expected {name} to be a rotation of kvq.formats, got {part!r}")
+        if isinstance(self.value, QJL):
+            raise ValueError(f"expected QJL for keys only, got it for values: {self.value}")
+
+    @classmethod
+    def preset(cls, name: str, layout: str) -> Self:
+        _expect("preset", name, PRESETS)
+        norm = "folded" if layout == "soa" else "corrected"
+        fp8 = Float("f8E4M3FN")
+        parts: dict[str, tuple[Encoding, Encoding, Rotation]] = {
+            "turboquant_4bit_nc": (Codebook(4, norm), Uniform(4), Hadamard()),
+            "turboquant_k3v4_nc": (Codebook(3, norm), Uniform(4), Hadamard()),
+            "turboquant_3bit_nc": (Codebook(3, norm), Uniform(3), Hadamard()),
+            "turboquant_k8v4": (fp8, Uniform(4), NoRotation()),
+            "ultraquant_4bit": (MXFP4(), MXFP4(), Hadamard()),
+            "bf16": (Float("bf16"), Float("bf16"), NoRotation()),
+            "f16": (Float("f16"), Float("f16"), NoRotation()),
+            "fp8": (fp8, fp8, NoRotation()),
+        }
+        key, value, key_rotation = parts[name]
+        return cls(key, value, layout, key_rotation)
+
+    def slot_bytes(self, head_dim: int) -> int:
+        """The bytes of one token's key and value for one head."""
+        return sum(sum(side.part_bytes(head_dim).values()) for side in (self.key, self.value))
+
+    def __str__(self) -> str:
+        names = ("key", "value", "key_rotation", "value_rotation")
+        parts = [f"{n} = #kvq.{part}" for n in names if (part := getattr(self, n)) != NoRotation()]
+        return f"#kvq.format<{', '.join(parts)}, layout = {self.layout}>"

@@ -20,10 +20,16 @@ from kvq.tensors import aligned_full
 STAND_IN_HIP = BUILD / "lib" / "libkvq-stand-in-hip.so"
 VECTORS = ROOT.parent / "shared" / "vectors"
 VECTOR_NAMES = [
+    "turboquant_3bit_nc-aos-d128-q12-kv2-b16",
+    "turboquant_3bit_nc-soa-d128-q12-kv2-b16",
     "turboquant_4bit_nc-aos-d128-q12-kv2-b16",
     "turboquant_4bit_nc-aos-d256-q8-kv1-b32",
     "turboquant_4bit_nc-soa-d128-q12-kv2-b16",
     "turboquant_4bit_nc-soa-d64-q8-kv1-b32-multi-sinks",
+    "turboquant_k3v4_nc-aos-d128-q12-kv2-b16",
+    "turboquant_k3v4_nc-soa-d128-q12-kv2-b16",
+    "turboquant_k8v4-aos-d128-q12-kv2-b16",
+    "turboquant_k8v4-soa-d128-q12-kv2-b16",
     "ultraquant_4bit-aos-d128-q8-kv2-b32",
     "ultraquant_4bit-aos-d256-q8-kv1-b64",
     "ultraquant_4bit-aos-d64-q8-kv2-b16",

@@ -8,7 +8,7 @@ import numpy as np
 from cdna import workloads
 from cdna.cases import ULTRAQUANT, Case
 from cdna.cost_model import CONTEXTS, STORED_TOKENS, TokenCost, count_token
-from kvq.reference.common import hadamard
+from kvq.reference.rotations import hadamard_matrix
 from kvq.tensors import Array
 from kvq.workload import random_batch
 from peers import vllm_kernels
@@ -32,7 +32,7 @@ def _as_seen_by_peer(case: Case, query: Array) -> Array:
     if case.preset != ULTRAQUANT:
         return query
     # These kernels cast the rotated query to E4M3.
-    rotation = hadamard(case.head_dim)
+    rotation = hadamard_matrix(case.head_dim)
     rotated = (query.astype(np.float64) @ rotation).astype(ml_dtypes.float8_e4m3fn)
     return np.asarray(rotated.astype(np.float64) @ rotation)
 

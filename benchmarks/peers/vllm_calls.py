@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvq.reference.common import hadamard
+from kvq.reference.rotations import hadamard_matrix
 from kvq.tensors import Array
 
 _BITS = 4
@@ -28,7 +28,7 @@ def centroids(head_dim: int) -> Array:
 
 
 def _rotation(head_dim: int, upload: Upload) -> Any:
-    return upload(hadamard(head_dim).astype(np.float32))
+    return upload(hadamard_matrix(head_dim).astype(np.float32))
 
 
 def _turboquant_options(head_dim: int, upload: Upload) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from kvq.tensors import Array
 from kvq.workload import random_batch
 
 BLOCK_SIZE = 32
+FOUR_BIT_PRESETS = ("turboquant_4bit_nc", "ultraquant_4bit")
 # Replays rotate among copies of the cache until these fill four times the 256 MiB last-level cache.
 WORKING_SET_BYTES = 1 << 30
 MAX_COPIES = 16

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from kvq import Bundle, KvqError, Status, reference
-from kvq.benchmark import BLOCK_SIZE, SHAPES, Shape, time_attention
+from kvq.benchmark import BLOCK_SIZE, FOUR_BIT_PRESETS, SHAPES, Shape, time_attention
 from kvq.compiler import CompileError, Config, cached_bundle
+from kvq.formats import LAYOUTS
 from kvq.paths import ROOT
-from kvq.reference.cache import LAYOUTS, PRESETS
 
 CHIPS = ("gfx950", "gfx942")
 # Each worker holds a GPU context, and some tests hold 4 GiB.
@@ -28,7 +28,7 @@ def find_gpu(workspace: Path) -> Bundle:
     refusals = []
     for chip in CHIPS:
         try:
-            return load(SHAPES["A"].config(PRESETS[0], LAYOUTS[0]), chip, workspace)
+            return load(SHAPES["A"].config(FOUR_BIT_PRESETS[0], LAYOUTS[0]), chip, workspace)
         except KvqError as error:
             if error.status != Status.UNAVAILABLE:
                 raise
@@ -65,7 +65,7 @@ def report_timings(chip: str, shapes: list[Shape], replays: int, workspace: Path
     print("| Shape | Batch | Hq/Hk | D | Context | Format | Cache MB | µs | TB/s | Error |")
     print("|---" * 10 + "|", flush=True)
     passed = True
-    for shape, preset, layout in itertools.product(shapes, PRESETS, LAYOUTS):
+    for shape, preset, layout in itertools.product(shapes, FOUR_BIT_PRESETS, LAYOUTS):
         config = shape.config(preset, layout)
         timing = time_attention(load(config, chip, workspace), config, shape, replays)
         right = timing.error <= reference.attention_bound()

@@ -6,8 +6,8 @@ import pytest
 
 from kvq import reference
 from kvq.config import Config
-from kvq.reference.common import hadamard
-from kvq.reference.turboquant import centroids
+from kvq.reference.encodings.centroids import default_centroids
+from kvq.reference.rotations import hadamard_matrix
 from kvq.workload import random_batch
 from kvq_testing import load_vector
 from peers import isolation, vllm_kernels
@@ -23,7 +23,7 @@ def expected_output(config, tensors):
     query = tensors["query"].astype(np.float64)
     if config.preset == "ultraquant_4bit":
         # These kernels cast the rotated query to E4M3.
-        rotation = hadamard(config.head_dim)
+        rotation = hadamard_matrix(config.head_dim)
         query = (query @ rotation).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) @ rotation
     others = (tensors[name] for name in ("cache", "block_table", "seq_lens"))
     return reference.attention(config.format, query, *others)
@@ -73,7 +73,7 @@ def test_decode_merges_the_splits_of_long_sequences(peer):
 
 def test_the_wheel_solves_for_the_documented_centroids():
     actual, _ = isolation.call("gfx950", "peers.child.vllm_launchers:centroids", 256)
-    np.testing.assert_array_equal(actual, centroids(256))
+    np.testing.assert_array_equal(actual, default_centroids(4, 256))
 
 
 def test_a_kernel_that_vllm_lacks_is_refused():

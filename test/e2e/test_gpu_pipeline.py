@@ -6,7 +6,7 @@ import pytest
 from harness import assert_stored, assert_within, expected_attention, filled_batch
 from kvq import Bundle, reference
 from kvq.compiler import Config, compile_bundle
-from kvq.reference.common import hadamard
+from kvq.reference.rotations import hadamard_matrix
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy
 
@@ -119,9 +119,9 @@ def test_a_format_with_no_rotation(target_for, gpu, tmp_path):
     codec = reference.CacheCodec(ULTRA.format, ULTRA.head_dim)
     stored = codec.read(batch["cache"], batch["slot_mapping"])
     for side, rows in (("k", batch["key"]), ("v", batch["value"])):
-        expected = codec.codec.encode(rows, rows)
+        expected = codec.encode(rows, rows)
         for field in ("codes", "scales"):
             np.testing.assert_array_equal(stored[f"{side}_{field}"], expected[f"v_{field}"])
     # The reference unrotates the keys; doing the same to the query keeps the logits.
-    query = batch["query"].astype(np.float64) @ hadamard(ULTRA.head_dim)
+    query = batch["query"].astype(np.float64) @ hadamard_matrix(ULTRA.head_dim)
     assert_attended(ULTRA, batch | {"query": query}, output)

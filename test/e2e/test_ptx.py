@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from covering_set import covering_set
-from kvq.benchmark import SHAPES
-from kvq.reference.cache import LAYOUTS, PRESETS
+from kvq.benchmark import FOUR_BIT_PRESETS, SHAPES
+from kvq.formats import LAYOUTS
 from peers import isolation
 from test_variants import VARIANT_CONFIGS
 
@@ -15,7 +15,7 @@ CHIP = "sm_90"
 BENCHMARKED = [
     SHAPES[shape].config(preset, layout)
     for shape in "AF"
-    for preset in PRESETS
+    for preset in FOUR_BIT_PRESETS
     for layout in LAYOUTS
 ]
 

@@ -3,34 +3,52 @@
 import numpy as np
 
 from kvq.formats import Format
-from kvq.reference.common import Array, Fields
-from kvq.reference.turboquant import TurboQuant
-from kvq.reference.ultraquant import UltraQuant
-
-PRESETS = ("turboquant_4bit_nc", "ultraquant_4bit")
-LAYOUTS = ("aos", "soa")
-HEAD_DIMS = (64, 128, 256)
+from kvq.reference.bits import Fields
+from kvq.reference.side import side_codec
+from kvq.tensors import Array
 
 
 class CacheCodec:
+    """A format at one head size. Its fields are `k_` and `v_` before the encodings' parts."""
+
     def __init__(self, cache_format: Format, head_dim: int) -> None:
-        layout = cache_format.layout
-        preset = {Format.preset(name, layout): name for name in PRESETS}.get(cache_format)
-        if preset is None or head_dim not in HEAD_DIMS:
-            raise ValueError(f"expected {PRESETS} at {HEAD_DIMS}, got {cache_format} at {head_dim}")
-        self.layout = layout
-        self.codec: TurboQuant | UltraQuant = (
-            UltraQuant(head_dim) if preset == "ultraquant_4bit" else TurboQuant(head_dim, layout)
-        )
-        self.slot_bytes = sum(self.codec.field_bytes.values())
+        self._layout = cache_format.layout
+        self._sides = {
+            "k_": side_codec(cache_format.key, cache_format.key_rotation, head_dim),
+            "v_": side_codec(cache_format.value, cache_format.value_rotation, head_dim),
+        }
+        self.field_bytes = {
+            prefix + name: width
+            for prefix, side in self._sides.items()
+            for name, width in side.part_bytes.items()
+        }
+
+    def encode(self, key: Array, value: Array) -> Fields:
+        return {
+            prefix + name: field
+            for (prefix, side), rows in zip(self._sides.items(), (key, value), strict=True)
+            for name, field in side.encode(rows).items()
+        }
+
+    def decode(self, fields: Fields) -> tuple[Array, Array]:
+        key, value = (side.decode(_under(prefix, fields)) for prefix, side in self._sides.items())
+        return key, value
+
+    def faults(self, key: Array, value: Array, stored: Fields) -> dict[str, Array]:
+        """For each field, which of the stored elements no rounding can explain."""
+        return {
+            prefix + name: wrong
+            for (prefix, side), rows in zip(self._sides.items(), (key, value), strict=True)
+            for name, wrong in side.faults(rows, _under(prefix, stored)).items()
+        }
 
     def fields(self, cache: Array) -> Fields:
         """Views of a cache's fields, each [blocks, BS, Hk, bytes]."""
         blocks, size, heads, slot_bytes = cache.shape
-        if slot_bytes != self.slot_bytes:
-            raise ValueError(f"expected slots of {self.slot_bytes} bytes, got {slot_bytes}")
-        widths = self.codec.field_bytes
-        if self.layout == "aos":
+        widths = self.field_bytes
+        if slot_bytes != sum(widths.values()):
+            raise ValueError(f"expected slots of {sum(widths.values())} bytes, got {slot_bytes}")
+        if self._layout == "aos":
             return _split(cache, widths)
 
         codes = {name: width for name, width in widths.items() if name.endswith("_codes")}
@@ -38,7 +56,7 @@ class CacheCodec:
         flat = np.reshape(cache, (blocks, -1), copy=False)
         front, back = np.split(flat, [size * heads * sum(codes.values())], axis=1)
         views = _split(front.reshape(blocks, size, heads, -1), codes)
-        for name, row in _split(back.reshape(blocks, heads, -1), rows).items():
+        for name, row in _split(back.reshape(blocks, heads, sum(rows.values())), rows).items():
             views[name] = row.reshape(blocks, heads, size, -1).swapaxes(1, 2)
         return views
 
@@ -53,9 +71,13 @@ class CacheCodec:
             view[index] = fields[name]
 
 
+def _under(prefix: str, fields: Fields) -> Fields:
+    return {name.removeprefix(prefix): fields[name] for name in fields if name.startswith(prefix)}
+
+
 def _split(array: Array, widths: dict[str, int]) -> Fields:
-    parts = np.split(array, np.cumsum(list(widths.values()))[:-1], axis=-1)
-    return dict(zip(widths, parts, strict=True))
+    parts = np.split(array, np.cumsum(list(widths.values()), dtype=int), axis=-1)
+    return dict(zip(widths, parts[:-1], strict=True))
 
 
 def _stored_tokens(slots: Array, cache: Array) -> Array:
@@ -65,14 +87,14 @@ def _stored_tokens(slots: Array, cache: Array) -> Array:
 def load(cache_format: Format, head_dim: int, cache: Array, slots: Array) -> tuple[Array, Array]:
     """The keys and values [slots, Hk, D] that the slots decode to, rotated back."""
     codec = CacheCodec(cache_format, head_dim)
-    return codec.codec.decode(codec.read(cache, slots))
+    return codec.decode(codec.read(cache, slots))
 
 
 def store(cache_format: Format, key: Array, value: Array, slots: Array, cache: Array) -> None:
     """Writes tokens into `cache`, skipping those whose slot lies outside it."""
     codec = CacheCodec(cache_format, key.shape[-1])
     tokens = _stored_tokens(slots, cache)
-    codec.write(cache, slots[tokens], codec.codec.encode(key[tokens], value[tokens]))
+    codec.write(cache, slots[tokens], codec.encode(key[tokens], value[tokens]))
 
 
 def store_mismatches(
@@ -89,7 +111,7 @@ def store_mismatches(
     tokens = _stored_tokens(slots, after)
     stored = codec.read(after, slots[tokens])
     mismatches = []
-    for name, wrong in codec.codec.faults(key[tokens], value[tokens], stored).items():
+    for name, wrong in codec.faults(key[tokens], value[tokens], stored).items():
         if wrong.any():
             token, head, element = np.argwhere(wrong)[0]
             mismatches.append(

@@ -1,0 +1,54 @@
+"""E2M1 numbers in groups that share a power of two."""
+
+import numpy as np
+
+from kvq.reference.bits import Fields, pack, unpack
+from kvq.reference.rotations import Rows
+from kvq.tensors import Array
+
+GROUP = 32
+SCALE_FACTOR = np.float32(0.156)
+E8M0_BIAS = 127
+
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+_NEGATIVE_ZERO = 8
+# The codes by rising value, without negative zero.
+_ASCENDING = np.array([*range(15, _NEGATIVE_ZERO, -1), *range(8)])
+_MIDPOINTS = (_E2M1[_ASCENDING[:-1]] + _E2M1[_ASCENDING[1:]]) / 2
+
+
+def _scale_bytes(magnitudes: Array) -> Array:
+    groups = magnitudes.reshape(*magnitudes.shape[:-1], magnitudes.shape[-1] // GROUP, GROUP)
+    absmax = groups.max(axis=-1).astype(np.float32)
+    mantissa, exponent = np.frexp((SCALE_FACTOR * absmax).astype(np.float64))
+    biased = np.clip(exponent - (mantissa < np.sqrt(0.5)) + E8M0_BIAS, 1, 254)
+    return np.where(absmax > 0, biased, 0).astype(np.uint8)
+
+
+def _factors(scales: Array) -> Array:
+    return np.repeat(np.exp2(scales.astype(np.float64) - E8M0_BIAS), GROUP, axis=-1)
+
+
+def _codes(rows: Array, scales: Array) -> Array:
+    # A value on a midpoint takes the lower neighbour.
+    return np.asarray(_ASCENDING[np.searchsorted(_MIDPOINTS, rows / _factors(scales), side="left")])
+
+
+class MXFP4Codec:
+    def encode(self, rows: Array) -> Fields:
+        scales = _scale_bytes(np.abs(rows))
+        return {"codes": pack(_codes(rows, scales), 4), "scales": scales}
+
+    def decode(self, fields: Fields) -> Array:
+        return np.asarray(_E2M1[unpack(fields["codes"], 4)] * _factors(fields["scales"]))
+
+    def faults(self, rows: Rows, stored: Fields) -> dict[str, Array]:
+        """Rows with no slack allow one result only."""
+        codes, scales = unpack(stored["codes"], 4), stored["scales"]
+        low, high = (_E2M1[_codes(rows.values + sign * rows.slack, scales)] for sign in (-1, 1))
+        least, most = (_scale_bytes(np.abs(rows.values) + sign * rows.slack) for sign in (-1, 1))
+        return {
+            "scales": (scales < least) | (scales > most),
+            "codes": (_E2M1[codes] < low) | (_E2M1[codes] > high) | (codes == _NEGATIVE_ZERO),
+        }

@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/DefaultToolchain.cmake)
 project(kvq VERSION 0.1.0 LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -18,10 +19,11 @@ list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR} ${PROJECT_SOUR
 include(TableGen)
 include(AddLLVM)
 include(AddMLIR)
-include(AddKVQ)
 
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
 include_directories(${PROJECT_SOURCE_DIR}/include)
+include(PrecompiledHeaders)
+include(AddKVQ)
 
 add_subdirectory(include/kvq)
 add_subdirectory(lib)

@@ -19,36 +19,33 @@ endfunction()
 
 # MLIR's headers dominate the build and lint times, so they are parsed once. The compiler spends its
 # time inside LLVM, so optimising its own code further only slows the build.
-set(KVQ_COMPILER_OPTIONS -O1 -UNDEBUG)
 add_library(KVQMLIR INTERFACE)
 target_include_directories(KVQMLIR SYSTEM INTERFACE
   ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
 target_link_libraries(KVQMLIR INTERFACE MLIR LLVM)
 
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/Precompiled.cpp CONTENT "")
-add_library(KVQPrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)
-target_link_libraries(KVQPrecompiled PRIVATE KVQMLIR)
-target_compile_options(KVQPrecompiled PRIVATE ${KVQ_COMPILER_OPTIONS})
-target_precompile_headers(KVQPrecompiled PRIVATE
-  <mlir/Dialect/Arith/IR/Arith.h>
-  <mlir/Dialect/Func/IR/FuncOps.h>
-  <mlir/Dialect/GPU/IR/GPUDialect.h>
-  <mlir/Dialect/LLVMIR/LLVMDialect.h>
-  <mlir/Dialect/Linalg/IR/Linalg.h>
-  <mlir/Dialect/Math/IR/Math.h>
-  <mlir/Dialect/MemRef/IR/MemRef.h>
-  <mlir/Dialect/SCF/IR/SCF.h>
-  <mlir/Dialect/Tensor/IR/Tensor.h>
-  <mlir/Dialect/Vector/IR/VectorOps.h>
-  <mlir/IR/DialectImplementation.h>
-  <mlir/Pass/Pass.h>
-  <mlir/Pass/PassManager.h>
-  <mlir/Transforms/DialectConversion.h>
-  <llvm/ADT/TypeSwitch.h>)
+add_library(KVQCompilerOptions INTERFACE)
+target_compile_options(KVQCompilerOptions INTERFACE -O1 -UNDEBUG)
+target_link_libraries(KVQCompilerOptions INTERFACE KVQMLIR)
+kvq_add_precompiled_headers(KVQPrecompiled OPTIONS KVQCompilerOptions HEADERS
+  mlir/Dialect/Arith/IR/Arith.h
+  mlir/Dialect/Func/IR/FuncOps.h
+  mlir/Dialect/GPU/IR/GPUDialect.h
+  mlir/Dialect/LLVMIR/LLVMDialect.h
+  mlir/Dialect/Linalg/IR/Linalg.h
+  mlir/Dialect/Math/IR/Math.h
+  mlir/Dialect/MemRef/IR/MemRef.h
+  mlir/Dialect/SCF/IR/SCF.h
+  mlir/Dialect/Tensor/IR/Tensor.h
+  mlir/Dialect/Vector/IR/VectorOps.h
+  mlir/IR/DialectImplementation.h
+  mlir/Pass/Pass.h
+  mlir/Pass/PassManager.h
+  mlir/Transforms/DialectConversion.h
+  llvm/ADT/TypeSwitch.h)
 
 function(kvq_use_mlir target)
-  target_link_libraries(${target} PUBLIC KVQMLIR)
-  target_compile_options(${target} PRIVATE ${KVQ_COMPILER_OPTIONS})
+  target_link_libraries(${target} PUBLIC KVQMLIR PRIVATE KVQCompilerOptions)
   add_dependencies(${target} kvq-generated-headers)
 endfunction()
 
@@ -57,7 +54,7 @@ function(kvq_add_mlir_library name)
   cmake_parse_arguments(ARG "" "" LINK ${ARGN})
   add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
   kvq_use_mlir(${name})
-  target_precompile_headers(${name} REUSE_FROM KVQPrecompiled)
+  kvq_use_precompiled_headers(${name} KVQPrecompiled)
   target_link_libraries(${name} PUBLIC ${ARG_LINK})
 endfunction()
 

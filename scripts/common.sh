@@ -32,6 +32,32 @@ install_packages() {
       "set MLIR_DIR to the lib/cmake/mlir folder of an MLIR 22."
 }
 
+create_venv() {
+  [[ ! -x $venv/pip ]] || return 0
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    fail "expected Python 3.11 or later, got $(python3 --version)"
+  python3 -m venv build/venv
+  local site
+  site=$($venv/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  echo "$PWD/python" >"$site/kvq.pth"
+}
+
+# Downloads run beside the compiler. A script that fails first still waits, and leaves none behind.
+background=()
+in_background() {
+  "$@" &
+  background+=($!)
+  trap wait EXIT
+}
+
+wait_for_background() {
+  local job
+  for job in "${background[@]}"; do
+    wait "$job"
+  done
+  background=()
+}
+
 # Runs a module of python/kvq from the caller's folder, so that relative paths mean what they say.
 run_module() {
   local python=$PWD/$venv/python

@@ -27,17 +27,20 @@ add_library(kvq-emulator SHARED
   Opcodes/Table.cpp
   Opcodes/VectorUnit.cpp)
 target_include_directories(kvq-emulator PRIVATE .)
-target_include_directories(kvq-emulator SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(kvq-emulator PRIVATE LLVM)
-set_target_properties(kvq-emulator PROPERTIES
-  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-# The standard library's templates ignore the preset.
+# The standard library's templates ignore -fvisibility.
 target_link_options(kvq-emulator PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map")
+
+add_library(KVQEmulatorOptions INTERFACE)
+target_link_libraries(kvq-emulator PRIVATE KVQEmulatorOptions)
+target_include_directories(KVQEmulatorOptions SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS})
 # The host must round each operation as the chip does, so it may not fuse them.
-target_compile_options(kvq-emulator PRIVATE -O2 -ffp-contract=off -fno-math-errno)
-target_precompile_headers(kvq-emulator PRIVATE
-  <algorithm> <cmath> <deque> <functional> <map> <llvm/Support/FormatVariadic.h>)
+target_compile_options(KVQEmulatorOptions INTERFACE
+  -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden -fvisibility-inlines-hidden)
+kvq_add_precompiled_headers(KVQEmulatorPrecompiled OPTIONS KVQEmulatorOptions
+  HEADERS algorithm cmath deque functional map llvm/Support/FormatVariadic.h)
+kvq_use_precompiled_headers(kvq-emulator KVQEmulatorPrecompiled)
 
 # Lane loops run several times faster with AVX2, FMA and F16C, and give the same results.
 include(CheckCXXSourceRuns)
@@ -45,5 +48,5 @@ check_cxx_source_runs(
   "int main() { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
   KVQ_HOST_HAS_AVX2)
 if(KVQ_HOST_HAS_AVX2)
-  target_compile_options(kvq-emulator PRIVATE -march=x86-64-v3)
+  target_compile_options(KVQEmulatorOptions INTERFACE -march=x86-64-v3)
 endif()

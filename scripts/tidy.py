@@ -1,0 +1,125 @@
+"""Runs clang-tidy on C and C++ sources, several to a translation unit.
+
+Some checks walk every declaration of MLIR's headers, which takes far longer than any of our files.
+So sources that share a folder and their flags are joined. They are pasted and not included, because
+other checks look at the main file alone.
+"""
+
+import argparse
+import bisect
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TIDY = ("clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}")
+# Any change of a macro makes readability-duplicate-include forget the file before.
+SEPARATOR = "#define KVQ_NEXT_FILE\n#undef KVQ_NEXT_FILE\n"
+
+
+@dataclass(frozen=True)
+class Unit:
+    sources: Sequence[Path]
+    # Empty if the build does not compile the source. clang-tidy then borrows a neighbour's.
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    passed: bool
+    output: str
+
+
+def read_flags(build: Path) -> dict[Path, tuple[str, ...]]:
+    flags = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        _, *words = shlex.split(entry["command"])
+        flags[Path(entry["file"]).resolve()] = tuple(words[: words.index("-o")])
+    return flags
+
+
+def plan_units(sources: Sequence[Path], build: Path) -> list[Unit]:
+    """The longest first, so that no core idles at the end."""
+    flags = read_flags(build)
+    groups = defaultdict(list)
+    for source in sources:
+        folder = source.relative_to(build.parent).parts[:2] if source in flags else source
+        groups[folder, flags.get(source, ())].append(source)
+    units = [Unit(members, shared) for (_, shared), members in groups.items()]
+    return sorted(units, key=lambda unit: -sum(path.stat().st_size for path in unit.sources))
+
+
+def movable_text(source: Path) -> str:
+    """The source, with the includes of its neighbours made absolute."""
+
+    def locate(match: re.Match[str]) -> str:
+        neighbour = source.parent / match[1]
+        return f'#include "{neighbour.resolve()}"' if neighbour.exists() else match[0]
+
+    return re.sub(r'^#include "(.+?)"', locate, source.read_text(), flags=re.M) + "\n" + SEPARATOR
+
+
+def run_tidy(*arguments: str | Path) -> Result:
+    run = subprocess.run([*TIDY, *arguments], stdout=subprocess.PIPE, text=True, check=False)
+    return Result(run.returncode == 0, run.stdout)
+
+
+def check_joined(unit: Unit) -> Result:
+    """Findings name the original files and lines."""
+    texts = [movable_text(source) for source in unit.sources]
+    starts = [0]
+    for text in texts[:-1]:
+        starts.append(starts[-1] + text.count("\n"))
+
+    def locate(match: re.Match[str]) -> str:
+        index = bisect.bisect_left(starts, int(match[1])) - 1
+        return f"{unit.sources[index]}:{int(match[1]) - starts[index]}"
+
+    with tempfile.NamedTemporaryFile("w", prefix="joined-", suffix=".cpp") as joined:
+        joined.write("".join(texts))
+        joined.flush()
+        result = run_tidy(joined.name, "--", *unit.flags, "-fno-caret-diagnostics")
+    return Result(result.passed, re.sub(rf"{re.escape(joined.name)}:(\d+)", locate, result.output))
+
+
+def check(unit: Unit, build: Path) -> Result:
+    if len(unit.sources) == 1:
+        return run_tidy("-p", build, unit.sources[0])
+    result = check_joined(unit)
+    error = re.search(r"^.*\[clang-diagnostic-error\]$", result.output, re.M)
+    if not error:
+        return result
+    # Two files may well give one name to different things of their own.
+    print(f"note: checking in halves, which is slower, to get round {error[0]}", file=sys.stderr)
+    middle = len(unit.sources) // 2
+    halves = (unit.sources[:middle], unit.sources[middle:])
+    first, second = (check(Unit(half, unit.flags), build) for half in halves)
+    return Result(first.passed and second.passed, first.output + second.output)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", nargs="+", type=Path)
+    parser.add_argument("--build", type=Path, default=ROOT / "build", help="in the sources' root")
+    options = parser.parse_args()
+    build = options.build.resolve()
+    units = plan_units([source.resolve() for source in options.sources], build)
+    passed = True
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for result in pool.map(lambda unit: check(unit, build), units):
+            print(result.output, end="", flush=True)
+            passed &= result.passed
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,9 +1,12 @@
 """The options that choose where the end-to-end tests run."""
 
+import os
 from pathlib import Path
 
 import pytest
 
+# Every core already has a worker, and BLAS threads that wait for a busy core spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("kvq_testing", "harness")
 
 CHIPS = ("gfx950", "gfx942", "cpu")

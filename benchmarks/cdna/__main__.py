@@ -5,14 +5,15 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from cdna import baseline, count_kvq, plot, results, tables
-from cdna.cases import DECODES
+from cdna.cases import DECODES, VARIANTS
+from cdna.targets import Verdict
 from cdna.workloads import WrongResultError
 from kvq.compiler import CompileError
 from kvq.paths import ROOT
 from pages import with_tables
 from peers.isolation import PeerError
 
-_CASES = {str(case): case for case in DECODES}
+_CASES = {str(case): case for case in DECODES + VARIANTS}
 
 PAGE = ROOT / "docs" / "cdna-performance.md"
 
@@ -30,7 +31,17 @@ def _write_page(counts: results.Results) -> int:
     PAGE.write_text(with_tables(PAGE.read_text(), rendered))
     plot.draw(counts, PAGE.with_suffix(".png"))
     print(f"{rendered['targets']}\n\nWrote {PAGE} and its plot.")
-    missed = [verdict for verdict in counts.verdicts() if not verdict.met]
+    return _report_missed(counts.verdicts())
+
+
+def _print_variants(pool: ProcessPoolExecutor) -> int:
+    counts = results.count_variants(pool)
+    print("\n\n".join(tables.render_variants(counts).values()))
+    return _report_missed(results.variant_verdicts(counts))
+
+
+def _report_missed(verdicts: list[Verdict]) -> int:
+    missed = [verdict for verdict in verdicts if not verdict.met]
     for verdict in missed:
         print(f"Missed: {verdict.target}: {verdict.value:.3f} for {verdict.case}")
     return 1 if missed else 0
@@ -45,11 +56,18 @@ def main() -> int:
     instead.add_argument(
         "--profile", choices=_CASES, metavar="CASE", help="only print one decode's instructions"
     )
+    instead.add_argument(
+        "--variants",
+        action="store_true",
+        help="only print the tables of several query tokens, other formats and prefill",
+    )
     options = parser.parse_args()
     pool = ProcessPoolExecutor()
     try:
         if options.profile:
             _print_profile(options.profile)
+        elif options.variants:
+            return _print_variants(pool)
         elif options.update_baseline:
             baseline.write(results.count_baseline(pool))
             print(f"Wrote {baseline.PATH}.")

@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 
 from kvq.benchmark import BLOCK_SIZE, SHAPES
 from kvq.config import Config
+from kvq.formats import Codebook, Uniform
 
 TURBOQUANT = "turboquant_4bit_nc"
 ULTRAQUANT = "ultraquant_4bit"
-PRESET_NAMES = {TURBOQUANT: "TurboQuant", ULTRAQUANT: "UltraQuant"}
+PRESET_NAMES = {TURBOQUANT: "TurboQuant", ULTRAQUANT: "UltraQuant", "fp8": "FP8"}
+SPECULATIVE_TOKENS = 3
+# Whole tiles of query tokens, whatever size the compiler gives them.
+PREFILL_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,23 @@ class Case:
     head_dim: int = 128
     group: int = 8
     kv_heads: int = 2
+    query_tokens: int = 1
+    # TurboQuant's key and value bits, in place of the preset's.
+    bits: tuple[int, int] | None = None
 
     @property
     def config(self) -> Config:
         heads = (self.group * self.kv_heads, self.kv_heads)
-        return Config(self.preset, self.layout, self.head_dim, *heads, BLOCK_SIZE)
+        config = Config(self.preset, self.layout, self.head_dim, *heads, BLOCK_SIZE)
+        if self.bits:
+            key = Codebook(self.bits[0], "folded" if self.layout == "soa" else "corrected")
+            config = replace(config, key=key, value=Uniform(self.bits[1]))
+        return replace(config, max_query_len=self.query_tokens if self.query_tokens > 1 else None)
+
+    @property
+    def plain(self) -> "Case":
+        """The preset's decode of one token, with the same heads."""
+        return replace(self, query_tokens=1, bits=None)
 
     def with_heads_of(self, shape_name: str) -> "Case":
         shape = SHAPES[shape_name]
@@ -30,7 +46,9 @@ class Case:
         return replace(self, head_dim=shape.head_dim, group=group, kv_heads=shape.kv_heads)
 
     def __str__(self) -> str:
-        return f"{self.chip}-{self.preset}-{self.layout}-d{self.head_dim}-g{self.group}"
+        name = f"{self.chip}-{self.preset}-{self.layout}-d{self.head_dim}-g{self.group}"
+        name += f"-k{self.bits[0]}v{self.bits[1]}" if self.bits else ""
+        return name + (f"-m{self.query_tokens}" if self.query_tokens > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,7 @@ class Batch:
 FORMATS = [
     Case(chip, preset, layout)
     for chip in ("gfx950", "gfx942")
-    for preset in PRESET_NAMES
+    for preset in (TURBOQUANT, ULTRAQUANT)
     for layout in ("soa", "aos")
 ]
 DECODES = [
@@ -51,6 +69,23 @@ DECODES = [
     for variant in (replace(case, group=6), case, case.with_heads_of("F"))
 ]
 STORES = [case for case in DECODES if case.group == 8]
+
+# With the heads of shapes B and G.
+SPECULATIVE = [
+    replace(case, query_tokens=SPECULATIVE_TOKENS)
+    for case in DECODES
+    if case.group == 6 or case.head_dim == 256
+]
+LOW_BITS = [
+    replace(case, group=6, bits=bits)
+    for case in FORMATS
+    if case.preset == TURBOQUANT
+    for bits in ((3, 4), (3, 3), (4, 2), (2, 2))
+]
+PREFILLS = [replace(case, group=6, kv_heads=1, query_tokens=PREFILL_TOKENS) for case in FORMATS]
+FP8 = Case("gfx950", "fp8", "aos").with_heads_of("G")
+AGAINST_FP8 = [replace(FP8, preset=ULTRAQUANT, layout=layout) for layout in ("soa", "aos")]
+VARIANTS = [*SPECULATIVE, *LOW_BITS, *PREFILLS, FP8]
 
 BATCHES = {name: Batch(name, (SHAPES[name].context,) * SHAPES[name].batch) for name in "AEF"}
 BATCHES["skewed"] = Batch("G", (1 << 10,) * 31 + (128 << 10,) + (1 << 10,) * 32)

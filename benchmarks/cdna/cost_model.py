@@ -21,9 +21,10 @@ class Chip:
     compute_units: int
     clock_hertz: float
     hbm_bytes_per_second: float
+    transcendental_slots: int
 
 
-CHIPS = {"gfx950": Chip(256, 2.4e9, 8.0e12), "gfx942": Chip(304, 2.1e9, 5.3e12)}
+CHIPS = {"gfx950": Chip(256, 2.4e9, 8.0e12, 2), "gfx942": Chip(304, 2.1e9, 5.3e12, 4)}
 
 
 def load(case: Case, clocks_per_token: float) -> float:
@@ -41,6 +42,19 @@ class TokenCost:
     lds_clocks: float
     classes: dict[str, float]
     instructions: dict[str, float]
+    # By every wave, so twice the slot if two waves load it.
+    cache_bytes_loaded: float
+
+
+def matrix_share(case: Case, token: TokenCost) -> float:
+    """The part of the issue slots that MFMAs take: all that the other classes leave."""
+    transcendental = token.classes["transcendental"] * CHIPS[case.chip].transcendental_slots
+    return 1 - (token.classes["vector"] + transcendental) / token.slots
+
+
+def modelled_time(case: Case, token: TokenCost) -> float:
+    """Of the slowest of HBM, issue and LDS for a token, in the time that HBM takes for a byte."""
+    return case.config.slot_bytes * max(1, load(case, token.slots), load(case, token.lds_clocks))
 
 
 def count_token(
@@ -62,4 +76,6 @@ def count_token(
         return {name: added(short[key], long[key], name) for name in long[key]}
 
     slots, lds_clocks = (added(short, long, key) for key in ("issue_slots", "lds_clocks"))
-    return TokenCost(slots, lds_clocks, each_added("classes"), each_added("instructions")), long
+    loaded = added(short["buffers"]["cache"], long["buffers"]["cache"], "bytes_read")
+    counts = each_added("classes"), each_added("instructions")
+    return TokenCost(slots, lds_clocks, *counts, loaded), long

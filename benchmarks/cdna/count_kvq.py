@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cdna import workloads
-from cdna.cases import BATCHES, Case
+from cdna.cases import BATCHES, PREFILL_TOKENS, Case
 from cdna.cost_model import CHIPS, LANES, LINE_BYTES, STORED_TOKENS, TokenCost, count_token
 from kvq import Bundle
 from kvq.compiler import compile_bundle
@@ -75,7 +75,7 @@ def report(case: Case) -> Report:
 
 
 def decode(case: Case, options: str = "", *, checked: bool = True) -> Decode:
-    """One workgroup of the default kernel, with a sequence for each of its waves."""
+    """One workgroup of the default kernel, with a sequence for each wave, or one for a prefill."""
 
     def attend(step: dict[str, Array]) -> Stats:
         output, stats = _attend(case, f"workgroups=1 {options}".strip(), step)
@@ -83,7 +83,8 @@ def decode(case: Case, options: str = "", *, checked: bool = True) -> Decode:
             workloads.check_attention(f"{case} {options}", case.config, step, output)
         return stats
 
-    token, stats = count_token(case, attend, _WAVES // case.kv_heads)
+    sequences = 1 if case.query_tokens == PREFILL_TOKENS else _WAVES // case.kv_heads
+    token, stats = count_token(case, attend, sequences)
     parts = stats["launches"][0]
     return Decode(token, parts["peak_bytes_in_flight"], parts["mean_bytes_in_flight"])
 

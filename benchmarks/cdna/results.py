@@ -1,19 +1,46 @@
 """Runs every count, in parallel."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cdna import ablation, baseline, count_kvq, count_peers, targets
-from cdna.cases import BATCHES, DECODES, FORMATS, STORES, Case
+from cdna.cases import (
+    AGAINST_FP8,
+    BATCHES,
+    DECODES,
+    FORMATS,
+    FP8,
+    LOW_BITS,
+    PREFILLS,
+    SPECULATIVE,
+    STORES,
+    VARIANTS,
+    Case,
+)
 from cdna.cost_model import TokenCost
 from cdna.count_kvq import Decode, Launch, Report
 from peers.vllm_kernels import PEERS, Peer
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
+
+
+def variant_verdicts(counts: Mapping[Case, Decode]) -> list[targets.Verdict]:
+    """`counts` holds the variants, and the plain decodes that they are compared with."""
+    verdicts = [
+        judge(case, counts[case], counts[case.plain])
+        for judge, cases in (
+            (targets.speculative_slots, SPECULATIVE),
+            (targets.speculative_reads, SPECULATIVE),
+            (targets.low_bit_slots, LOW_BITS),
+        )
+        for case in cases
+    ]
+    verdicts += [targets.prefill_on_matrix_cores(case, counts[case]) for case in PREFILLS]
+    return verdicts + [targets.against_fp8(case, counts[case], counts[FP8]) for case in AGAINST_FP8]
 
 
 @dataclass(frozen=True)
@@ -27,6 +54,8 @@ class Results:
     errors: dict[tuple[Case, str, int], float]
     peer_decodes: dict[tuple[Peer, Case], TokenCost | None]
     peer_stores: dict[Case, float]
+    # Several query tokens, other formats and prefill.
+    others: dict[Case, Decode]
 
     def peer_decode(self, peer: Peer, case: Case) -> TokenCost | None:
         counterpart = count_peers.counterpart(peer, case)
@@ -58,7 +87,7 @@ class Results:
                 for (case, name), launch in self.launches.items()
                 if name in names
             ]
-        return verdicts
+        return verdicts + variant_verdicts(self.decodes | self.others)
 
 
 def _count(pool: Executor, function: Callable[..., Value], keys: Iterable[Key]) -> dict[Key, Value]:
@@ -72,6 +101,11 @@ def count_baseline(pool: Executor) -> dict[Case, dict[str, float]]:
     decodes = _count(pool, count_kvq.decode, DECODES)
     stores = _count(pool, count_kvq.store, DECODES)
     return {case: baseline.figures(decodes[case], stores[case]) for case in DECODES}
+
+
+def count_variants(pool: Executor) -> dict[Case, Decode]:
+    plain = [*(case.plain for case in SPECULATIVE + LOW_BITS), *AGAINST_FP8]
+    return _count(pool, count_kvq.decode, plain + VARIANTS)
 
 
 def count_all(pool: Executor) -> Results:
@@ -92,4 +126,5 @@ def count_all(pool: Executor) -> Results:
         _count(pool, count_kvq.error, errors),
         _count(pool, count_peers.decode, peer_decodes),
         _count(pool, count_peers.store, [case for case in STORES if exists("triton", case)]),
+        _count(pool, count_kvq.decode, VARIANTS),
     )

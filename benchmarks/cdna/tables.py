@@ -1,12 +1,24 @@
 """The results as Markdown tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pages
 from cdna import ablation, count_peers, targets
-from cdna.cases import DECODES, FORMATS, PRESET_NAMES, STORES, Case
+from cdna.cases import (
+    AGAINST_FP8,
+    DECODES,
+    FORMATS,
+    FP8,
+    LOW_BITS,
+    PREFILLS,
+    PRESET_NAMES,
+    SPECULATIVE,
+    STORES,
+    Case,
+)
 from cdna.cost_model import CHIPS, load
+from cdna.count_kvq import Decode
 from cdna.results import Results
 from kvq.reference import attention_bound
 from peers.vllm_kernels import PEERS
@@ -179,6 +191,69 @@ def _precision(results: Results) -> str:
     return _table(("Option", "Slots", "Issue load", *errors), rows)
 
 
+def _speculative(counts: Mapping[Case, Decode]) -> str:
+    judges = (targets.speculative_slots, targets.speculative_reads)
+    rows = [
+        [
+            *_case(case),
+            counts[case].token.slots,
+            *(_judged(judge(case, counts[case], counts[case.plain])) for judge in judges),
+        ]
+        for case in SPECULATIVE
+    ]
+    return _table((*_CASE, "Slots", "Over one token's (≤ 2.2)", "Bytes over one's (≤ 1)"), rows)
+
+
+def _low_bits(counts: Mapping[Case, Decode]) -> str:
+    rows = [
+        [
+            *_format(case),
+            " / ".join(map(str, case.bits or ())),
+            counts[case].token.slots,
+            load(case, counts[case].token.slots),
+            _judged(targets.low_bit_slots(case, counts[case], counts[case.plain])),
+        ]
+        for case in LOW_BITS
+    ]
+    columns = ("Key / value bits", "Slots", "Issue load", "Slots over 4 bits' (≤ 1.25)")
+    return _table((*_FORMAT, *columns), rows)
+
+
+def _prefill(counts: Mapping[Case, Decode]) -> str:
+    rows = [
+        [
+            *_format(case),
+            counts[case].token.slots,
+            counts[case].token.lds_clocks,
+            _judged(targets.prefill_on_matrix_cores(case, counts[case])),
+        ]
+        for case in PREFILLS
+    ]
+    return _table((*_FORMAT, "Slots", "LDS clocks", "MFMA's share of the slots (≥ 0.6)"), rows)
+
+
+def _fp8(counts: Mapping[Case, Decode]) -> str:
+    rows = []
+    for case in (FP8, *AGAINST_FP8):
+        token = counts[case].token
+        speedup = (
+            "" if case == FP8 else _judged(targets.against_fp8(case, counts[case], counts[FP8]))
+        )
+        loads = (load(case, clocks) for clocks in (token.slots, token.lds_clocks))
+        rows.append([*_format(case), case.config.slot_bytes, *loads, speedup])
+    columns = ("Slot bytes", "Issue load", "LDS load", "Speed over FP8's (≥ 1.8)")
+    return _table((*_FORMAT, *columns), rows)
+
+
+def render_variants(counts: Mapping[Case, Decode]) -> dict[str, str]:
+    return {
+        "speculative": _speculative(counts),
+        "low-bits": _low_bits(counts),
+        "prefill": _prefill(counts),
+        "fp8": _fp8(counts),
+    }
+
+
 def render(results: Results) -> dict[str, str]:
     """By the name of the page's marker."""
     return {
@@ -192,4 +267,5 @@ def render(results: Results) -> dict[str, str]:
         "ablation": _ablation(results),
         "published": _published(results),
         "precision": _precision(results),
+        **render_variants(results.decodes | results.others),
     }

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from cdna.cases import ULTRAQUANT, Case
-from cdna.cost_model import CHIPS, load
+from cdna.cases import FP8, ULTRAQUANT, Case
+from cdna.cost_model import CHIPS, load, matrix_share, modelled_time
 from cdna.count_kvq import Decode, Launch, Report
 
 
@@ -64,3 +64,29 @@ def every_cu_works(case: Case, launch: Launch) -> Verdict:
 
 def balance(case: Case, launch: Launch) -> Verdict:
     return Verdict("Largest workgroup over the mean, skewed batch", case, launch.imbalance, 2)
+
+
+def speculative_slots(case: Case, decode: Decode, one_token: Decode) -> Verdict:
+    name = f"Issue slots of {case.query_tokens} query tokens over one's"
+    return Verdict(name, case, decode.token.slots / one_token.token.slots, 2.2)
+
+
+def speculative_reads(case: Case, decode: Decode, one_token: Decode) -> Verdict:
+    name = f"Cache bytes loaded for {case.query_tokens} query tokens over one's"
+    ratio = decode.token.cache_bytes_loaded / one_token.token.cache_bytes_loaded
+    return Verdict(name, case, ratio, 1, source="Counted")
+
+
+def low_bit_slots(case: Case, decode: Decode, four_bits: Decode) -> Verdict:
+    name = "Issue slots of 2 and 3 bits over 4 bits'"
+    return Verdict(name, case, decode.token.slots / four_bits.token.slots, 1.25)
+
+
+def prefill_on_matrix_cores(case: Case, prefill: Decode) -> Verdict:
+    share = matrix_share(case, prefill.token)
+    return Verdict("MFMA's share of a prefill's issue slots", case, share, 0.6, at_least=True)
+
+
+def against_fp8(case: Case, decode: Decode, fp8: Decode) -> Verdict:
+    speedup = modelled_time(FP8, fp8.token) / modelled_time(case, decode.token)
+    return Verdict("UltraQuant's speed over FP8's, gfx950", case, speedup, 1.8, at_least=True)

@@ -38,12 +38,10 @@ def decode_step(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
     for row, blocks in enumerate(np.split(shuffled, np.cumsum(counts)[:-1])):
         table[row, : len(blocks)] = blocks
         cache[blocks] = period[np.arange(len(blocks)) % len(period)]
-    step = random_batch(config, [0] * len(lengths))
+    step = random_batch(config, [0] * len(lengths), 0, [config.max_query_len or 1] * len(lengths))
     step["seq_lens"][:] = lengths
-    return {name: step[name] for name in ("query", "seq_lens")} | {
-        "cache": cache,
-        "block_table": table,
-    }
+    kept = {name: step[name] for name in ("query", "seq_lens", "query_start_loc") if name in step}
+    return kept | {"cache": cache, "block_table": table}
 
 
 def scale_logits(config: Config, step: dict[str, Array], largest: float) -> None:
@@ -56,10 +54,12 @@ def scale_logits(config: Config, step: dict[str, Array], largest: float) -> None
 
 
 def attention_error(config: Config, step: dict[str, Array], output: Array) -> float:
-    """The worst sequence's. Whole periods give the output of one, as softmax is normalised."""
+    """The worst query token's. Whole periods give the output of one, as softmax is normalised."""
     _, keys, values = _period(config)
     errors = []
-    for query, length, actual in zip(step["query"], step["seq_lens"], output, strict=True):
+    later_rows = np.arange(config.max_query_len or 1)[::-1]
+    visible = (step["seq_lens"][:, None] - later_rows).ravel()
+    for query, length, actual in zip(step["query"], visible, output, strict=True):
         if length > PERIOD and length % PERIOD:
             raise ValueError(f"expected at most {PERIOD} tokens or a multiple, got {length}")
         expected = reference.attend(query, keys[:length], values[:length])

@@ -1,11 +1,19 @@
 """Checks and times kvq beside its peers, and rewrites docs/h100-performance.md."""
 
 import argparse
+import os
+import re
 import sys
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from h100 import cases, report
+from h100 import report
+from h100.bundles import Bundles
+from h100.cases import CASES, Attention, Case, Store
+from h100.targets import TARGETS
+from kvq.compiler import CompileError
 from kvq.paths import ROOT
 from pages import with_tables
 from peers import isolation
@@ -13,18 +21,45 @@ from peers import isolation
 PAGE = ROOT / "docs" / "h100-performance.md"
 
 
-def run(bundles: Path) -> bool:
+def select(pattern: re.Pattern[str]) -> dict[str, Case]:
+    """The cases that match, and those that their targets compare them with."""
+    matching = set(filter(pattern.search, CASES))
+    wanted = set(matching)
+    for target in TARGETS:
+        # A ratio of times has the judged cases above, and a speed has them below.
+        if all(pair[not target.is_upper_limit] in matching for pair in target.pairs):
+            wanted |= target.cases
+    return {name: case for name, case in CASES.items() if name in wanted}
+
+
+def prepare(cases: dict[str, Case], variants: Sequence[Bundles]) -> None:
+    ours = [case for case in cases.values() if isinstance(case, Attention | Store)]
+    if any(case.by_vllm for case in ours):
+        isolation.install()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for bundles in variants:
+            list(pool.map(bundles.folder, {case.config for case in ours}))
+
+
+def run(cases: dict[str, Case], variants: Sequence[Bundles], writes_page: bool) -> bool:
     try:
         # Only the machine with the GPU has PyTorch.
-        from h100.measure import measure
+        from h100 import measure
     except ModuleNotFoundError as error:
         sys.exit(f"kvq: {sys.executable} has no {error.name}. Set PYTHON to one with CUDA PyTorch.")
-    results = measure(bundles)
-    tables = report.tables(results)
-    print("\n\n".join(tables.values()))
-    PAGE.write_text(with_tables(PAGE.read_text(), tables))
-    report.draw(results, PAGE.with_suffix(".png"))
-    return all(target.met for target in report.targets(results))
+    machine, met = measure.machine(), True
+    for bundles in variants:
+        times = measure.measure(cases, bundles)
+        met &= all(target.is_met(times) for target in report.decided_targets(times))
+        if writes_page:
+            tables = report.tables(machine, times)
+            print("\n\n".join(tables.values()))
+            PAGE.write_text(with_tables(PAGE.read_text(), tables))
+            report.draw(machine, times, PAGE.with_suffix(".png"))
+        else:
+            options = bundles.pipeline_options or "default options"
+            print(f"{machine}; {options}\n\n{report.summary(times)}\n", flush=True)
+    return met
 
 
 def main() -> None:
@@ -33,16 +68,37 @@ def main() -> None:
     parser.add_argument(
         "--prepare", action="store_true", help="only compile into --bundles, and install the peers"
     )
+    parser.add_argument(
+        "--only",
+        type=re.compile,
+        metavar="REGEX",
+        help="time the cases that match, and what they are compared with; leave the page alone",
+    )
+    parser.add_argument(
+        "--pipeline-options",
+        action="append",
+        help="compile with these, and leave the page alone; repeat it to compare several",
+    )
+    parser.add_argument("--list", action="store_true", help="only print the cases' names")
     options = parser.parse_args()
     if options.prepare and not options.bundles:
         parser.error("--prepare needs --bundles")
+    cases = select(options.only) if options.only else CASES
+    if not cases:
+        parser.error(f"expected --only to match a name of --list, got '{options.only.pattern}'")
+    if options.list:
+        print("\n".join(cases))
+        return
 
-    isolation.install()
     with tempfile.TemporaryDirectory() as temporary:
-        bundles = options.bundles or Path(temporary)
-        for config in cases.all_configs():
-            cases.bundle_folder(config, bundles)
-        if not options.prepare and not run(bundles):
+        root = options.bundles or Path(temporary)
+        variants = [Bundles(root, text) for text in options.pipeline_options or [""]]
+        try:
+            prepare(cases, variants)
+        except CompileError as error:
+            sys.exit(f"kvq: {error}")
+        is_whole = not (options.only or options.pipeline_options)
+        if not options.prepare and not run(cases, variants, writes_page=is_whole):
             sys.exit("kvq: a target was missed")
 
 

@@ -6,8 +6,10 @@ import torch
 import triton
 import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from h100 import checks
 from h100.timing import copies_needed, microseconds
 from h100.workloads import random_heads
 from kvq.benchmark import Shape
@@ -15,11 +17,15 @@ from kvq.benchmark import Shape
 _WORDS_PER_PROGRAM = 4096
 
 
+def _caches(shape: Shape) -> list[torch.Tensor]:
+    """Copies of the same keys and values, to rotate among."""
+    cache = random_heads(2, shape.batch, shape.kv_heads, shape.context, shape.head_dim)
+    return [cache, *(cache.clone() for _ in range(copies_needed(cache.nbytes) - 1))]
+
+
 def time_bf16(shape: Shape) -> float:
     """The fastest of cuDNN and flash, unpaged, with the group given as heads or as query rows."""
-    cache_shape = (2, shape.batch, shape.kv_heads, shape.context, shape.head_dim)
-    caches = [random_heads(*cache_shape)]
-    caches += [caches[0].clone() for _ in range(copies_needed(caches[0].nbytes) - 1)]
+    caches = _caches(shape)
     as_heads = random_heads(shape.batch, shape.q_heads, 1, shape.head_dim)
     as_rows = as_heads.view(shape.batch, shape.kv_heads, -1, shape.head_dim)
     times = []
@@ -29,6 +35,19 @@ def time_bf16(shape: Shape) -> float:
             with sdpa_kernel(backend):
                 times.append(microseconds([partial(attend, *cache) for cache in caches]))
     return min(times)
+
+
+def time_flash_prefill(shape: Shape, tokens: int) -> tuple[float, checks.Check]:
+    """The context's last `tokens` attend to it, unpaged."""
+    caches = _caches(shape)
+    query = random_heads(1, shape.q_heads, tokens, shape.head_dim)
+    # is_causal would align the mask with the context's first token, and skip the prefix.
+    mask = causal_lower_right(tokens, shape.context)
+    attend = partial(scaled_dot_product_attention, query, attn_mask=mask, enable_gqa=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        key, value = caches[0]
+        check = checks.plain_attention(query, key, value, attend(key, value))
+        return microseconds([partial(attend, *cache) for cache in caches]), check
 
 
 @triton.jit  # type: ignore[untyped-decorator]

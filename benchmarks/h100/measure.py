@@ -1,115 +1,108 @@
-"""Checks and then times kvq and its peers."""
+"""Times the cases, and then checks what they computed."""
 
-import random
+import functools
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
 
-from h100 import baselines, cases, workloads
-from h100.results import BF16, READ, VLLM, Results
-from h100.timing import microseconds
+from h100 import baselines, checks, workloads
+from h100.bundles import Bundles
+from h100.cases import (
+    CHIP,
+    FORMATS,
+    VLLM_FORMAT,
+    Attention,
+    Case,
+    Read,
+    Store,
+    TorchDecode,
+    TorchPrefill,
+)
+from h100.checks import Check
+from h100.timing import Call, microseconds
 from kvq import Bundle, reference
-from kvq.benchmark import SHAPES, Shape
-from kvq.config import Config
 from kvq.tensors import Array
 from peers import vllm_calls, vllm_modules
 
-# vLLM's query is rounded once more than the reference's.
-_VLLM_BOUND = 1e-2
 _STORES_PER_GRAPH = 64
 _STORE_CACHE_BLOCKS = 512
+# The reference takes about 2 GiB for the longest sequence.
+_CHECKS_AT_ONCE = 8
+
+
+def machine() -> str:
+    return (
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
+    )
 
 
 def _upload(array: Array) -> torch.Tensor:
     return torch.from_numpy(array).cuda()
 
 
-def _time_decode(
-    name: str, config: Config, lengths: Sequence[int], bundles: Path, with_vllm: bool = False
-) -> dict[str, float]:
-    bundle = Bundle(cases.bundle_folder(config, bundles))
-    steps = workloads.decode_step(bundle, config, lengths)
-    expected = workloads.expected_output(config, steps[0])
-    calls = [workloads.launcher(bundle["attention"], step) for step in steps]
-    calls[0]()
-    workloads.check_output(name, steps[0]["output"], expected, reference.attention_bound())
-    times = {name: microseconds(calls)}
-    if with_vllm:
+@functools.cache
+def _vllm_format() -> tuple[str, str]:
+    """Also makes vLLM's kernels importable, which only their cases need."""
+    vllm_modules.install(CHIP, torch.float8_e4m3fn)
+    return FORMATS[VLLM_FORMAT]
+
+
+def _time_attention(case: Attention, bundle: Bundle) -> tuple[float, Check]:
+    steps = workloads.attention_step(bundle, case.config, case.lengths)
+    calls: list[Call]
+    if case.by_vllm:
         splits = vllm_calls.MAX_SPLITS
-        peers = [
-            vllm_calls.decode("triton", *cases.FORMATS[cases.VLLM_FORMAT], step, splits, _upload)
-            for step in steps
-        ]
-        workloads.check_output(VLLM, peers[0](), expected, _VLLM_BOUND)
-        times[VLLM] = microseconds(peers)
-    return times
+        calls = [vllm_calls.decode("triton", *_vllm_format(), s, splits, _upload) for s in steps]
+        output, bound = calls[0](), checks.PEER_BOUND
+    else:
+        calls = [workloads.launcher(bundle["attention"], step) for step in steps]
+        calls[0]()
+        output, bound = steps[0]["output"], reference.attention_bound()
+    check = checks.paged_attention(case.config, steps[0], output, bound)
+    return microseconds(calls), check
 
 
-def _lengths(shape: Shape) -> list[int]:
-    return [shape.context] * shape.batch
+def _time_store(case: Store, bundle: Bundle) -> tuple[float, Check]:
+    cache = workloads.empty_cache(case.config, _STORE_CACHE_BLOCKS)
+    slots = torch.randperm(_STORE_CACHE_BLOCKS * case.config.block_size)[: case.tokens].cuda()
+    tokens = workloads.tokens_to_store(case.config, cache, slots)
+    call = workloads.launcher(bundle["store"], tokens)
+    if case.by_vllm:
+        call = vllm_calls.store(*_vllm_format(), tokens, _upload)
+    call()
+    check = checks.store(case.config, tokens)
+    return microseconds([call], _STORES_PER_GRAPH), check
 
 
-def _time_variants(results: Results, bundles: Path) -> None:
-    results.with_sinks[BF16] = baselines.time_bf16(cases.SINKS_SHAPE)
-    for name in cases.FORMATS:
-        lengths = _lengths(cases.SINKS_SHAPE)
-        results.with_sinks |= _time_decode(name, cases.with_sinks(name), lengths, bundles)
-        for label in cases.SPECULATIVE_SHAPES:
-            config, lengths = cases.speculative(SHAPES[label], name), _lengths(SHAPES[label])
-            time = _time_decode(name, config, lengths, bundles)[name]
-            results.speculative.setdefault(name, {})[label] = time
-
-
-def _time_shape(shape: Shape, bundles: Path) -> dict[str, float]:
-    times = {BF16: baselines.time_bf16(shape)}
-    for name in cases.FORMATS:
-        config, with_vllm = cases.plain(shape, name), name == cases.VLLM_FORMAT
-        times |= _time_decode(name, config, _lengths(shape), bundles, with_vllm)
-    slot_bytes = cases.plain(shape, cases.VLLM_FORMAT).slot_bytes
-    times[READ] = baselines.time_read(shape.batch * shape.context * shape.kv_heads * slot_bytes)
-    return times
-
-
-def _time_ragged(name: str, bundles: Path) -> tuple[float, float]:
-    ragged = random.Random(0).sample(cases.RAGGED_LENGTHS, len(cases.RAGGED_LENGTHS))
-    even = [sum(ragged) // len(ragged)] * len(ragged)
-    config = cases.plain(cases.BASE_SHAPE, name)
-    first, second = (_time_decode(name, config, x, bundles) for x in (ragged, even))
-    return first[name], second[name]
-
-
-def _time_stores(name: str, bundles: Path) -> dict[int, float]:
-    config = cases.plain(cases.BASE_SHAPE, cases.VLLM_FORMAT if name == VLLM else name)
-    bundle = Bundle(cases.bundle_folder(config, bundles))
-    times = {}
-    for count in cases.STORED_TOKENS:
-        cache = workloads.empty_cache(config, _STORE_CACHE_BLOCKS)
-        slots = torch.randperm(_STORE_CACHE_BLOCKS * config.block_size)[:count].cuda()
-        tokens = workloads.tokens_to_store(config, cache, slots)
-        call: Callable[[], object] = workloads.launcher(bundle["store"], tokens)
-        if name == VLLM:
-            call = vllm_calls.store(*cases.FORMATS[cases.VLLM_FORMAT], tokens, _upload)
-        call()
-        workloads.check_store(name, config, tokens)
-        times[count] = microseconds([call], _STORES_PER_GRAPH)
-    return times
-
-
-def measure(bundles: Path) -> Results:
-    vllm_modules.install(cases.CHIP, torch.float8_e4m3fn)
+def _time(case: Case, bundles: Bundles) -> tuple[float, Check | None]:
+    # A case gets the same data whichever others run.
     torch.manual_seed(0)
-    results = Results(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
-    )
-    for label, shape in SHAPES.items():
-        print(f"kvq: timing shape {label}", file=sys.stderr)
-        for name, time in _time_shape(shape, bundles).items():
-            results.decodes.setdefault(name, {})[label] = time
-    print("kvq: timing variants, ragged batches and stores", file=sys.stderr)
-    _time_variants(results, bundles)
-    results.ragged = {name: _time_ragged(name, bundles) for name in cases.FORMATS}
-    results.stores = {name: _time_stores(name, bundles) for name in (*cases.FORMATS, VLLM)}
-    return results
+    match case:
+        case Attention():
+            return _time_attention(case, Bundle(bundles.folder(case.config)))
+        case Store():
+            return _time_store(case, Bundle(bundles.folder(case.config)))
+        case TorchPrefill():
+            return baselines.time_flash_prefill(case.shape, case.tokens)
+        case TorchDecode():
+            return baselines.time_bf16(case.shape), None
+        case Read():
+            return baselines.time_read(case.data_bytes), None
+
+
+def measure(cases: Mapping[str, Case], bundles: Bundles) -> dict[str, float]:
+    """Microseconds by name. It exits if any result was wrong."""
+    times, pending = {}, {}
+    for name, case in cases.items():
+        times[name], check = _time(case, bundles)
+        print(f"kvq: {name}: {times[name]:.1f} µs, not yet checked", file=sys.stderr)
+        if check:
+            pending[name] = check
+    with ThreadPoolExecutor(_CHECKS_AT_ONCE) as pool:
+        verdicts = {name: pool.submit(check) for name, check in pending.items()}
+    if faults := [f"kvq: {name}: {fault}" for name, v in verdicts.items() for fault in v.result()]:
+        sys.exit("\n".join(faults))
+    return times

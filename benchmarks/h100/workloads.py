@@ -1,25 +1,16 @@
-"""Random decode steps and stores on the GPU, and the checks of their results."""
+"""Random attention steps and stores on the GPU."""
 
 from collections.abc import Sequence
 from functools import partial
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from h100.timing import Call, copies_needed
-from kvq import Bundle, Entry, reference
+from kvq import Bundle, Entry
 from kvq.config import Config
-from kvq.tensors import Array
 
 Tensors = dict[str, torch.Tensor]
 _STORED_AT_ONCE = 1 << 18
-
-
-def to_numpy(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return np.asarray(to_numpy(tensor.view(torch.int16)).view(ml_dtypes.bfloat16))
-    return np.asarray(tensor.cpu().numpy())
 
 
 def random_heads(*shape: int) -> torch.Tensor:
@@ -40,7 +31,7 @@ def tokens_to_store(config: Config, cache: torch.Tensor, slots: torch.Tensor) ->
     return {"key": heads(), "value": heads(), "slot_mapping": slots, "cache": cache}
 
 
-def decode_step(bundle: Bundle, config: Config, lengths: Sequence[int]) -> list[Tensors]:
+def attention_step(bundle: Bundle, config: Config, lengths: Sequence[int]) -> list[Tensors]:
     """One step over shuffled blocks, once for each copy of the cache to rotate among."""
     counts = [-(-length // config.block_size) for length in lengths]
     cache = empty_cache(config, sum(counts))
@@ -57,33 +48,8 @@ def decode_step(bundle: Bundle, config: Config, lengths: Sequence[int]) -> list[
         "query_start_loc": tokens * torch.arange(len(lengths) + 1, dtype=torch.int32).cuda(),
         "sinks": 8 + torch.randn(config.q_heads).cuda(),
     }
+    if config.raw_chunk:
+        for name in ("chunk_key", "chunk_value"):
+            step[name] = random_heads(len(query), config.kv_heads, config.head_dim)
     others = (cache.clone() for _ in range(copies_needed(cache.numel()) - 1))
     return [step | {"cache": copy} for copy in (cache, *others)]
-
-
-def expected_output(config: Config, step: Tensors) -> Array:
-    """The f64 reference for the last query token, which sees all of the last sequence."""
-    length = to_numpy(step["seq_lens"][-1:])
-    blocks = step["block_table"][-1, : -(-int(length[0]) // config.block_size)]
-    table = np.arange(len(blocks), dtype=np.int32)[None]
-    query, cache = to_numpy(step["query"][-1:]), to_numpy(step["cache"][blocks.long()])
-    sinks = to_numpy(step["sinks"]) if config.sinks else None
-    return reference.attention(config.format, query, cache, table, length, sinks=sinks)
-
-
-def check_output(name: str, output: torch.Tensor, expected: Array, bound: float) -> None:
-    error = reference.relative_error(to_numpy(output[-1:]), expected)
-    if not (error <= bound and output.isfinite().all()):
-        raise SystemExit(f"{name}: expected finite output within {bound}, got an error of {error}")
-
-
-def check_store(name: str, config: Config, tokens: Tensors) -> None:
-    """The cache must have held zeros before."""
-    inputs = [to_numpy(tokens[name]) for name in ("key", "value", "slot_mapping")]
-    after = to_numpy(tokens["cache"])
-    key, value, slots = inputs
-    before = np.zeros_like(after)
-    if wrong := reference.store_mismatches(
-        config.format, key, value, slots, before=before, after=after
-    ):
-        raise SystemExit(f"{name}: the store differs from the reference: {wrong[:3]}")

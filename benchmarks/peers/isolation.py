@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kvq.paths import BUILD
+from kvq.paths import BUILD, ROOT
 from peers.emulator import Stats
 
 PACKAGES = BUILD / "peers"
@@ -59,7 +59,7 @@ def call(chip: str, function: str, *arguments: Any, path: Path | None = None) ->
     Returns its result and the stats of every kernel that it launched.
     """
     install()
-    folders = [PACKAGES, Path(__file__).parents[1], *([path] if path else [])]
+    folders = [PACKAGES, ROOT / "benchmarks", ROOT / "python", *([path] if path else [])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "OPENBLAS_NUM_THREADS": "1",

@@ -10,6 +10,7 @@ set(op_sources
 set(pass_sources
   Dialect/KVQ/Transforms/Passes.td
   Conversion/KVQToLinalg/Passes.td
+  Conversion/KVQToIREE/Passes.td
   Target/CPU/Passes.td
   Conversion/GPUPasses.td
   Dialect/Tile/Transforms/Passes.td

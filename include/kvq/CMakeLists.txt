@@ -1,5 +1,6 @@
 add_subdirectory(Dialect/KVQ/IR)
 add_subdirectory(Dialect/KVQ/Transforms)
+add_subdirectory(Conversion/KVQToIREE)
 add_subdirectory(Conversion/KVQToLinalg)
 add_subdirectory(Target/CPU)
 add_subdirectory(Dialect/Lane/IR)

@@ -3,6 +3,7 @@ kvq_add_mlir_library(KVQRegistration Registration.cpp
   KVQDialect
   KVQTargetCPU
   KVQTargetGPU
+  KVQToIREE
   KVQToLinalg
   KVQTransforms
 )

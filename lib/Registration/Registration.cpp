@@ -1,5 +1,6 @@
 #include "kvq/Registration.h"
 
+#include "kvq/Conversion/KVQToIREE/Passes.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
@@ -123,6 +124,7 @@ void registerDialects(DialectRegistry &registry) {
 void registerPasses() {
   registerKVQTransformsPasses();
   registerKVQToLinalgPasses();
+  registerKVQToIREEPasses();
   registerKVQCPUPasses();
   registerCPUPipelines();
   registerGPUPasses();

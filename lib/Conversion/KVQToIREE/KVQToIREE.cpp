@@ -1,0 +1,146 @@
+// The pass: which ops become dispatches, and the program that they come from.
+
+#include "Dispatch.h"
+#include "kvq/Conversion/KVQToIREE/Passes.h"
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/BuiltinDialect.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace mlir::kvq {
+
+#define GEN_PASS_DEF_CONVERTKVQTOIREEDISPATCHPASS
+#include "kvq/Conversion/KVQToIREE/Passes.h.inc"
+
+static bool isView(Operation *op) {
+  return isa<ViewAsCacheOp, ViewAsBytesOp>(op);
+}
+
+static bool haveSameKernels(Operation *lhs, Operation *rhs) {
+  return lhs->getName() == rhs->getName() &&
+         lhs->getAttrDictionary() == rhs->getAttrDictionary() &&
+         llvm::equal(lhs->getOperandTypes(), rhs->getOperandTypes()) &&
+         llvm::equal(lhs->getResultTypes(), rhs->getResultTypes());
+}
+
+/// Adds a function that holds only a copy of `op`.
+static void outline(Operation *op, size_t number, ModuleOp program) {
+  auto b = ImplicitLocOpBuilder::atBlockEnd(op->getLoc(), program.getBody());
+  auto function = func::FuncOp::create(
+      b, (op->getName().stripDialect() + "_" + Twine(number)).str(),
+      b.getFunctionType(op->getOperandTypes(), op->getResultTypes()));
+  b.setInsertionPointToEnd(function.addEntryBlock());
+  Operation *copy = b.clone(*op);
+  copy->setOperands(function.getArguments());
+  func::ReturnOp::create(b, copy->getResults());
+}
+
+/// Tells IREE that a public function may overwrite the argument, if there is
+/// one, that `cache` is a view of.
+static void consumeArgument(Value cache) {
+  while (cache.getDefiningOp() && isView(cache.getDefiningOp()))
+    cache = cache.getDefiningOp()->getOperand(0);
+  auto argument = dyn_cast<BlockArgument>(cache);
+  if (!argument || !argument.getOwner()->isEntryBlock())
+    return;
+  auto function = dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp());
+  if (function && function.isPublic())
+    function.setArgAttr(argument.getArgNumber(), "iree.abi.consume",
+                        UnitAttr::get(cache.getContext()));
+}
+
+static void prepareContext(MLIRContext *context, BuiltinDialect *) {
+  context->allowUnregisteredDialects();
+  // The chip's pipeline runs inside this pass, when no dialect may be loaded.
+  context->loadAllAvailableDialects();
+}
+
+namespace {
+
+class ConvertKVQToIREEDispatchPass
+    : public impl::ConvertKVQToIREEDispatchPassBase<
+          ConvertKVQToIREEDispatchPass> {
+public:
+  using Base::Base;
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<arith::ArithDialect, cf::ControlFlowDialect,
+                    func::FuncDialect, tensor::TensorDialect>();
+    registry.addExtension(prepareContext);
+  }
+
+  void runOnOperation() override {
+    OpPassManager before(ModuleOp::getOperationName(),
+                         OpPassManager::Nesting::Implicit);
+    before.addPass(createFuseRotationPass());
+    OpPassManager after(ModuleOp::getOperationName());
+    after.addPass(createConvertKVQToLinalgPass());
+    after.addPass(createCanonicalizerPass());
+    after.addPass(createCSEPass());
+    if (failed(runPipeline(before, getOperation())) ||
+        failed(createDispatches()) ||
+        failed(runPipeline(after, getOperation())))
+      signalPassFailure();
+  }
+
+private:
+  LogicalResult createDispatches();
+};
+
+} // namespace
+
+LogicalResult ConvertKVQToIREEDispatchPass::createDispatches() {
+  ModuleOp module = getOperation();
+  const std::unique_ptr<Backend> backend = createBackend(
+      module.getLoc(), {.chip = chip, .pipelineOptions = pipelineOptions});
+  if (!backend)
+    return failure();
+  const Target *gpu =
+      chip == "cpu" ? nullptr : findTarget(chip, module.getLoc());
+
+  // Each group of ops shares an entry.
+  SmallVector<SmallVector<Operation *>> groups;
+  OwningOpRef<ModuleOp> program = ModuleOp::create(module.getLoc());
+  module.walk([&](Operation *op) {
+    if (!isa_and_present<KVQDialect>(op->getDialect()) || isView(op) ||
+        (gpu && !isa<StoreOp, PagedAttentionOp>(op)))
+      return;
+    auto *group = llvm::find_if(groups, [&](ArrayRef<Operation *> others) {
+      return haveSameKernels(op, others.front());
+    });
+    if (group == groups.end()) {
+      outline(op, groups.size(), *program);
+      group = &groups.emplace_back();
+    }
+    group->push_back(op);
+    for (const Value operand : op->getOperands())
+      if (isa<CacheType>(operand.getType()) &&
+          llvm::is_contained(op->getResultTypes(), operand.getType()))
+        consumeArgument(operand);
+  });
+  if (groups.empty())
+    return success();
+
+  auto b =
+      ImplicitLocOpBuilder::atBlockBegin(module.getLoc(), module.getBody());
+  StringAttr name = b.getStringAttr("kvq_kernels");
+  for (int suffix = 2; module.lookupSymbol(name); ++suffix)
+    name = b.getStringAttr("kvq_kernels_" + Twine(suffix));
+  const FailureOr<iree::Entries> entries =
+      gpu ? iree::createKernelExecutable(b, name, *program, *backend, gpu->isa)
+          : iree::createReferenceExecutable(b, name, *program);
+  if (failed(entries))
+    return failure();
+  for (auto [group, entry] : llvm::zip_equal(groups, *entries))
+    for (Operation *op : group)
+      if (failed(iree::replaceWithDispatches(op, name, entry)))
+        return failure();
+  return success();
+}
+
+} // namespace mlir::kvq

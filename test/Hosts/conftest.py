@@ -1,0 +1,21 @@
+"""These tests need the Python of scripts/install-hosts. Any other collects those that it can."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from kvq.paths import BUILD
+
+pytest.register_assert_rewrite("host_testing")
+
+# IREE reads this once, when it first opens its HIP driver.
+os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{BUILD / 'lib' / 'libkvq-hip-for-iree.so'}"
+
+_NEEDS = {
+    "test_pages.py": ["iree", "torch", "torch_mlir"],
+    "test_iree.py": ["iree"],
+    "test_torch_mlir.py": ["iree", "torch", "torch_mlir"],
+    "test_torch_ops.py": ["torch"],
+}
+collect_ignore = [file for file, modules in _NEEDS.items() if not all(map(find_spec, modules))]

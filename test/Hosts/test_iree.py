@@ -1,0 +1,137 @@
+"""IREE compiles kvq's dispatches, and runs them on its CPU driver and on HIP over the emulator."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kvq.iree
+from host_testing import (
+    assert_close_rows,
+    assert_stored,
+    expected_attention,
+    load_example,
+    load_in_iree,
+    store_in_reference,
+)
+from kvq import Bundle
+from kvq.config import Config
+from kvq.paths import KVQ_COMPILE
+from kvq.text_tools import compile_text
+from kvq.workload import random_batch
+
+example = load_example("iree_decode")
+STEP_INPUTS = ("cache", "key", "value", "slot_mapping", "query", "block_table", "seq_lens")
+
+
+@functools.cache
+def example_module(chip):
+    return kvq.iree.compile(example.PROGRAM, chip)
+
+
+def run_example(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["iree_decode.py", *map(str, arguments)])
+    return example.main()
+
+
+def test_the_example(monkeypatch, capsys, tmp_path):
+    assert run_example(monkeypatch, "--output", tmp_path) == 0
+    assert capsys.readouterr().out.count("tokens stored") == example.STEPS
+    for chip in ("gfx942", "gfx950"):
+        assert run_example(monkeypatch, "--run", chip, "--module", tmp_path / f"{chip}.vmfb") == 0
+    assert b".target sm_90" in (tmp_path / "sm_90.vmfb").read_bytes()
+
+
+def test_the_example_notices_a_mismatch(monkeypatch, capsys):
+    monkeypatch.setattr(example, "PROGRAM", example.PROGRAM.replace("rotate_query", ""))
+    assert run_example(monkeypatch, "--run", "gfx942") == 1
+    assert "gfx942, step 3: attention's error is" in capsys.readouterr().out
+
+
+def test_iree_passes_what_the_manifest_asks_for(monkeypatch, tmp_path):
+    named = example.PROGRAM.replace("%cache: !cache", '%cache: !cache {kvq.name = "cache"}')
+    entry = Bundle(compile_text(named, "gfx950"), emulate=True)["step"].manifest
+    alignments = {tensor["name"]: tensor["alignment"] for tensor in entry["tensors"]}
+    batch = random_batch(example.CONFIG, [40, 7])
+    batch["output"] = batch["query"]
+    step = load_in_iree(example_module("gfx950"), "gfx950", "step")
+    monkeypatch.setenv("KVQ_STAND_IN_LOG", str(tmp_path / "log"))
+    step(*(batch[name] for name in STEP_INPUTS))
+
+    calls = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+    first = next(index for index, call in enumerate(calls) if "kernel" in call)
+    addresses = {}
+    # Any copy from the first launch on would make the lengths differ.
+    for launch, call in zip(entry["launches"], calls[first:], strict=True):
+        for argument, value in zip(launch["arguments"], call["arguments"], strict=True):
+            name = argument.get("tensor", "scratch")
+            if argument["kind"] == "extent":
+                assert value == batch[name].shape[argument["dimension"]]
+            elif argument["kind"] == "byte_stride":
+                assert value == batch[name].strides[argument["dimension"]]
+            else:
+                assert value % alignments.get(name, entry["scratch_alignment"]) == 0
+                assert value == addresses.setdefault(name, value)
+
+
+def test_an_empty_launch_is_skipped():
+    batch = store_in_reference(example.CONFIG, random_batch(example.CONFIG, [40, 7]))
+    batch |= {name: batch[name][:0] for name in ("key", "value", "slot_mapping")}
+    step = load_in_iree(example_module("gfx950"), "gfx950", "step")
+    _, output = step(*(batch[name] for name in STEP_INPUTS))
+    assert_close_rows(output.to_host(), expected_attention(example.CONFIG, batch))
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "message"),
+    [
+        ("value", 3, "kvq.store: expected dimension 0 of 'value' to be the tokens"),
+        ("seq_lens", 1, "kvq.paged_attention: expected dimension 0 of 'seq_lens' to be the batch"),
+        ("cache", 0, "expected 'cache' to have at least one block"),
+    ],
+)
+def test_extents_are_checked_at_run_time(name, keep, message):
+    batch = random_batch(example.CONFIG, [40, 7])
+    batch[name] = batch[name][:keep]
+    step = load_in_iree(example_module("gfx950"), "gfx950", "step")
+    with pytest.raises(RuntimeError, match=message):
+        step(*(batch[name] for name in STEP_INPUTS))
+
+
+@pytest.mark.parametrize(
+    ("chip", "config"),
+    [
+        ("cpu", Config("ultraquant_4bit", "aos", 64, 8, 2, 16, "f16", None, 3, True, 20, 9.5)),
+        ("gfx942", Config("ultraquant_4bit", "aos", 64, 8, 2, 16, "f16", None, 3, True, 20, 9.5)),
+    ],
+    ids=str,
+)
+def test_a_layer_from_flags(chip, config):
+    graph = layer_program(config)
+    module = kvq.iree.compile(graph, chip)
+    batch = random_batch(config, [45, 3, 17], query_lengths=[3, 1, 2])
+    entries = Bundle(compile_text(graph, "cpu")).manifest["entries"]
+    inputs = {
+        entry["name"]: [spec["name"] for spec in entry["tensors"] if spec["access"] != "write"]
+        for entry in entries
+    }
+
+    store = load_in_iree(module, chip, "store")
+    cache = store(*(batch[name] for name in inputs["store"])).to_host().view(np.uint8)
+    assert_stored(config, batch, cache)
+    batch["cache"] = cache
+    attend = load_in_iree(module, chip, "attention")
+    output = attend(*(batch[name] for name in inputs["attention"]))
+    assert_close_rows(output.to_host(), expected_attention(config, batch))
+
+    batch["query_start_loc"] = batch["query_start_loc"][1:]
+    with pytest.raises(RuntimeError, match=r"'query_start_loc' to have batch \+ 1 elements"):
+        attend(*(batch[name] for name in inputs["attention"]))
+
+
+def layer_program(config):
+    command = [KVQ_COMPILE, *config.flags(), "--chip=cpu", "--emit=graph"]
+    return subprocess.check_output(command, text=True)

@@ -1,0 +1,280 @@
+"""torch.ops.kvq on the cpu and on one GPU: emulated, or with --hardware real."""
+
+import contextlib
+import io
+import math
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import kvq.torch
+from host_testing import assert_close_rows, assert_stored, expected_attention, store_in_reference
+from kvq import KvqError
+from kvq.compiler import CompileError
+from kvq.config import Config
+from kvq.workload import random_batch
+
+ops = torch.ops.kvq
+CONFIG = Config("turboquant_4bit_nc", "soa", head_dim=64, q_heads=8, kv_heads=2, block_size=16)
+FORMAT = str(CONFIG.format)
+LENGTHS = [45, 3, 17]
+VARIANT = replace(CONFIG, max_query_len=3, sinks=True, window=20, soft_cap=9.5)
+QUERY_LENGTHS = [3, 1, 2]
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    chips = [chip for chip in request.config.option.chip if chip != "cpu"]
+    if not chips:
+        pytest.skip("--chip names no GPU")
+    hardware = request.config.option.hardware
+    with contextlib.nullcontext() if hardware else kvq.torch.emulate(chips[0]):
+        yield "cuda" if hardware else "cpu"
+
+
+def to_torch(batch, device="cpu"):
+    def convert(array):
+        if array.dtype == ml_dtypes.bfloat16:
+            return convert(array.view(np.int16)).view(torch.bfloat16)
+        return torch.tensor(array, device=device)
+
+    return {name: convert(array) for name, array in batch.items()}
+
+
+def to_numpy(tensor):
+    return (tensor.double() if tensor.is_floating_point() else tensor).cpu().numpy()
+
+
+def store_arguments(tensors, config=CONFIG):
+    names = ("cache", "key", "value", "slot_mapping")
+    return {name: tensors[name] for name in names} | {"format": str(config.format)}
+
+
+def attention_arguments(tensors, config=CONFIG):
+    names = ("query", "cache", "block_table", "seq_lens", "query_start_loc", "sinks")
+    options = {name: getattr(config, name) for name in ("max_query_len", "window", "soft_cap")}
+    given = {name: tensors[name] for name in names if name in tensors}
+    return given | options | {"format": str(config.format)}
+
+
+def filled_batch(config=CONFIG, lengths=LENGTHS):
+    query_lengths = QUERY_LENGTHS if config.takes_query_starts else None
+    return store_in_reference(config, random_batch(config, lengths, query_lengths=query_lengths))
+
+
+def step(cache, key, value, slot_mapping, query, block_table, seq_lens):
+    ops.store_(cache, key, value, slot_mapping, FORMAT)
+    return ops.paged_attention(query, cache, block_table, seq_lens, FORMAT)
+
+
+def check_step(function, batch, device, config=CONFIG):
+    tensors = to_torch(batch, device)
+    output = function(**tensors)
+    cache = to_numpy(tensors["cache"])
+    assert_stored(config, batch, cache)
+    assert output.dtype == tensors["query"].dtype
+    assert_close_rows(to_numpy(output), expected_attention(config, batch | {"cache": cache}))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [CONFIG, VARIANT, replace(CONFIG, preset="ultraquant_4bit", layout="aos", dtype="f16")],
+    ids=str,
+)
+def test_a_step_matches_the_reference(device, config):
+    def eager(**tensors):
+        assert ops.store_(**store_arguments(tensors, config)) is None
+        return ops.paged_attention(**attention_arguments(tensors, config))
+
+    query_lengths = QUERY_LENGTHS if config.takes_query_starts else None
+    check_step(eager, random_batch(config, LENGTHS, query_lengths=query_lengths), device, config)
+
+
+def test_store_returns_a_new_cache(device):
+    batch = random_batch(CONFIG, LENGTHS)
+    batch["cache"][...] = 7
+    tensors = to_torch(batch, device)
+    assert_stored(CONFIG, batch, to_numpy(ops.store(**store_arguments(tensors))))
+    assert (tensors["cache"] == 7).all()
+
+
+def test_a_format_may_name_a_preset():
+    arguments = store_arguments(to_torch(random_batch(CONFIG, LENGTHS)))
+    named = '#kvq.format<preset = "turboquant_4bit_nc", layout = soa>'
+    assert ops.store(**arguments | {"format": named}).equal(ops.store(**arguments))
+
+
+def test_scale_and_out_dtype(device):
+    batch = filled_batch()
+    arguments = attention_arguments(to_torch(batch, device))
+    output = ops.paged_attention(**arguments, scale=1 / 32, out_dtype=torch.float32)
+    assert output.dtype == torch.float32
+    quarter = {"query": batch["query"].astype(np.float64) / 4}
+    assert_close_rows(to_numpy(output), expected_attention(CONFIG, batch | quarter))
+
+
+def test_separate_rotations_equal_the_built_in_ones(device):
+    def unfused(key, query, **tensors):
+        rotated = tensors | {"key": ops.rotate(key), "query": ops.rotate(query)}
+        ops.store_(**store_arguments(rotated), rotate_key=False)
+        arguments = attention_arguments(rotated)
+        return ops.paged_attention(**arguments, rotate_query=False, out_dtype=query.dtype)
+
+    check_step(unfused, random_batch(CONFIG, LENGTHS), device)
+
+
+def test_rotate_multiplies_by_the_hadamard_matrix(device):
+    matrix = torch.ones(1, 1)
+    for _ in range(6):
+        matrix = torch.kron(torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2), matrix)
+    rows = to_torch(random_batch(CONFIG, LENGTHS), device)["key"]
+    rotated = ops.rotate(rows)
+    torch.testing.assert_close(rotated.cpu(), rows.cpu().float() @ matrix)
+    torch.testing.assert_close(ops.rotate(rotated, inverse=True, out_dtype=rows.dtype), rows)
+
+
+def test_merged_parts_equal_the_whole(device):
+    batch = filled_batch(lengths=[45, 3, 0])
+    whole = attention_arguments(to_torch(batch, device))
+    lengths, table = whole["seq_lens"], whole["block_table"]
+    first = whole | {"seq_lens": lengths.clamp(max=16)}
+    rest = whole | {"seq_lens": (lengths - 16).clamp(min=0), "block_table": table[:, 1:]}
+    parts = [*ops.paged_attention_with_lse(**first), *ops.paged_attention_with_lse(**rest)]
+    assert parts[3][1:].isneginf().all()
+    parts[2][1:] = torch.nan
+
+    output, lse = ops.merge_attention(*parts)
+    assert_close_rows(to_numpy(output), expected_attention(CONFIG, batch))
+    expected = ops.paged_attention_with_lse(**whole)[1]
+    torch.testing.assert_close(lse, expected, rtol=0, atol=6e-3)
+
+
+def test_rows_that_no_sequence_owns_are_zero(device):
+    arguments = attention_arguments(to_torch(filled_batch(VARIANT), device), VARIANT)
+    unpadded = ops.paged_attention(**arguments)
+    output = ops.paged_attention(**arguments | {"query": arguments["query"].repeat(2, 1, 1)})
+    assert output.equal(torch.cat([unpadded, torch.zeros_like(unpadded)]))
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda t: torch.stack([t, t], dim=1)[:, 0],
+        lambda t: torch.stack([t, t], dim=-1)[..., 0],
+        lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape),
+    ],
+    ids=["outer stride", "last stride", "odd address"],
+)
+def test_inputs_may_be_views(device, scatter):
+    def on_views(cache, **tensors):
+        return step(cache, **{name: scatter(tensor) for name, tensor in tensors.items()})
+
+    check_step(on_views, random_batch(CONFIG, LENGTHS), device)
+
+
+def test_an_empty_batch(device):
+    tensors = to_torch(random_batch(CONFIG, LENGTHS), device)
+    empty = {name: tensor[:0] for name, tensor in tensors.items()} | {"cache": tensors["cache"]}
+    assert step(**empty).shape == (0, 8, 64)
+    assert not tensors["cache"].any()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["store", "store_", "paged_attention", "paged_attention_with_lse", "merge_attention", "rotate"],
+)
+def test_opcheck(name, pytestconfig):
+    device = "cuda" if pytestconfig.option.hardware else "cpu"
+    tensors = to_torch(filled_batch(VARIANT), device)
+    query, lse = tensors["query"], tensors["query"][..., 0].float()
+    arguments = {
+        "store": store_arguments(tensors),
+        "paged": attention_arguments(tensors, VARIANT),
+        "merge": {"lhs": query, "lhs_lse": lse, "rhs": -query, "rhs_lse": -lse},
+        "rotate": {"input": query.transpose(0, 1)},
+    }[name.partition("_")[0]]
+    op = getattr(ops, name).default
+    results = torch.library.opcheck(op, tuple(kvq.torch.ops.bind(op, (), arguments).values()))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inductor_updates_the_cache_in_place_at_any_length(pytestconfig, tmp_path, monkeypatch):
+    from torch._inductor.utils import run_and_get_code
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    # This graph needs no C++, so Inductor need not compile its probes of the processor.
+    monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)
+    device = "cuda" if pytestconfig.option.hardware else "cpu"
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    _, (code,) = run_and_get_code(check_step, compiled, random_batch(CONFIG, [100, 3, 17]), device)
+    assert "torch.ops.kvq.store_.default(" in code
+    assert "empty_strided" not in code.partition("def call(")[2]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_step(compiled, random_batch(CONFIG, [70, 9, 1, 33, 5]), device)
+
+
+class Step(torch.nn.Module):
+    forward = staticmethod(step)
+
+
+def test_an_exported_program_survives_saving_and_takes_other_shapes(device):
+    tensors = to_torch(random_batch(CONFIG, LENGTHS), device)
+    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in tensors}
+    shapes["block_table"][1] = torch.export.Dim.DYNAMIC
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Step(), (), tensors, dynamic_shapes=shapes), file)
+    file.seek(0)
+    check_step(torch.export.load(file).module(), random_batch(CONFIG, [70, 9]), device)
+
+
+def test_a_captured_step_replays(pytestconfig):
+    if not pytestconfig.option.hardware:
+        pytest.skip("it needs a real GPU")
+    batch = random_batch(CONFIG, LENGTHS)
+    static = to_torch(batch, "cuda")
+    step(**static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = step(**static)
+
+    def replay(**tensors):
+        for name, tensor in tensors.items():
+            static[name].copy_(tensor)
+        graph.replay()
+        tensors["cache"].copy_(static["cache"])
+        return output
+
+    check_step(replay, random_batch(CONFIG, LENGTHS[::-1], seed=1), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("query", lambda t: t[0], ValueError, r"query to have rank 3, got \(8, 64\)"),
+        ("seq_lens", lambda t: t.long(), ValueError, "seq_lens to hold torch.int32, got .*int64"),
+        ("cache", lambda t: t.to("meta"), ValueError, "cache on cpu, like query, got meta"),
+        ("format", lambda _: "turbo", ValueError, "expected format to be #kvq.format.* 'turbo'"),
+        ("out_dtype", lambda _: torch.int8, ValueError, "expected out_dtype .* got torch.int8"),
+        ("scale", lambda _: math.nan, ValueError, "expected scale to be finite, got nan"),
+        ("chunk_key", lambda _: torch.zeros(3, 2, 64), ValueError, "got only chunk_key"),
+        ("window", lambda _: 0, CompileError, "expected .*window.* but got 0"),
+        ("cache", lambda t: t[..., 1:], CompileError, "expected .*70.* but got .*69"),
+        ("seq_lens", lambda t: t[1:], KvqError, "'seq_lens': expected batch = 3 .* got 2"),
+    ],
+)
+def test_refusals(name, change, error, message):
+    arguments = attention_arguments(to_torch(random_batch(CONFIG, LENGTHS)))
+    with pytest.raises(error, match=message):
+        ops.paged_attention(**arguments | {name: change(arguments.get(name))})
+
+
+def test_merge_refuses_parts_that_would_broadcast(device):
+    rows, lse = torch.zeros(2, 4, 64, device=device), torch.zeros(2, 4, device=device)
+    with pytest.raises(ValueError, match=r"expected rhs_lse of shape \(2, 4\), got \(1, 4\)"):
+        ops.merge_attention(rows, lse, rows, lse[:1])

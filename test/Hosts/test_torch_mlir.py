@@ -146,6 +146,25 @@ def test_importing_leaves_the_program_as_it_was():
     assert str(program) == before
 
 
+def test_iree_keeps_value_semantics_and_takes_slices_of_one_tensor():
+    def stacked(caches, rows, slots, table, lens):
+        first, second = caches[0], caches[1]
+        updated = ops.store(first, rows, rows, slots, FORMAT)
+        ops.store_(second, -rows, rows, slots, FORMAT)
+        ops.store_(second, rows, -rows, slots + 1, FORMAT)
+        attend = (ops.paged_attention(rows[:1], c, table, lens, FORMAT) for c in (updated, first))
+        return torch.cat([*attend, ops.paged_attention(rows[:1], second, table, lens, FORMAT)])
+
+    inputs = store_inputs("cache", "rows", "slots", "table", "lens")
+    inputs = {"caches": torch.stack([inputs.pop("cache")] * 2)} | inputs
+    module = kvq.iree.compile(import_program(export(stacked, inputs)), "gfx942")
+    main = load_in_iree(module, "gfx942", "main")
+    caches, output = main(*(tensor.numpy() for tensor in inputs.values()))
+    with kvq.torch.emulate("gfx942"):
+        assert_close_rows(output.to_host(), stacked(**inputs).numpy())
+    assert caches.to_host().tobytes() == inputs["caches"].numpy().tobytes()
+
+
 def test_a_cache_in_a_buffer_is_refused():
     module = Function(lambda rows, slots: store_in_place(module.cache, rows, slots))
     module.register_buffer("cache", store_inputs("cache")["cache"])

@@ -1,8 +1,10 @@
 """torch.ops.kvq on the cpu and on one GPU: emulated, or with --hardware real."""
 
 import contextlib
+import contextvars
 import io
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import ml_dtypes
@@ -176,6 +178,15 @@ def test_inputs_may_be_views(device, scatter):
         return step(cache, **{name: scatter(tensor) for name, tensor in tensors.items()})
 
     check_step(on_views, random_batch(CONFIG, LENGTHS), device)
+
+
+def test_a_new_thread_may_launch(device):
+    def in_a_thread(**tensors):
+        step(**tensors | {"cache": tensors["cache"].clone()})
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(contextvars.copy_context().run, step, **tensors).result()
+
+    check_step(in_a_thread, random_batch(CONFIG, LENGTHS), device)
 
 
 def test_an_empty_batch(device):

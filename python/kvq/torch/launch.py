@@ -94,6 +94,9 @@ def launch(
     result_types = tuple(_type_of(name, tensor) for name, tensor in outputs.items())
     on_gpu = device.type == "cuda"
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+        if on_gpu:
+            # A new thread has no context until this, which `device` skips for the current GPU.
+            torch.cuda.set_device(device)
         entry = _load(op, argument_types, result_types, chip or chip_of(device), device)
         tensors = {**arguments, **outputs}
         for spec in entry.manifest["tensors"]:

@@ -1,4 +1,4 @@
-kvq_add_mlir_library(KVQCompiler Backends.cpp Compiler.cpp LayerProgram.cpp
+kvq_add_mlir_library(KVQCompiler Backends.cpp Compiler.cpp LayerFormat.cpp LayerProgram.cpp
   LINK
   KVQBundle
   KVQSignature

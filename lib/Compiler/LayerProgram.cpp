@@ -1,10 +1,8 @@
 // The graph IR that kvq-compile's flags stand for.
 
-#include "kvq/Compiler/Compiler.h"
-#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "LayerFormat.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Verifier.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/ScopedPrinter.h"
 
@@ -24,9 +22,9 @@ static ValueRange beginFunction(ImplicitLocOpBuilder &b, ModuleOp module,
   return function.getArguments();
 }
 
-static Value rotateLikeKeys(ImplicitLocOpBuilder &b, Value rows,
-                            CacheType cache) {
-  const RotationAttrInterface rotation = cache.getFormat().getKeyRotation();
+static Value toStoredBasis(ImplicitLocOpBuilder &b, Value rows, CacheType cache,
+                           Side side) {
+  const RotationAttrInterface rotation = cache.getFormat().getRotation(side);
   if (!rotation)
     return rows;
   return RotateOp::create(
@@ -41,13 +39,13 @@ static void buildStore(ImplicitLocOpBuilder &b, ModuleOp module,
   const auto slots = RankedTensorType::get({dynamic}, b.getI64Type());
   const ValueRange in =
       beginFunction(b, module, "store", {rows, rows, slots, cache}, cache);
-  auto quantize = [&](Value input, EncodingAttrInterface encoding) {
-    return QuantizeOp::create(
-        b, b.getType<QuantizedType>(rows.getShape(), encoding), input);
+  auto quantize = [&](Value input, Side side) {
+    const auto type = b.getType<QuantizedType>(
+        rows.getShape(), cache.getFormat().getEncoding(side));
+    return QuantizeOp::create(b, type, toStoredBasis(b, input, cache, side));
   };
-  const Value key =
-      quantize(rotateLikeKeys(b, in[0], cache), cache.getFormat().getKey());
-  const Value value = quantize(in[1], cache.getFormat().getValue());
+  const Value key = quantize(in[0], Side::Key);
+  const Value value = quantize(in[1], Side::Value);
   const Value written = CacheWriteOp::create(b, key, value, in[3], in[2]);
   func::ReturnOp::create(b, written);
 }
@@ -66,17 +64,34 @@ static void buildAttention(ImplicitLocOpBuilder &b, ModuleOp module,
   if (config.sinks)
     inputs.push_back(
         RankedTensorType::get({config.queryHeads}, b.getF32Type()));
+  const size_t firstOfChunk = inputs.size();
+  if (config.rawChunk)
+    inputs.append(
+        2, rows.clone({dynamic, cache.getKvHeads(), cache.getHeadDim()}));
 
   const ValueRange in = beginFunction(b, module, "attention", inputs, rows);
+  const Value query = toStoredBasis(b, in[0], cache, Side::Key);
+  Value chunkKey;
+  Value chunkValue;
+  if (config.rawChunk) {
+    chunkKey = toStoredBasis(b, in[firstOfChunk], cache, Side::Key);
+    chunkValue = toStoredBasis(b, in[firstOfChunk + 1], cache, Side::Value);
+  }
+  const RotationAttrInterface rotation = cache.getFormat().getValueRotation();
   auto attention = PagedAttentionOp::create(
-      b, rows, /*lse=*/Type(), rotateLikeKeys(b, in[0], cache), in[1], in[2],
-      in[3], isRagged ? in[4] : Value(), config.sinks ? in.back() : Value(),
-      /*rotate_query=*/false, /*scale=*/FloatAttr(),
+      b,
+      RankedTensorType::get(rows.getShape(), rotation ? b.getF32Type() : dtype),
+      /*lse=*/Type(), query, in[1], in[2], in[3], isRagged ? in[4] : Value(),
+      config.sinks ? in[firstOfChunk - 1] : Value(), chunkKey, chunkValue,
+      /*rotate_query=*/false, /*unrotate_output=*/false, /*scale=*/FloatAttr(),
       isRagged ? b.getI64IntegerAttr(config.maxQueryLength) : IntegerAttr(),
       config.window ? b.getI64IntegerAttr(*config.window) : IntegerAttr(),
       config.softCap ? b.getFloatAttr(b.getF32Type(), *config.softCap)
                      : FloatAttr());
-  func::ReturnOp::create(b, attention.getOutput());
+  Value output = attention.getOutput();
+  if (rotation)
+    output = RotateOp::create(b, rows, output, rotation, /*inverse=*/true);
+  func::ReturnOp::create(b, output);
 }
 
 OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
@@ -85,19 +100,13 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
   context->loadDialect<KVQDialect, func::FuncDialect>();
   ImplicitLocOpBuilder b(loc, context);
   auto refuse = [&](StringRef flag, const Twine &expected, const Twine &got) {
-    emitError(loc) << "expected --" << flag << " to be " << expected
-                   << ", but got '" << got << "'";
+    refuseFlag(loc, flag, expected, got);
     return nullptr;
   };
 
-  const std::optional<CacheLayout> layout = symbolizeCacheLayout(config.layout);
-  if (!layout)
-    return refuse("layout", "aos or soa", config.layout);
-  const auto format = FormatAttr::getPreset(context, config.preset, *layout);
+  const FormatAttr format = getLayerFormat(loc, config);
   if (!format)
-    return refuse("preset",
-                  "one of " + llvm::join(FormatAttr::getPresetNames(), ", "),
-                  config.preset);
+    return nullptr;
   const Type dtype = llvm::StringSwitch<Type>(config.dtype)
                          .Case("bf16", b.getBF16Type())
                          .Case("f16", b.getF16Type())
@@ -120,6 +129,8 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
                    PagedAttentionOp::largestWindow)})
     if (count < 1 || count > largest)
       return refuse(flag, "from 1 to " + Twine(largest), Twine(count));
+  if (config.rawChunk && config.maxQueryLength == 1)
+    return refuse("max-query-len", "above 1 with --raw-chunk", "1");
   const double cap = config.softCap.value_or(1);
   if (const auto rounded = static_cast<float>(cap);
       !std::isfinite(rounded) || rounded <= 0)

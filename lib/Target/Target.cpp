@@ -52,6 +52,7 @@ struct Table {
                                   .simdsPerUnit = 4,
                                   .maxWavesPerSimd = 8,
                                   .registersPerSimd = 512,
+                                  .maxRegistersPerLane = 512,
                                   .ldsBytesPerUnit = 64 << 10,
                                   .maxLdsBytesPerWorkgroup = 64 << 10,
                                   .bytesInFlight = 64 << 10,
@@ -66,6 +67,7 @@ struct Table {
                                   .simdsPerUnit = 4,
                                   .maxWavesPerSimd = 8,
                                   .registersPerSimd = 512,
+                                  .maxRegistersPerLane = 512,
                                   .ldsBytesPerUnit = 160 << 10,
                                   .maxLdsBytesPerWorkgroup = 160 << 10,
                                   .bytesInFlight = 64 << 10,
@@ -82,12 +84,14 @@ struct Table {
                                   .simdsPerUnit = 4,
                                   .maxWavesPerSimd = 16,
                                   .registersPerSimd = 512,
+                                  .maxRegistersPerLane = 256,
                                   .ldsBytesPerUnit = 228 << 10,
                                   .maxLdsBytesPerWorkgroup = 48 << 10,
-                                  .bytesInFlight = 32 << 10,
-                                  .narrowestCodeLoad = 8,
+                                  .bytesInFlight = 24 << 10,
+                                  .narrowestCodeLoad = 4,
                                   .matrixInstructions = {&mma},
-                                  .transposition = movmatrix}};
+                                  .transposition = movmatrix,
+                                  .warmsRanges = true}};
 };
 } // namespace
 

@@ -6,8 +6,6 @@
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/WithColor.h"
 
-#include <array>
-
 using namespace mlir;
 using namespace mlir::kvq;
 namespace cl = llvm::cl;
@@ -42,6 +40,16 @@ Flag<bool> explain("explain", "", general,
 
 Flag<std::string> preset("preset", "name", layer,
                          "The cache's format, such as turboquant_4bit_nc");
+Flag<std::string> key("key", "encoding", layer,
+                      "Replaces the preset's key encoding: codebook3, "
+                      "uniform2, qjl4, mxfp4, bf16, fp8, or an attribute");
+Flag<std::string> value("value", "encoding", layer,
+                        "Replaces the preset's value encoding");
+Flag<std::string> keyRotation("key-rotation", "rotation", layer,
+                              "Replaces the preset's: none, hadamard, "
+                              "hadamard<seed=N> or orthogonal<seed=N>");
+Flag<std::string> valueRotation("value-rotation", "rotation", layer,
+                                "The same for the values");
 Flag<std::string> layout("layout", "aos|soa", layer,
                          "The order of the bytes in a block");
 Flag<int64_t> headDim("head-dim", "N", layer, "Channels in a head");
@@ -53,6 +61,9 @@ Flag<std::string> dtype("dtype", "bf16|f16", layer,
 Flag<int64_t> maxQueryLength("max-query-len", "N", layer,
                              "The most query tokens of one sequence; above 1, "
                              "attention takes query_start_loc");
+Flag<bool> rawChunk("raw-chunk", "", layer,
+                    "Attention takes the query tokens' keys and values "
+                    "unquantized, as chunk_key and chunk_value");
 Flag<bool> sinks("sinks", "", layer,
                  "Attention takes a sink logit for each query head");
 Flag<int64_t> window("window", "N", layer,
@@ -72,10 +83,14 @@ static std::optional<Type> ifGiven(const Flag<Type> &flag) {
 }
 
 static LogicalResult checkFlags(Location loc) {
-  const std::array<cl::Option *, 7> layerFlags = {
-      &preset, &layout, &headDim, &queryHeads, &kvHeads, &blockSize, &dtype};
-  const std::array<cl::Option *, 4> optionalLayerFlags = {
-      &maxQueryLength, &sinks, &window, &softCap};
+  SmallVector<cl::Option *> layerFlags = {&layout,  &headDim,   &queryHeads,
+                                          &kvHeads, &blockSize, &dtype};
+  SmallVector<cl::Option *> optionalLayerFlags = {
+      &key,      &value, &keyRotation, &valueRotation, &maxQueryLength,
+      &rawChunk, &sinks, &window,      &softCap};
+  auto &withPreset =
+      isGiven(key) && isGiven(value) ? optionalLayerFlags : layerFlags;
+  withPreset.insert(withPreset.begin(), &preset);
   std::string wrong;
   for (const cl::Option *flag : layerFlags)
     if (isGiven(*flag) == isGiven(program))
@@ -96,10 +111,11 @@ static LogicalResult checkFlags(Location loc) {
 static OwningOpRef<ModuleOp> getProgram(Location loc,
                                         llvm::SourceMgr &sources) {
   if (!isGiven(program))
-    return buildLayerProgram(loc, {preset, layout, dtype, headDim, queryHeads,
-                                   kvHeads, blockSize,
-                                   ifGiven(maxQueryLength).value_or(1), sinks,
-                                   ifGiven(window), ifGiven(softCap)});
+    return buildLayerProgram(
+        loc,
+        {preset, layout, dtype, headDim, queryHeads, kvHeads, blockSize,
+         ifGiven(maxQueryLength).value_or(1), sinks, ifGiven(window),
+         ifGiven(softCap), key, value, keyRotation, valueRotation, rawChunk});
   auto file = llvm::MemoryBuffer::getFileOrSTDIN(program);
   if (!file) {
     emitError(loc) << "cannot read '" << program

@@ -22,6 +22,11 @@ struct LayerConfig {
   bool sinks = false;
   std::optional<int64_t> window;
   std::optional<double> softCap;
+  /// Each that is not empty replaces that part of the preset. With both
+  /// encodings given, the preset may be empty.
+  std::string key, value, keyRotation, valueRotation;
+  /// Attention takes the query tokens' own keys and values, unquantized.
+  bool rawChunk = false;
 };
 
 /// Unfused graph IR with the entries @store and @attention; null on failure.

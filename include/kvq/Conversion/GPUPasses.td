@@ -14,9 +14,11 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     |---|---|---|
     | `scaled_mfma` | MXFP4 keys, a scaled matrix instruction | Feeds FP4 to the matrix unit, against a query split into FP8 terms |
     | `hardware_conversion` | MXFP4, an FP4 conversion | Converts and scales a byte in one instruction |
-    | `bit_arithmetic` | Uniform values | Masks each nibble into an f16 subnormal |
-    | `pair_lut` | 32 KiB of LDS | Reads a byte's two levels from a table |
-    | `byte_permute` | Nothing | Picks the levels from a table in registers |
+    | `bit_arithmetic` | Uniform values | Masks each code into an f16 subnormal |
+    | `pair_lut` | 2 to 4 bits; 2, 8 or 32 KiB of LDS | Reads two codes' levels from a table |
+    | `byte_permute` | 2 to 4 bits | Picks the levels from a table in registers |
+    | `fp8_shift` | E4M3 | Shifts each byte into an f16 |
+    | `passthrough` | bf16 or f16 | Feeds the matrix unit as loaded |
 
     Forcing a decoder that cannot work is an error. An op that already has a
     lowering for the chip keeps it, unless an option steers the choice before
@@ -45,13 +47,17 @@ defvar tileDialects = [
   "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"];
 
 def TileGQAPass : Pass<"kvq-tile-gqa", "::mlir::ModuleOp"> {
-  let summary = "Turn attention into a split-KV kernel and a merge kernel";
+  let summary = "Turn attention into split-KV kernels and a merge kernel";
   let description = [{
     Acts on each `kvq.paged_attention` that has a lowering. One wave takes the
     query heads of a KV head, for each query token, so they share one read of the
     cache, and keeps an online softmax in registers. Neighbouring waves take neighbouring KV
     heads of the same tokens. A fixed grid shares out the whole batch's tokens
     on the device, and a second kernel merges each sequence's parts.
+
+    Beyond 16 query tokens, or with a raw chunk, a first kernel cuts each
+    sequence's query tokens into segments. The split-KV kernel is then built
+    once for short sequences, once for long ones and once for the chunk.
 
     The op stays as the description of the entry, and names its kernels.
   }];
@@ -66,6 +72,10 @@ def TileGQAPass : Pass<"kvq-tile-gqa", "::mlir::ModuleOp"> {
            "Waves in a workgroup; 0 follows the target">,
     Option<"workgroups", "workgroups", "unsigned", "0",
            "Workgroups in the fixed grid; 0 fills the chip">,
+    Option<"waveQueries", "wave-queries", "unsigned", "0",
+           "The most queries that a wave takes; 0 follows its registers">,
+    Option<"warm", "warm", "bool", "true",
+           "Ask the L2 cache for pages a few steps early, on a chip that can">,
   ];
   let dependentDialects = tileDialects;
 }

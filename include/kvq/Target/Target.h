@@ -17,7 +17,8 @@ struct MatrixInstruction {
   Layout result;
   /// Issue slots in the cost model: its clocks over a vector instruction's.
   double slots = 0;
-  /// FP4 with a scale for each 32 elements, times FP8. Otherwise f16.
+  /// FP4 with a scale for each 32 elements, times FP8. Otherwise f16, and
+  /// a twin of the same shape takes bf16.
   bool scaled = false;
 
   int64_t m() const { return lhs.extent(Axis::Row); }
@@ -42,6 +43,7 @@ struct Target {
   int64_t maxWavesPerSimd = 0;
   /// What the waves of a SIMD share, for each lane.
   int64_t registersPerSimd = 0;
+  int64_t maxRegistersPerLane = 0;
   int64_t ldsBytesPerUnit = 0;
   int64_t maxLdsBytesPerWorkgroup = 0;
   /// Cache bytes that a unit should request at once to hide HBM's latency.
@@ -57,6 +59,8 @@ struct Target {
   bool hasHalfDot = false;
   /// Global memory may be accessed at any width from any address.
   bool unalignedAccess = false;
+  /// One instruction can ask the L2 cache for a range of memory.
+  bool warmsRanges = false;
 };
 
 ArrayRef<Target> allTargets();

@@ -31,6 +31,13 @@ struct Span {
   Value end;
 };
 
+/// Its first `cached` tokens are in the cache. The rest are the chunk's rows
+/// before `rows.end`.
+struct Sequence {
+  Value index, cached, length;
+  Span rows;
+};
+
 } // namespace
 
 static Value filledF32(ReferenceBuilder &b, ArrayRef<int64_t> shape,
@@ -124,17 +131,6 @@ static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
   return {maximum, total, weighted};
 }
 
-static Value getLength(ReferenceBuilder &b, PagedAttentionOp op,
-                       PagedAttentionOp::Adaptor operands, Value sequence) {
-  const Value tableTokens =
-      b.withConstant<arith::MulIOp>(b.extent(operands.getBlockTable(), 1),
-                                    op.getCache().getType().getBlockSize());
-  const Value longest = b.make<arith::MulIOp>(
-      tableTokens,
-      b.withConstant<arith::MinUIOp>(b.extent(operands.getCache(), 0), 1));
-  return clampToIndex(b, b.extract(operands.getSeqLens(), sequence), longest);
-}
-
 static Span getQueryRows(ReferenceBuilder &b,
                          PagedAttentionOp::Adaptor operands, Value sequence) {
   const Value rows = b.extent(operands.getQuery(), 0);
@@ -146,27 +142,44 @@ static Span getQueryRows(ReferenceBuilder &b,
   return {first, b.make<arith::MaxSIOp>(first, end)};
 }
 
-/// The softmax of a query row over the sequence's tokens before `end`, which
-/// may be negative.
-static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
-                            PagedAttentionOp::Adaptor operands, Value sequence,
-                            Value row, Value end) {
+static Sequence getSequence(ReferenceBuilder &b, PagedAttentionOp op,
+                            PagedAttentionOp::Adaptor operands, Value index) {
+  const Value tableTokens =
+      b.withConstant<arith::MulIOp>(b.extent(operands.getBlockTable(), 1),
+                                    op.getCache().getType().getBlockSize());
+  const Value capacity = b.make<arith::MulIOp>(
+      tableTokens,
+      b.withConstant<arith::MinUIOp>(b.extent(operands.getCache(), 0), 1));
+  const Value stated = b.extract(operands.getSeqLens(), index);
+  Sequence sequence{.index = index};
+  if (op.getQueryStartLoc())
+    sequence.rows = getQueryRows(b, operands, index);
+  if (!op.getChunkKey()) {
+    sequence.cached = sequence.length = clampToIndex(b, stated, capacity);
+    return sequence;
+  }
+  const Value raw = clampToIndex(
+      b, stated, b.make<arith::SubIOp>(sequence.rows.end, sequence.rows.first));
+  const Value whole =
+      clampToIndex(b, stated, b.make<arith::AddIOp>(capacity, raw));
+  sequence.cached = b.make<arith::SubIOp>(whole, raw);
+  sequence.length = whole;
+  return sequence;
+}
+
+static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
+                              PagedAttentionOp::Adaptor operands,
+                              Value sequence, Span tokens, Value query,
+                              ValueRange start) {
   const CacheType type = op.getCache().getType();
   const FormatAttr format = type.getFormat();
   const Value storage = operands.getCache();
-  const Value query =
-      rotateRows(b, b.slice(operands.getQuery(), row),
-                 op.getRotateQuery() ? format.getKeyRotation() : nullptr);
+  if (op.getRotateQuery())
+    query = rotateRows(b, query, format.getKeyRotation());
   const Value lastBlock =
       b.withConstant<arith::SubIOp>(b.extent(storage, 0), 1);
-
-  Value first = b.index(0);
-  if (const IntegerAttr window = op.getWindowAttr())
-    first = b.make<arith::MaxSIOp>(
-        first, b.withConstant<arith::SubIOp>(end, window.getInt()));
-  const Values start = startSoftmax(b, query, operands.getSinks());
-  return Softmax(
-      b.repeat(first, end, start, [&](Value token, ValueRange state) {
+  Values after = b.repeat(
+      tokens.first, tokens.end, start, [&](Value token, ValueRange state) {
         const Value entry = b.extract(
             operands.getBlockTable(),
             {sequence,
@@ -180,6 +193,43 @@ static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
         };
         const Value key = read(Side::Key);
         const Value value = read(Side::Value);
+        return addToken(b, op, Softmax(state), query, key, value);
+      });
+  if (op.getUnrotateOutput())
+    after.back() = rotateRows(b, Softmax(after).weighted,
+                              format.getValueRotation(), /*inverse=*/true);
+  return after;
+}
+
+/// The softmax of a query row over the sequence's tokens before `end`, which
+/// may be negative.
+static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
+                            PagedAttentionOp::Adaptor operands,
+                            const Sequence &sequence, Value row, Value end) {
+  auto rowOf = [&](Value tensor, Value index) {
+    return b.convertFloat(b.slice(tensor, index), b.builder.getF32Type());
+  };
+  const Value query = rowOf(operands.getQuery(), row);
+  Value first = b.index(0);
+  if (const IntegerAttr window = op.getWindowAttr())
+    first = b.make<arith::MaxSIOp>(
+        first, b.withConstant<arith::SubIOp>(end, window.getInt()));
+  const Values start = startSoftmax(b, query, operands.getSinks());
+  const Value cachedEnd =
+      op.getChunkKey() ? b.make<arith::MinSIOp>(end, sequence.cached) : end;
+  const Values cached = addCachedTokens(b, op, operands, sequence.index,
+                                        {first, cachedEnd}, query, start);
+  if (!op.getChunkKey())
+    return Softmax(cached);
+
+  const Value rowOfTokenZero =
+      b.make<arith::SubIOp>(sequence.rows.end, sequence.length);
+  return Softmax(b.repeat(
+      b.make<arith::MaxSIOp>(first, sequence.cached), end, cached,
+      [&](Value token, ValueRange state) {
+        const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
+        const Value key = rowOf(operands.getChunkKey(), index);
+        const Value value = rowOf(operands.getChunkValue(), index);
         return addToken(b, op, Softmax(state), query, key, value);
       }));
 }
@@ -216,16 +266,17 @@ Values lower(ReferenceBuilder &b, PagedAttentionOp op,
   }
   const Value batch = b.extent(
       op.getQueryStartLoc() ? operands.getSeqLens() : operands.getQuery(), 0);
-  return b.repeat(batch, results, [&](Value sequence, ValueRange state) {
-    const Value length = getLength(b, op, operands, sequence);
+  return b.repeat(batch, results, [&](Value index, ValueRange state) {
+    const Sequence sequence = getSequence(b, op, operands, index);
+    const Value length = sequence.length;
     auto attend = [&](Value row, Value end, ValueRange current) {
       return insertRow(b, op, attendTokens(b, op, operands, sequence, row, end),
                        current, row);
     };
     if (!op.getQueryStartLoc())
-      return attend(sequence, length, state);
+      return attend(index, length, state);
 
-    const Span rows = getQueryRows(b, operands, sequence);
+    const Span rows = sequence.rows;
     const Value lastRow = b.withConstant<arith::SubIOp>(rows.end, 1);
     const Value end = b.make<arith::MinSIOp>(
         rows.end, b.withConstant<arith::AddIOp>(

@@ -74,10 +74,10 @@ static Values writeTokens(ReferenceBuilder &b, CacheType type, Adaptor operands,
 
 static Values lower(ReferenceBuilder &b, RotateOp op,
                     RotateOp::Adaptor operands) {
-  // The only rotation is its own inverse.
   return mapTokens(b, operands.getInput(), op.getType(), [&](Value rows) {
-    return b.convertFloat(rotateRows(b, rows, op.getRotation()),
-                          op.getType().getElementType());
+    return b.convertFloat(
+        rotateRows(b, rows, op.getRotation(), op.getInverse()),
+        op.getType().getElementType());
   });
 }
 
@@ -108,8 +108,8 @@ static Values lower(ReferenceBuilder &b, StoreOp op,
                     StoreOp::Adaptor operands) {
   const FormatAttr format = op.getType().getFormat();
   return writeTokens(b, op.getType(), operands, [&](Side side, Value rows) {
-    if (side == Side::Key && op.getRotateKey())
-      rows = rotateRows(b, rows, format.getKeyRotation());
+    if (side == Side::Key ? op.getRotateKey() : op.getRotateValue())
+      rows = rotateRows(b, rows, format.getRotation(side));
     return encodeRows(b, rows, format.getEncoding(side));
   });
 }

@@ -1,5 +1,6 @@
 #include "ReferenceBuilder.h"
 
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -75,13 +76,56 @@ Value ReferenceBuilder::bucketize(Value rows, ArrayRef<float> thresholds) {
 
 Value ReferenceBuilder::lookup(Value indices, ArrayRef<float> table) {
   const Type type = builder.getF32Type();
-  const Value entries = make<arith::ConstantOp>(DenseElementsAttr::get(
-      RankedTensorType::get(static_cast<int64_t>(table.size()), type), table));
+  const Value entries = constants(std::ssize(table), table);
   const Value result = empty(RankedTensorType::get(shapeOf(indices), type));
   return map(indices, result, [&](ValueRange x) {
     return extract(entries,
                    make<arith::IndexCastUIOp>(builder.getIndexType(), x[0]));
   });
+}
+
+Value ReferenceBuilder::butterfly(Value rows, int64_t size) {
+  for (int64_t stride = 1; stride < size; stride *= 2) {
+    rows = generate(shapeOf(rows), builder.getF32Type(), [&](ValueRange i) {
+      const Value lowColumn = withConstant<arith::AndIOp>(i[1], ~stride);
+      const Value highColumn = withConstant<arith::OrIOp>(i[1], stride);
+      const Value low = extract(rows, {i[0], lowColumn});
+      const Value high = extract(rows, {i[0], highColumn});
+      const Value isLow =
+          make<arith::CmpIOp>(arith::CmpIPredicate::eq, i[1], lowColumn);
+      const Value sum = make<arith::AddFOp>(low, high);
+      const Value difference = make<arith::SubFOp>(low, high);
+      const Value mixed = make<arith::SelectOp>(isLow, sum, difference);
+      return make<arith::MulFOp>(mixed, f32(HadamardAttr::stageScale));
+    });
+  }
+  return rows;
+}
+
+Value ReferenceBuilder::scaleChannels(Value rows, ArrayRef<float> factors) {
+  const Value each = constants(shapeOf(rows)[1], factors);
+  return generic({rows, each}, empty(rows.getType()),
+                 {{loop(0), loop(1)}, {loop(1)}, {loop(0), loop(1)}},
+                 [&](ValueRange x) { return make<arith::MulFOp>(x[0], x[1]); });
+}
+
+Value ReferenceBuilder::multiply(Value rows, ArrayRef<float> matrix) {
+  const int64_t size = shapeOf(rows)[1];
+  const Value factor = constants({size, size}, matrix);
+  const Value zero = f32(0);
+  // With the sum in the middle, the innermost loop runs along memory.
+  return generic({rows, factor}, fill(zero, empty(rows.getType())),
+                 {{loop(0), loop(1)}, {loop(1), loop(2)}, {loop(0), loop(2)}},
+                 [&](ValueRange x) {
+                   return make<arith::AddFOp>(make<arith::MulFOp>(x[0], x[1]),
+                                              x[2]);
+                 });
+}
+
+Value ReferenceBuilder::constants(ArrayRef<int64_t> shape,
+                                  ArrayRef<float> elements) {
+  return make<arith::ConstantOp>(DenseElementsAttr::get(
+      RankedTensorType::get(shape, builder.getF32Type()), elements));
 }
 
 Value ReferenceBuilder::convertFloat(Value value, Type element) {

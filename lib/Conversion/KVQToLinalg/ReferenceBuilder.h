@@ -19,6 +19,9 @@ public:
   Value divide(Value rows, Value groups) override;
   Value bucketize(Value rows, ArrayRef<float> thresholds) override;
   Value lookup(Value indices, ArrayRef<float> table) override;
+  Value butterfly(Value rows, int64_t size) override;
+  Value scaleChannels(Value rows, ArrayRef<float> factors) override;
+  Value multiply(Value rows, ArrayRef<float> matrix) override;
 
   template <typename Op, typename... Arguments>
   Value make(Arguments &&...arguments) {
@@ -36,6 +39,7 @@ public:
   Value withConstant(Value lhs, int64_t rhs) {
     return builder.createOrFold<Op>(lhs, integer(lhs.getType(), rhs));
   }
+  Value constants(ArrayRef<int64_t> shape, ArrayRef<float> elements);
   /// Extends or rounds a float, or a tensor of floats.
   Value convertFloat(Value value, Type element);
 

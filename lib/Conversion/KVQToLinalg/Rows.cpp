@@ -2,38 +2,18 @@
 
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
 
 namespace mlir::kvq {
 
 using Values = ReferenceBuilder::Values;
 
-static Value applyHadamard(ReferenceBuilder &b, Value rows) {
-  for (int64_t stride = 1; stride < shapeOf(rows)[1]; stride *= 2) {
-    rows = b.generate(shapeOf(rows), b.builder.getF32Type(), [&](ValueRange i) {
-      const Value lowColumn = b.withConstant<arith::AndIOp>(i[1], ~stride);
-      const Value highColumn = b.withConstant<arith::OrIOp>(i[1], stride);
-      const Value low = b.extract(rows, {i[0], lowColumn});
-      const Value high = b.extract(rows, {i[0], highColumn});
-      const Value isLow =
-          b.make<arith::CmpIOp>(arith::CmpIPredicate::eq, i[1], lowColumn);
-      const Value sum = b.make<arith::AddFOp>(low, high);
-      const Value difference = b.make<arith::SubFOp>(low, high);
-      const Value mixed = b.make<arith::SelectOp>(isLow, sum, difference);
-      return b.make<arith::MulFOp>(mixed, b.f32(HadamardAttr::stageScale));
-    });
-  }
-  return rows;
-}
-
 Value rotateRows(ReferenceBuilder &b, Value rows,
-                 RotationAttrInterface rotation) {
+                 RotationAttrInterface rotation, bool inverse) {
   rows = b.convertFloat(rows, b.builder.getF32Type());
-  if (!rotation)
-    return rows;
-  return TypeSwitch<Attribute, Value>(rotation)
-      .Case([&](HadamardAttr) { return applyHadamard(b, rows); })
-      .DefaultUnreachable("a rotation without a reference");
+  return rotation ? rotation.getMap(shapeOf(rows)[1]).apply(b, rows, inverse)
+                  : rows;
 }
 
 static Value resize(ReferenceBuilder &b, Value integer, unsigned bits) {
@@ -47,7 +27,7 @@ static Value resize(ReferenceBuilder &b, Value integer, unsigned bits) {
 
 /// Reads each row of `words`, from column `first` on, as an LSB-first stream of
 /// `fromBits` a word, and cuts it into `count` elements of `toBits`, each held
-/// in a `type`. One width must divide the other.
+/// in a `type`.
 static Value recut(ReferenceBuilder &b, Value words, int64_t first,
                    unsigned fromBits, unsigned toBits, int64_t count,
                    Type type) {
@@ -55,20 +35,24 @@ static Value recut(ReferenceBuilder &b, Value words, int64_t first,
   auto integerLike = [&](Type element) {
     return b.builder.getIntegerType(element.getIntOrFloatBitWidth());
   };
+  const unsigned largestShift = fromBits - std::gcd(fromBits, toBits);
+  const bool straddles = fromBits % toBits != 0 && toBits % fromBits != 0;
   return b.generate({shapeOf(words)[0], count}, type, [&](ValueRange i) {
     const Value bit = b.withConstant<arith::MulIOp>(i[1], toBits);
     const Value column = b.withConstant<arith::DivUIOp>(bit, fromBits);
     Value joined = b.integer(i32, 0);
-    for (unsigned part = 0; part * fromBits < toBits; ++part) {
-      Value word = b.extract(
-          words, {i[0], b.withConstant<arith::AddIOp>(column, first + part)});
+    for (unsigned part = 0; part * fromBits < largestShift + toBits; ++part) {
+      Value at = b.withConstant<arith::AddIOp>(column, first + part);
+      if (straddles)
+        at = b.withConstant<arith::MinUIOp>(at, shapeOf(words)[1] - 1);
+      Value word = b.extract(words, {i[0], at});
       word = b.builder.createOrFold<arith::BitcastOp>(
           integerLike(word.getType()), word);
       joined = b.builder.createOrFold<arith::OrIOp>(
           b.withConstant<arith::ShLIOp>(resize(b, word, 32), part * fromBits),
           joined);
     }
-    if (toBits < fromBits) {
+    if (largestShift > 0) {
       const Value shift = b.make<arith::IndexCastUIOp>(
           i32, b.withConstant<arith::RemUIOp>(bit, fromBits));
       joined = b.withConstant<arith::AndIOp>(
@@ -99,8 +83,8 @@ static Value concatenateColumns(ReferenceBuilder &b, ValueRange parts) {
 
 Value encodeRows(ReferenceBuilder &b, Value rows,
                  EncodingAttrInterface encoding) {
-  const EncodedRows encoded =
-      encoding.encode(b, b.convertFloat(rows, b.builder.getF32Type()));
+  const EncodedRows encoded = encoding.encode(
+      b, b.convertFloat(rows, b.builder.getF32Type()), shapeOf(rows)[1]);
   const auto bytes = getRowPartBytes(encoding, shapeOf(rows)[1]);
   const Type i8 = b.builder.getI8Type();
   Values parts = {
@@ -115,6 +99,10 @@ Value encodeRows(ReferenceBuilder &b, Value rows,
 Value decodeRows(ReferenceBuilder &b, Value bytes,
                  EncodingAttrInterface encoding, int64_t headDim) {
   const auto partBytes = getRowPartBytes(encoding, headDim);
+  if (encoding.getBits() == 16)
+    return b.convertFloat(
+        recut(b, bytes, 0, 8, 16, headDim, encoding.getCodeType()),
+        b.builder.getF32Type());
   const Value codes = recut(b, bytes, 0, 8, encoding.getBits(), headDim,
                             b.builder.getI32Type());
   Values fields;
@@ -127,11 +115,21 @@ Value decodeRows(ReferenceBuilder &b, Value bytes,
   }
 
   const Value levels = b.lookup(codes, encoding.getLevels(headDim));
-  auto [scale, offset] = encoding.decodeFactors(b, fields);
+  auto [scale, offset, sketchScale] = encoding.decodeFactors(b, fields);
   if (encoding.normalizesLevels())
     scale = b.divide(scale, levelNorm(b, levels));
-  const Value rows = b.make<arith::MulFOp>(levels, b.broadcast(scale, levels));
-  return offset ? b.make<arith::AddFOp>(rows, b.broadcast(offset, rows)) : rows;
+  auto scaled = [&](Value rows, Value by) {
+    return by ? b.make<arith::MulFOp>(rows, b.broadcast(by, rows)) : rows;
+  };
+  Value rows = scaled(levels, scale);
+  if (offset)
+    rows = b.make<arith::AddFOp>(rows, b.broadcast(offset, rows));
+  if (!encoding.hasSketch())
+    return rows;
+  const Sketch sketch = encoding.getSketch(headDim);
+  const Value signs = scaled(b.lookup(codes, sketch.levels), sketchScale);
+  return b.make<arith::AddFOp>(
+      rows, sketch.projection.apply(b, signs, /*transposed=*/true));
 }
 
 /// The storage's subscripts for one byte of a section. They count through a

@@ -11,7 +11,7 @@ namespace mlir::kvq {
 
 /// Takes any float type and gives f32. A null `rotation` only converts.
 Value rotateRows(ReferenceBuilder &b, Value rows,
-                 RotationAttrInterface rotation);
+                 RotationAttrInterface rotation, bool inverse = false);
 
 /// Takes any float type.
 Value encodeRows(ReferenceBuilder &b, Value rows,

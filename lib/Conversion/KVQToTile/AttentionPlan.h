@@ -1,9 +1,15 @@
-// The sizes and layouts that the two attention kernels are built from.
+// The sizes and layouts that the attention kernels are built from.
+//
+// An op is computed by one or more sweeps, whose results are merged. A sweep
+// attends from segments, each a run of one sequence's query tokens, to the
+// cache or to the raw chunk.
 
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_ATTENTIONPLAN_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_ATTENTIONPLAN_H
 
+#include "Decoders.h"
 #include "KernelBuilder.h"
+#include "Scratch.h"
 #include "kvq/Conversion/GPUPasses.h"
 
 namespace mlir::kvq::tile {
@@ -15,47 +21,72 @@ namespace mlir::kvq::tile {
 /// channels will do, so the orders are those that memory is best read in.
 struct AttentionLayouts {
   Layout keys, query, scores, weights, values, output;
+  /// The same as the last two, for the channels of just one instruction.
+  Layout offsets, offsetSums;
 };
 
-struct AttentionPlan {
-  static FailureOr<AttentionPlan> get(PagedAttentionOp op,
-                                      const TileGQAPassOptions &options);
+enum class Sweep : uint8_t {
+  /// The op's only sweep. Each sequence is a segment.
+  Only,
+  /// The cache, for sequences whose query tokens fit one segment.
+  Short,
+  /// The cache, for the other sequences.
+  Long,
+  /// The raw chunk, for every sequence.
+  Chunk
+};
 
+/// One sweep.
+struct AttentionPlan {
+  static FailureOr<SmallVector<AttentionPlan, 1>>
+  getAll(PagedAttentionOp op, const TileGQAPassOptions &options);
+
+  EncodingAttrInterface encoding(Side side) const;
+  Decoder decoder(Side side) const;
+  DecodeJob job(Side side) const {
+    return {encoding(side), headDim, side, *target};
+  }
+  /// What maps the query into the keys' basis, or the values' basis into the
+  /// output. Null for nothing.
+  RotationAttrInterface rotation(Side side) const;
+  /// How many matrix operands the query is the sum of.
+  int64_t queryTerms() const;
+
+  /// Whether a sequence may have several segments.
+  bool cutsSequences() const {
+    return sweep == Sweep::Long || sweep == Sweep::Chunk;
+  }
+  /// A wave's queries, rounded up to whole matrix instructions. Null if that
+  /// leaves none of a tile's columns idle.
+  IntegerAttr usedColumns() const;
   /// Waves that read the same tokens, each for its own query heads.
   int64_t wavesPerWorker() const { return queryHeads / group * wavesPerGroup; }
   /// One token in each lane, with its `count` scalars.
   Layout scalarLayout(int64_t count) const;
-
-  /// Scratch holds a range for each sequence: its first and last slot. Records
-  /// follow, one for each slot, query token and head: a part's output, and its
-  /// log-sum-exp in base 2.
-  static constexpr int64_t sectorBytes = 32;
-  static constexpr int64_t rangeBytes = sectorBytes;
-  int64_t lseOffset() const { return 4 * headDim; }
-  int64_t recordBytes() const { return lseOffset() + sectorBytes; }
-  /// For each bit of a channel, its bit in the channel's place in a record.
-  /// Neighbouring lanes write neighbouring places.
+  /// For each bit of a channel, its bit in the channel's place in a record, so
+  /// that neighbouring lanes write neighbouring places. Empty where a record
+  /// keeps the channels' own order.
   SmallVector<int32_t> recordBits() const;
-  int64_t recordsPerSlot() const { return queryTokens * queryHeads; }
-  /// `record` is query token * queryHeads + head.
-  Value recordOffset(KernelBuilder &b, Value slot, Value record) const;
 
-  /// How many of a sequence's last tokens a window can reach; zero for all.
+  /// How many of a segment's last tokens a window can reach; zero for all.
   int64_t keptTokens() const {
     return op.getWindow() ? *op.getWindow() + queryTokens - 1 : 0;
   }
-  /// The most tokens that a sequence can have, given the table and the cache.
+  /// The most tokens that a sequence can have in the cache, given the table.
   Value maxLength(KernelBuilder &b) const;
 
   mutable PagedAttentionOp op;
+  Sweep sweep = Sweep::Only;
   const Target *target = nullptr;
   LoweringAttr lowering;
   const MatrixInstruction *keyInstruction = nullptr;
   const MatrixInstruction *valueInstruction = nullptr;
   int64_t headDim = 0;
   int64_t queryHeads = 0;
-  /// The most query tokens of a sequence.
+  /// The most query tokens of a segment.
   int64_t queryTokens = 1;
+  /// Sequences with no more query tokens than this are another sweep's.
+  int64_t skippedQueryTokens = 0;
   /// The query heads of a KV head. One wave takes them, for every query token,
   /// if they fit.
   int64_t group = 0;
@@ -64,20 +95,29 @@ struct AttentionPlan {
   int64_t stepTokens = 0;
   /// The tokens of a step that are sure to lie in one block.
   int64_t pageTokens = 0;
+  /// Whether the registers have room for the next step's loads.
+  bool loadsAhead = true;
+  int64_t warmSteps = 0;
   int64_t wavesPerWorkgroup = 0;
   /// Exactly one of these is not zero.
   int64_t workers = 0;
   int64_t splits = 0;
   AttentionLayouts layouts;
+  Scratch scratch;
 };
 
-LogicalResult buildPartsKernel(const KernelSource &source,
-                               const AttentionPlan &plan);
-void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan);
+AttentionLayouts chooseLayouts(const AttentionPlan &plan);
+
+void buildSegmentsKernel(const KernelSource &source,
+                         ArrayRef<AttentionPlan> plans);
+void buildPartsKernel(const KernelSource &source, const AttentionPlan &plan);
+void buildMergeKernel(const KernelSource &source,
+                      ArrayRef<AttentionPlan> plans);
 
 /// 1 / mass, or zero for queries that saw no token.
 Value normalizer(TileBuilder &b, Value mass);
 
+inline constexpr int64_t longestSequence = int64_t{1} << 30;
 /// Below every logit, yet finite, so that no difference is a NaN.
 inline constexpr double initialShift = -1e30;
 inline constexpr double negativeInfinity =

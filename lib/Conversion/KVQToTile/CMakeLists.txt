@@ -1,13 +1,19 @@
 kvq_add_mlir_library(KVQToTile
+  AttentionLayouts.cpp
   AttentionPlan.cpp
   CacheAccess.cpp
   Decoders.cpp
   KernelBuilder.cpp
   MergeKernel.cpp
   PartsKernel.cpp
+  Query.cpp
+  Scratch.cpp
+  Segments.cpp
   SelectLowering.cpp
   StepReader.cpp
   TileGQA.cpp
+  TileRowBuilder.cpp
   TileStore.cpp
+  TokenSource.cpp
   Visibility.cpp
   LINK KVQSignature KVQTileDialect)

@@ -42,39 +42,4 @@ int64_t CacheAccess::alignmentOf(const Section &section) const {
                   std::gcd(section.tokenStride, section.headStride));
 }
 
-Value TileRowBuilder::reduce(Reduction kind, Value rows, int64_t group) {
-  Combiner combiner = Combiner::Sum;
-  if (kind != Reduction::Sum)
-    combiner = kind == Reduction::Min ? Combiner::Min : Combiner::Max;
-  const Layout &layout = layoutOf(rows);
-  return b.reduce(combiner, rows, layout.extent(Axis::Row),
-                  layout.extent(Axis::Column) / group);
-}
-
-Value TileRowBuilder::broadcast(Value groups, Value like) {
-  return b.expand(groups, like);
-}
-
-/// One true division for a group, and a correction step for each element, round
-/// as dividing each element would.
-Value TileRowBuilder::divide(Value rows, Value groups) {
-  Value inverse =
-      b.expand(b.div(b.materialize(groups.getType(), 1), groups), rows);
-  // An infinite divisor would turn the remainder into a NaN.
-  Value negated = b.mul(b.min(groups, std::numeric_limits<float>::max()), -1);
-  Value quotient = b.mul(rows, inverse);
-  Value remainder = b.fma(quotient, b.expand(negated, rows), rows);
-  return b.fma(remainder, inverse, quotient);
-}
-
-Value TileRowBuilder::bucketize(Value rows, ArrayRef<float> thresholds) {
-  return BucketizeOp::create(b, tileType(layoutOf(rows), b.getI32Type()), rows,
-                             thresholds);
-}
-
-Value TileRowBuilder::lookup(Value indices, ArrayRef<float> table) {
-  return LookupOp::create(b, tileType(layoutOf(indices), b.getF32Type()),
-                          indices, table);
-}
-
 } // namespace mlir::kvq::tile

@@ -1,4 +1,4 @@
-// How a kernel addresses a cache, and how it runs an encoding's arithmetic.
+// How a kernel addresses a cache.
 
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_CACHEACCESS_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_CACHEACCESS_H
@@ -34,25 +34,6 @@ private:
   /// Zero when it is the blocks' alignment.
   int64_t slotStrideAlignment;
 };
-
-class TileRowBuilder : public RowBuilder {
-public:
-  explicit TileRowBuilder(TileBuilder &b) : RowBuilder(b), b(b) {}
-
-  Value reduce(Reduction kind, Value rows, int64_t group) override;
-  Value broadcast(Value groups, Value like) override;
-  Value divide(Value rows, Value groups) override;
-  Value bucketize(Value rows, ArrayRef<float> thresholds) override;
-  Value lookup(Value indices, ArrayRef<float> table) override;
-
-private:
-  TileBuilder &b;
-};
-
-inline EncodingAttrInterface encodingOf(CacheType cache, Side side) {
-  return side == Side::Key ? cache.getFormat().getKey()
-                           : cache.getFormat().getValue();
-}
 
 } // namespace mlir::kvq::tile
 

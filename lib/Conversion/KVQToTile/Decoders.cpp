@@ -8,11 +8,22 @@ namespace mlir::kvq::tile {
 
 static constexpr int64_t microscaledGroup = 32;
 
-DecodeJob::DecodeJob(CacheType cache, Side side, const Target &target)
-    : side(side), target(target), encoding(encodingOf(cache, side)),
-      headDim(cache.getHeadDim()),
+DecodeJob::DecodeJob(EncodingAttrInterface encoding, int64_t headDim, Side side,
+                     const Target &target)
+    : side(side), target(target), encoding(encoding), headDim(headDim),
       groups(headDim / encoding.getGroupSize(headDim)),
       levels(encoding.getLevels(headDim)) {}
+
+int64_t DecodeJob::tableBytes() const {
+  bool hasTwo = encoding.hasSketch() &&
+                sketchDecoder(Decoder::PairLut) == Decoder::PairLut;
+  return pairTableBytes(std::ssize(levels)) * (hasTwo ? 2 : 1);
+}
+
+FloatType DecodeJob::operandType() const {
+  return encoding.getBits() == 16 ? encoding.getCodeType()
+                                  : Float16Type::get(encoding.getContext());
+}
 
 static bool levelsAre(ArrayRef<float> levels,
                       function_ref<float(size_t)> levelOf) {
@@ -33,8 +44,9 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
   auto lacks = [&](StringRef what) {
     return (target.chip + " has no " + what).str();
   };
-  bool isMxfp4 =
-      headDim == groups * microscaledGroup && levelsAre(levels, e2m1);
+  unsigned bits = encoding.getBits();
+  bool isMxfp4 = bits == 4 && headDim == groups * microscaledGroup &&
+                 levelsAre(levels, e2m1);
   switch (decoder) {
   case Decoder::ScaledMfma:
     if (!isMxfp4)
@@ -51,27 +63,35 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
       return lacks("FP4 conversion");
     break;
   case Decoder::BitArithmetic:
-    if (groups != 1 || !levelsAre(levels, [](size_t code) { return code; }))
+    if (bits > 4 || groups != 1 ||
+        !levelsAre(levels, [](size_t code) { return code; }))
       return needs("evenly spaced levels with one scale");
     if (side == Side::Key)
       return "it pairs two tokens in a register, which suits only the values";
     break;
   case Decoder::PairLut:
   case Decoder::BytePermute:
+    if (bits > 4)
+      return needs("codes of at most 4 bits");
+    break;
+  case Decoder::Fp8Shift:
+    if (!isa_and_present<Float8E4M3FNType>(encoding.getCodeType()))
+      return needs("E4M3");
+    break;
+  case Decoder::Passthrough:
+    if (bits != 16)
+      return needs("bf16 or f16");
     break;
   }
   return std::nullopt;
 }
 
 static float roundToHalf(double value) {
-  APFloat half(value);
-  bool inexact = false;
-  half.convert(APFloat::IEEEhalf(), APFloat::rmNearestTiesToEven, &inexact);
-  return half.convertToFloat();
+  return toHalf(value).convertToFloat();
 }
 
-/// Vector instructions that a lane spends on one byte of codes.
-static double instructionsPerByte(const DecodeJob &job, Decoder decoder) {
+/// Vector instructions that a lane spends on two codes.
+static double instructionsPerPair(const DecodeJob &job, Decoder decoder) {
   double pairingTokens = job.side == Side::Value ? 1 : 0;
   double groupScale = job.groups > 1 ? 1 : 0;
   switch (decoder) {
@@ -82,9 +102,13 @@ static double instructionsPerByte(const DecodeJob &job, Decoder decoder) {
   case Decoder::BitArithmetic:
     return 1.5;
   case Decoder::PairLut:
-    return 1 + groupScale + pairingTokens;
+    return (job.encoding.getBits() == 3 ? 2 : 1) + groupScale + pairingTokens;
   case Decoder::BytePermute:
     return 7 + groupScale + pairingTokens;
+  case Decoder::Fp8Shift:
+    return 4;
+  case Decoder::Passthrough:
+    return pairingTokens;
   }
   llvm_unreachable("unknown decoder");
 }
@@ -101,7 +125,7 @@ double DecodeJob::slotsPerToken(Decoder decoder,
                         llvm::divideCeil(queryTerms * headDim, scaled.k()),
                     scaled.m());
   }
-  return perToken(instructionsPerByte(*this, decoder) * headDim,
+  return perToken(instructionsPerPair(*this, decoder) * headDim,
                   2 * target.lanes) +
          perToken(instruction.slots * headDim,
                   instruction.m() * instruction.k());
@@ -123,11 +147,14 @@ static double findBestGain(ArrayRef<float> levels) {
   return best;
 }
 
-DecodedLevels::DecodedLevels(const DecodeJob &job, Decoder decoder) {
-  bool isMasked = decoder == Decoder::BitArithmetic;
-  gain = isMasked ? 0x1p-24 : findBestGain(job.levels);
-  oddChannelGain = isMasked ? 16 * gain : gain;
-  for (float level : job.levels)
+DecodedLevels::DecodedLevels(ArrayRef<float> exact, Decoder decoder) {
+  if (decoder == Decoder::Fp8Shift) {
+    constexpr size_t codeOfOne = 0x38;
+    gain = 0x1p-8 / exact[codeOfOne];
+    return;
+  }
+  gain = decoder == Decoder::BitArithmetic ? 0x1p-24 : findBestGain(exact);
+  for (float level : exact)
     levels.push_back(roundToHalf(level * gain));
 }
 

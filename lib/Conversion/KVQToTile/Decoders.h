@@ -3,19 +3,28 @@
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_DECODERS_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_DECODERS_H
 
-#include "CacheAccess.h"
+#include "Packing.h"
 
 namespace mlir::kvq::tile {
 
 /// The keys or the values of a cache, on a chip.
 struct DecodeJob {
-  DecodeJob(CacheType cache, Side side, const Target &target);
+  DecodeJob(EncodingAttrInterface encoding, int64_t headDim, Side side,
+            const Target &target);
 
   /// Why `decoder` cannot do this job, if it cannot.
   std::optional<std::string> findObstacle(Decoder decoder) const;
   /// Modelled issue slots for each token and KV head, with the matrix product.
   double slotsPerToken(Decoder decoder, const MatrixInstruction &instruction,
                        unsigned queryTerms) const;
+  /// A second table of 4-bit pairs would not fit every chip's LDS.
+  Decoder sketchDecoder(Decoder decoder) const {
+    return encoding.getBits() < 4 ? decoder : Decoder::BytePermute;
+  }
+  /// The LDS that `pair_lut` takes.
+  int64_t tableBytes() const;
+  /// bf16 for bf16 codes, and otherwise f16.
+  FloatType operandType() const;
 
   Side side;
   const Target &target;
@@ -28,11 +37,10 @@ struct DecodeJob {
 
 /// The f16 levels that a decoder yields: the encoding's, times a gain.
 struct DecodedLevels {
-  DecodedLevels(const DecodeJob &job, Decoder decoder);
+  DecodedLevels(ArrayRef<float> exact, Decoder decoder);
 
   SmallVector<float> levels;
   double gain = 1;
-  double oddChannelGain = 1;
 };
 
 } // namespace mlir::kvq::tile

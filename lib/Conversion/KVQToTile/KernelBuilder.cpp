@@ -70,15 +70,15 @@ StringRef KernelSource::nameOf(Value tensor) const {
 
 CountAttr KernelSource::count(int64_t base, int64_t factor, Value tensor,
                               int64_t divisor) const {
-  return CountAttr::get(op->getContext(), base, factor, nameOf(tensor),
-                        divisor);
+  return CountAttr::get(op->getContext(), base, factor, nameOf(tensor), divisor,
+                        0, nullptr);
 }
 
 LogicalResult checkCache(Operation *op, CacheType cache) {
-  if (!llvm::is_contained({64, 128, 256}, cache.getHeadDim()))
-    return op->emitOpError()
-           << "expected a head size of 64, 128 or 256 on a GPU, but got "
-           << cache.getHeadDim();
+  if (cache.getHeadDim() % 16 != 0 || cache.getHeadDim() > 256)
+    return op->emitOpError() << "expected a head size that is a multiple of "
+                                "16, up to 256, on a GPU, but got "
+                             << cache.getHeadDim();
   if (cache.getBlockSize() % 16 != 0)
     return op->emitOpError() << "expected blocks of a multiple of 16 tokens on "
                                 "a GPU, but got "
@@ -172,13 +172,19 @@ int64_t KernelBuilder::rowAlignment(Value tensor) const {
 }
 
 Value KernelBuilder::loadHeads(Value tensor, Value first, Value second,
-                               const Layout &layout) {
+                               const Layout &layout, Type element) {
   int64_t alignment = rowAlignment(tensor);
   Value start = pointer(tensor, alignment);
   Value offsets = offsetOf(tensor, first, second);
-  return resize(load(start, i64(0), offsets, alignment, layout,
-                     getElementTypeOrSelf(tensor)),
-                getF32Type());
+  return load(start, i64(0), offsets, alignment, layout, element,
+              cast<ShapedType>(tensor.getType()).getDimSize(2));
+}
+
+Value KernelBuilder::loadHeads(Value tensor, Value first, Value second,
+                               const Layout &layout) {
+  return resize(
+      loadHeads(tensor, first, second, layout, getElementTypeOrSelf(tensor)),
+      getF32Type());
 }
 
 } // namespace mlir::kvq::tile

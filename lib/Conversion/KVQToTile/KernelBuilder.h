@@ -58,6 +58,9 @@ public:
   /// Loads the rows `[first, second]` of a tensor of heads, as f32.
   Value loadHeads(Value tensor, Value first, Value second,
                   const Layout &layout);
+  /// The same, with each element's bits as `element`.
+  Value loadHeads(Value tensor, Value first, Value second, const Layout &layout,
+                  Type element);
 
   const Target &target;
 

@@ -1,90 +1,111 @@
-// The kernel that merges the parts of each sequence. A wave takes some channels
-// of one query head, and spreads the parts over its remaining lanes.
+// The kernel that merges the parts of each query, over all sweeps. A wave takes
+// some channels of one query, and spreads the parts over its remaining lanes.
 
-#include "Visibility.h"
+#include "Segments.h"
 
 #include <numbers>
+#include <numeric>
 
 namespace mlir::kvq::tile {
 
-static constexpr int64_t channelsPerWave = 32;
 static constexpr int64_t channelsPerLane = widestAccess / 4;
+/// A decode has few queries with many parts, so its waves take few channels.
+static constexpr int64_t decodeChannels = 32;
 static constexpr int64_t mostPartsPerLane = 8;
 /// The batch that the number of parts in a step suits best.
 static constexpr int64_t typicalBatch = 16;
-static constexpr int64_t wavesPerWorkgroup = 4;
+static constexpr int64_t partsBesidePrefill = 4;
+static constexpr int64_t mergesPerWorkgroup = 4;
 
 namespace {
 /// The output is `sum / mass`, and both are in units of 2^shift.
 struct Merged {
   Value shift, sum, mass;
 };
+
+/// A query, and the first of a wave's places in its records.
+struct Slice {
+  Value row, head, place;
+};
+
+/// A query token's parts in one sweep.
+struct Parts {
+  Value segment, queryToken, exist;
+};
 } // namespace
 
-/// Merges the records of the slots `first` to `last`, from `place` on.
-static Merged mergeRecords(KernelBuilder &b, const AttentionPlan &plan,
-                           Value first, Value last, Value record, Value place) {
-  // A step too short leaves a long chain of loads; one too long, idle lanes.
-  int64_t partsAcrossLanes = b.target.lanes * channelsPerLane / channelsPerWave;
-  int64_t parts = std::clamp<int64_t>(
-      llvm::bit_floor<uint64_t>(plan.splits + plan.workers / typicalBatch),
-      partsAcrossLanes, mostPartsPerLane * partsAcrossLanes);
-  Layout outputs =
-      Layout::rowMajor(parts, channelsPerWave, channelsPerLane, b.target.lanes);
-  Layout logits = perRow(outputs);
-  SmallVector<Value> initial{b.fill(perColumn(logits), initialShift),
-                             b.fill(outputs.partialSums(), 0),
-                             b.fill(logits.partialSums(), 0)};
-  Operation *loop =
-      b.loop(first, b.add(last, 1), parts, initial,
-             [&](Value start, ValueRange carried) -> SmallVector<Value> {
-               Value slot = b.iota(logits, Axis::Row);
-               slot = b.add(slot, b.expand(start, logits));
-               Value limit = b.expand(last, logits);
-               Value offsets = plan.recordOffset(b, b.min(slot, limit), record);
-               auto load = [&](Value base, const Layout &layout) {
-                 return b.load(b.scratch(), base, offsets, widestAccess, layout,
-                               b.getF32Type());
-               };
-               Value output = load(b.wideMul(place, 4), outputs);
-               Value lse = load(b.i64(plan.lseOffset()), logits);
-               lse = b.select(b.atMost(slot, limit), lse, negativeInfinity);
-
-               auto step =
-                   SoftmaxStepOp::create(b, lse.getType(), carried[0].getType(),
-                                         carried.drop_front().getTypes(), lse,
-                                         carried[0], carried.drop_front());
-               Value weights = step.getWeights();
-               return {step.getNewShift(),
-                       AccumulateOp::create(b, step.getNewSums()[0], output,
-                                            b.expand(weights, outputs)),
-                       AccumulateOp::create(b, step.getNewSums()[1], weights,
-                                            b.fill(logits, 1))};
-             });
-  loop->setAttr(streamingAttrName, b.getUnitAttr());
-
-  Value sum = b.reduceColumns(Combiner::Sum, loop->getResult(1));
-  return {loop->getResult(0), sum,
-          b.reduceColumns(Combiner::Sum, loop->getResult(2))};
+/// A step's outputs: a row for each part. A step too short leaves a long chain
+/// of loads; one too long, idle lanes.
+static Layout chooseOutputs(ArrayRef<AttentionPlan> plans) {
+  const AttentionPlan &plan = plans.front();
+  int64_t lanes = plan.target->lanes;
+  bool hasPrefill = llvm::is_contained(
+      llvm::map_range(plans, [](const AttentionPlan &p) { return p.sweep; }),
+      Sweep::Long);
+  int64_t channels = std::gcd(plan.headDim, hasPrefill ? lanes * channelsPerLane
+                                                       : decodeChannels);
+  int64_t partsAcrossLanes = lanes * channelsPerLane / channels;
+  int64_t wanted = hasPrefill ? partsBesidePrefill
+                              : llvm::bit_floor<uint64_t>(
+                                    plan.splits + plan.workers / typicalBatch);
+  int64_t parts =
+      std::clamp(wanted, partsAcrossLanes, mostPartsPerLane * partsAcrossLanes);
+  return Layout::rowMajor(parts, channels, channelsPerLane, lanes);
 }
 
-static Merged mergeSequence(KernelBuilder &b, const AttentionPlan &plan,
-                            Value sequence, Value record, Value place) {
-  Value lengths = b.pointer(plan.op.getSeqLens(), 4);
-  Value length =
-      b.nonNegative(ReadOp::create(b, lengths, b.wideMul(sequence, 4)));
-  length = b.min(length, plan.maxLength(b));
-  Value hasParts = b.less(b.i32(0), length);
-  // An empty sequence merges slot 0, whatever that holds, and drops it.
-  auto rangeEnd = [&](int64_t offset) {
-    Value at = b.add(b.wideMul(sequence, AttentionPlan::rangeBytes), offset);
-    return b.select(hasParts, ReadOp::create(b, b.scratch(), at), 0);
+/// The shift, and partial sums of the output and the mass.
+static SmallVector<Value> startSums(KernelBuilder &b, const Layout &outputs) {
+  Layout logits = perRow(outputs);
+  return {b.fill(perColumn(logits), initialShift),
+          b.fill(outputs.partialSums(), 0), b.fill(logits.partialSums(), 0)};
+}
+
+static SmallVector<Value> addParts(KernelBuilder &b, const AttentionPlan &plan,
+                                   const Layout &outputs, const Slice &slice,
+                                   const Parts &parts, ValueRange sums) {
+  const Scratch &scratch = plan.scratch;
+  Layout logits = perRow(outputs);
+  // They are read early, beside `parts.exist`, and mean nothing without it.
+  Value first = scratch.read(b, parts.segment, SegmentField::FirstWorker);
+  Value last = scratch.read(b, parts.segment, SegmentField::LastWorker);
+  auto addStep = [&](Value start, ValueRange carried) -> SmallVector<Value> {
+    Value worker = b.iota(logits, Axis::Row);
+    worker = b.add(worker, b.expand(start, logits));
+    Value limit = b.expand(last, logits);
+    Value exists = b.atMost(worker, limit);
+    worker = b.min(worker, limit);
+    Value inWorker = b.wideMul(b.mul(parts.queryToken, plan.queryHeads),
+                               scratch.recordBytes);
+    Value offsets = scratch.workerOffset(b, worker);
+    offsets = b.add(offsets, b.expand(inWorker, logits));
+    Value isFirst = b.equal(worker, b.expand(first, logits));
+    offsets = b.select(
+        isFirst, b.expand(scratch.rowOffset(b, slice.row), logits), offsets);
+    Value record = b.wideMul(slice.head, scratch.recordBytes);
+    auto load = [&](Value base, const Layout &layout) {
+      return b.load(b.scratch(), base, offsets, widestAccess, layout,
+                    b.getF32Type());
+    };
+    Value output = load(b.add(record, b.wideMul(slice.place, 4)), outputs);
+    Value lse = load(b.add(record, scratch.lseOffset), logits);
+    lse = b.select(exists, lse, negativeInfinity);
+
+    auto step = SoftmaxStepOp::create(b, lse.getType(), carried[0].getType(),
+                                      carried.drop_front().getTypes(), lse,
+                                      carried[0], carried.drop_front());
+    Value weights = step.getWeights();
+    return {step.getNewShift(),
+            AccumulateOp::create(b, step.getNewSums()[0], output,
+                                 b.expand(weights, outputs)),
+            AccumulateOp::create(b, step.getNewSums()[1], weights,
+                                 b.fill(logits, 1))};
   };
-  Value first = rangeEnd(0);
-  Merged merged = mergeRecords(b, plan, first, rangeEnd(4), record, place);
-  return {b.select(hasParts, merged.shift, initialShift),
-          b.select(hasParts, merged.sum, 0),
-          b.select(hasParts, merged.mass, 0)};
+  return b.changeIf(parts.exist, sums, [&]() -> SmallVector<Value> {
+    Operation *loop =
+        b.loop(first, b.add(last, 1), outputs.extent(Axis::Row), sums, addStep);
+    loop->setAttr(streamingAttrName, b.getUnitAttr());
+    return loop->getResults();
+  });
 }
 
 /// Here, and not in the parts, a sink counts once.
@@ -109,23 +130,29 @@ static void writeResult(KernelBuilder &b, Value tensor, Value row, Value offset,
   row = b.resize(row, getElementTypeOrSelf(tensor));
   Value offsets = b.expand(offset, single);
   Value mask = b.expand(wanted, single);
-  StoreOp::create(b, row, b.pointer(tensor, alignment), offsets, mask,
-                  alignment, b.getDenseI32ArrayAttr(columnBits));
+  b.store(row, b.pointer(tensor, alignment), offsets, mask, alignment,
+          /*columns=*/0, columnBits);
 }
 
 /// Puts the channels from a record's `place` on back in their own order.
-static void writeOutput(KernelBuilder &b, const AttentionPlan &plan, Value row,
-                        Value head, Value place, const Merged &merged) {
+static void writeOutput(KernelBuilder &b, const AttentionPlan &plan,
+                        const Slice &slice, const Merged &merged) {
   Value output = plan.op.getOutput();
   int64_t width = getElementTypeOrSelf(output).getIntOrFloatBitWidth() / 8;
-  Value offset = b.offsetOf(output, row, head);
-  SmallVector<int32_t> channelBits(llvm::Log2_64(channelsPerWave));
-  for (auto [channelBit, placeBit] : llvm::enumerate(plan.recordBits())) {
+  Value offset = b.offsetOf(output, slice.row, slice.head);
+  SmallVector<int32_t> recordBits = plan.recordBits();
+  SmallVector<int32_t> channelBits;
+  if (recordBits.empty())
+    offset = b.add(offset, b.wideMul(slice.place, width));
+  else
+    channelBits.resize(
+        llvm::Log2_64(layoutOf(merged.sum).extent(Axis::Column)));
+  for (auto [channelBit, placeBit] : llvm::enumerate(recordBits)) {
     if (placeBit < std::ssize(channelBits)) {
       channelBits[placeBit] = channelBit;
       continue;
     }
-    Value isSet = b.bitAnd(b.shiftRight(place, placeBit), 1);
+    Value isSet = b.bitAnd(b.shiftRight(slice.place, placeBit), 1);
     offset = b.add(offset, b.wideMul(isSet, width << channelBit));
   }
   Value channels =
@@ -134,41 +161,92 @@ static void writeOutput(KernelBuilder &b, const AttentionPlan &plan, Value row,
               b.rowAlignment(output), channelBits);
 }
 
-static void writeLse(KernelBuilder &b, Value lse, Value row, Value head,
-                     Value place, const Merged &merged) {
+static void writeResults(KernelBuilder &b, const AttentionPlan &plan,
+                         const Slice &slice, ValueRange sums) {
+  PagedAttentionOp op = plan.op;
+  Merged merged{sums[0], b.reduceColumns(Combiner::Sum, sums[1]),
+                b.reduceColumns(Combiner::Sum, sums[2])};
+  if (op.getSinks())
+    merged = addSink(b, op.getSinks(), slice.head, merged);
+  if (!op.getOutput().use_empty())
+    writeOutput(b, plan, slice, merged);
+  if (!op.getLse() || op.getLse().use_empty())
+    return;
   Value natural =
       b.mul(b.add(merged.shift, b.log2(merged.mass)), std::numbers::ln2);
-  Value offset = b.offsetOf(lse, row, head);
-  writeResult(b, lse, natural, offset, b.equal(place, 0), 4, {});
+  Value offset = b.offsetOf(op.getLse(), slice.row, slice.head);
+  writeResult(b, op.getLse(), natural, offset, b.equal(slice.place, 0), 4, {});
 }
 
-void buildMergeKernel(const KernelSource &source, const AttentionPlan &plan) {
-  PagedAttentionOp op = plan.op;
-  int64_t slices = plan.headDim / channelsPerWave;
-  int64_t records = plan.recordsPerSlot();
-  KernelBuilder b(
-      source, "merge", wavesPerWorkgroup,
-      source.count(0, records * slices, op.getSeqLens(), wavesPerWorkgroup));
-  Value wave = WaveIdOp::create(b);
-  Value place = b.mul(b.rem(wave, slices), channelsPerWave);
-  Value record = b.rem(b.div(wave, slices), records);
-  Value sequence = b.div(wave, slices * records);
-  Value head = b.rem(record, plan.queryHeads);
-  Value queryToken = b.div(record, plan.queryHeads);
-
-  b.when(b.less(sequence, b.extent(op.getSeqLens(), 0)), [&] {
-    QuerySpan span = QuerySpan::read(b, plan, sequence);
-    b.when(b.less(queryToken, span.count), [&] {
-      Merged merged = mergeSequence(b, plan, sequence, record, place);
-      if (op.getSinks())
-        merged = addSink(b, op.getSinks(), head, merged);
-      Value row = b.add(span.first, queryToken);
-      if (!op.getOutput().use_empty())
-        writeOutput(b, plan, row, head, place, merged);
-      if (op.getLse() && !op.getLse().use_empty())
-        writeLse(b, op.getLse(), row, head, place, merged);
+/// `index` counts through the query tokens that each sequence may have.
+static void mergeOnlySweep(KernelBuilder &b, const AttentionPlan &plan,
+                           const Layout &outputs, Value index, Slice slice) {
+  Value sequence = b.div(index, plan.queryTokens);
+  Value queryToken = b.rem(index, plan.queryTokens);
+  b.when(b.less(sequence, countSegments(b, plan)), [&] {
+    Value lengths = b.pointer(plan.op.getSeqLens(), 4);
+    Value length =
+        b.nonNegative(ReadOp::create(b, lengths, b.wideMul(sequence, 4)));
+    length = b.min(length, plan.maxLength(b));
+    Segment segment = Segment::read(b, plan, sequence, length);
+    b.when(b.less(queryToken, segment.count), [&] {
+      slice.row = b.add(segment.firstRow, queryToken);
+      Parts parts{sequence, queryToken, b.less(b.i32(0), length)};
+      writeResults(
+          b, plan, slice,
+          addParts(b, plan, outputs, slice, parts, startSums(b, outputs)));
     });
   });
+}
+
+/// A row's stale owner does no harm, as that segment does not hold the row.
+static void mergeSweeps(KernelBuilder &b, ArrayRef<AttentionPlan> plans,
+                        const Layout &outputs, const Slice &slice) {
+  PagedAttentionOp op = plans.front().op;
+  Value hasSegments = b.less(b.i32(0), b.extent(op.getSeqLens(), 0));
+  Value isRow = b.less(slice.row, b.extent(op.getQuery(), 0));
+  b.when(b.bitAnd(hasSegments, isRow), [&] {
+    SmallVector<Parts> found;
+    Value isOwned = b.materialize(b.getI1Type(), 0);
+    for (const AttentionPlan &plan : plans) {
+      Value ownerOffset = plan.scratch.ownerOffset(b, slice.row);
+      Value index = ReadOp::create(b, b.scratch(), ownerOffset);
+      index = b.min(index, b.sub(countSegments(b, plan), 1));
+      Value lengthOffset = plan.scratch.lengthOffset(b, index);
+      Value length = ReadOp::create(b, b.scratch(), lengthOffset);
+      Segment segment = Segment::read(b, plan, index, length);
+      Value queryToken = b.sub(slice.row, segment.firstRow);
+      Value owns = b.less(queryToken, segment.count);
+      found.push_back(
+          {index, queryToken, b.bitAnd(owns, b.less(b.i32(0), length))});
+      isOwned = b.bitOr(owns, isOwned);
+    }
+    SmallVector<Value> sums = startSums(b, outputs);
+    for (auto [plan, parts] : llvm::zip(plans, found))
+      sums = addParts(b, plan, outputs, slice, parts, sums);
+    b.when(isOwned, [&] { writeResults(b, plans.front(), slice, sums); });
+  });
+}
+
+void buildMergeKernel(const KernelSource &source,
+                      ArrayRef<AttentionPlan> plans) {
+  const AttentionPlan &plan = plans.front();
+  Layout outputs = chooseOutputs(plans);
+  int64_t channels = outputs.extent(Axis::Column);
+  int64_t slices = plan.headDim / channels;
+  bool isOnly = plan.sweep == Sweep::Only;
+  Size tokens = isOnly ? boundSegments(plan) : Size{.perRow = 1};
+  KernelBuilder b(
+      source, "merge", mergesPerWorkgroup,
+      (tokens * plan.queryHeads * slices).toCount(source, mergesPerWorkgroup));
+  Value wave = WaveIdOp::create(b);
+  Value token = b.div(wave, slices * plan.queryHeads);
+  Slice slice{token, b.rem(b.div(wave, slices), plan.queryHeads),
+              b.mul(b.rem(wave, slices), channels)};
+  if (isOnly)
+    mergeOnlySweep(b, plan, outputs, token, slice);
+  else
+    mergeSweeps(b, plans, outputs, slice);
 }
 
 } // namespace mlir::kvq::tile

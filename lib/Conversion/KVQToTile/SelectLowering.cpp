@@ -1,6 +1,7 @@
 // --kvq-select-lowering
 
 #include "Decoders.h"
+#include "KernelBuilder.h"
 #include "kvq/Conversion/GPUPasses.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -14,7 +15,10 @@ using namespace tile;
 /// Of two that cost the same, the earlier wins.
 static constexpr std::array decoders{
     Decoder::ScaledMfma, Decoder::HardwareConversion, Decoder::BitArithmetic,
-    Decoder::PairLut, Decoder::BytePermute};
+    Decoder::PairLut,    Decoder::BytePermute,        Decoder::Fp8Shift,
+    Decoder::Passthrough};
+/// The LDS to leave, for each lane of a wave, to the exchanges between lanes.
+static constexpr int64_t exchangeBytesPerLane = 256;
 
 namespace {
 struct Choice {
@@ -28,7 +32,8 @@ struct SelectLoweringPass : impl::SelectLoweringPassBase<SelectLoweringPass> {
   void runOnOperation() override;
   LogicalResult select(PagedAttentionOp op, const Target &target);
   FailureOr<Choice> choose(Operation *op, const DecodeJob &job,
-                           const MatrixInstruction &instruction);
+                           const MatrixInstruction &instruction,
+                           bool fitsTable);
   bool isTurnedOff(Decoder decoder) const {
     return (decoder == Decoder::PairLut && !pairLut) ||
            (decoder == Decoder::ScaledMfma && !scaledMfma);
@@ -38,7 +43,8 @@ struct SelectLoweringPass : impl::SelectLoweringPassBase<SelectLoweringPass> {
 
 FailureOr<Choice>
 SelectLoweringPass::choose(Operation *op, const DecodeJob &job,
-                           const MatrixInstruction &instruction) {
+                           const MatrixInstruction &instruction,
+                           bool fitsTable) {
   StringRef side = job.side == Side::Key ? "keys" : "values";
   StringRef forced = job.side == Side::Key ? key : value;
   auto cost = [&](Decoder decoder) {
@@ -66,7 +72,8 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job,
   }
 
   auto possible = llvm::filter_to_vector(decoders, [&](Decoder decoder) {
-    return !isTurnedOff(decoder) && !job.findObstacle(decoder);
+    return !isTurnedOff(decoder) && !job.findObstacle(decoder) &&
+           (decoder != Decoder::PairLut || fitsTable);
   });
   std::ranges::sort(possible, {}, [&](Decoder decoder) {
     return std::pair(cost(decoder), decoder);
@@ -99,10 +106,16 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   const MatrixInstruction &instruction =
       *(wideMfma ? target.matrixInstructions.front()
                  : target.matrixInstructions.back());
-  FailureOr<Choice> keys =
-      choose(op, DecodeJob(cache, Side::Key, target), instruction);
-  FailureOr<Choice> values =
-      choose(op, DecodeJob(cache, Side::Value, target), instruction);
+  FormatAttr format = cache.getFormat();
+  DecodeJob keyJob(format.getKey(), cache.getHeadDim(), Side::Key, target);
+  DecodeJob valueJob(format.getValue(), cache.getHeadDim(), Side::Value,
+                     target);
+  FailureOr<Choice> keys = choose(op, keyJob, instruction, /*fitsTable=*/true);
+  bool fitsTable = failed(keys) ||
+      keys->decoder != Decoder::PairLut || keyJob.levels == valueJob.levels ||
+      keyJob.tableBytes() + valueJob.tableBytes() <=
+          target.maxLdsBytesPerWorkgroup - exchangeBytesPerLane * target.lanes;
+  FailureOr<Choice> values = choose(op, valueJob, instruction, fitsTable);
   if (failed(keys) || failed(values))
     return failure();
 

@@ -1,58 +1,70 @@
-// Reads one side of the cache, a step at a time.
+// Turns one side of a step into a matrix operand.
 
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_STEPREADER_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_STEPREADER_H
 
-#include "AttentionPlan.h"
-#include "Decoders.h"
+#include "TokenSource.h"
 
 namespace mlir::kvq::tile {
 
-/// A run of a step's tokens within one block.
-struct Page {
-  Value blockOffset;
-  Value position;
-};
-
-/// A channel is level[code] * scale + offset. Both are zero for tokens past the
-/// end, whatever the cache holds there.
+/// The factors are zero for dead tokens, and the scale is never null.
 struct StepTiles {
   Value codes;
   DecodeFactors factors;
+  /// What `decode` has made of them.
+  mutable Value operand;
 };
 
 class StepReader {
 public:
   /// Build it at the top of the kernel, as it may fill a pair table. It takes
   /// the table of `sibling` if that has the same levels.
-  StepReader(KernelBuilder &b, const AttentionPlan &plan,
-             const CacheAccess &cache, Side side, Value head,
+  StepReader(KernelBuilder &b, const AttentionPlan &plan, Side side,
              const StepReader *sibling = nullptr);
 
-  StepTiles load(ArrayRef<Page> pages, Value isLive) const;
-  /// The codes, in the lanes whose matrix operands they become.
+  StepTiles load(const TokenSource &source, const Step &step) const;
+  /// Codes, or group scales, in the lanes whose matrix operands need them.
   Value arrangeCodes(const StepTiles &tiles) const;
-  /// The step as an f16 matrix operand, in units of `tokenScale`.
+  Value arrangeScales(Value scales) const;
+  /// The step as a matrix operand, in units of `tokenScale`.
   Value decode(const StepTiles &tiles) const;
-  /// Each token's largest scale; never zero.
+  /// The same for the sketch's levels, in units of `sketchScale`.
+  Value decodeSketch(const StepTiles &tiles) const;
+  /// An operand times its scale is `gain()` times the row. `tokenScale` is
+  /// never zero.
   Value tokenScale(const StepTiles &tiles) const;
-  bool hasOffset() const;
+  Value sketchScale(const StepTiles &tiles) const;
+  double gain() const;
+  /// Zeroes what is left, in a mean of rows, of `tokenScale` never being zero.
+  Value withoutScaleFloor(Value mean) const;
+  /// The decoder's gain for each row of `channels`, a layout of one column.
+  Value channelGains(const Layout &channels) const;
 
   DecodeJob job;
   Decoder decoder;
-  DecodedLevels decoded;
+  std::optional<Sketch> sketch;
 
 private:
-  Value loadSection(const Section &section, ArrayRef<Page> pages,
-                    const Layout &layout, Type element) const;
+  struct Table {
+    Decoder decoder;
+    DecodedLevels decoded;
+    /// For `pair_lut`.
+    Value address;
+  };
+
+  Table buildTable(ArrayRef<float> levels, Decoder chosen,
+                   const StepReader *sibling) const;
+  Value loadCodes(const TokenSource &source, const Step &step) const;
+  Value buildOperand(const StepTiles &tiles) const;
+  Value largestScale(const StepTiles &tiles) const;
+  Value squaredLevels(const StepTiles &tiles) const;
 
   KernelBuilder &b;
   const AttentionPlan &plan;
-  const CacheAccess &cache;
-  Value head;
+  Packing packing;
   Layout operandLayout;
-  Layout codeLayout;
-  Value table;
+  Table table;
+  std::optional<Table> sketchTable;
 };
 
 } // namespace mlir::kvq::tile

@@ -14,20 +14,19 @@ using namespace tile;
 
 static LogicalResult tileAttention(PagedAttentionOp op,
                                    const TileGQAPassOptions &options) {
-  FailureOr<AttentionPlan> plan = AttentionPlan::get(op, options);
-  if (failed(plan))
+  auto plans = AttentionPlan::getAll(op, options);
+  if (failed(plans))
     return failure();
-  FailureOr<KernelSource> source = KernelSource::get(op, *plan->target);
-  if (failed(source) || failed(buildPartsKernel(*source, *plan)))
+  FailureOr<KernelSource> source =
+      KernelSource::get(op, *plans->front().target);
+  if (failed(source))
     return failure();
-  buildMergeKernel(*source, *plan);
-
-  int64_t slotBytes = plan->recordsPerSlot() * plan->recordBytes();
-  int64_t slotsPerSequence = std::max<int64_t>(plan->splits, 1);
-  op->setAttr(scratchAttrName, source->count(plan->workers * slotBytes,
-                                             AttentionPlan::rangeBytes +
-                                                 slotsPerSequence * slotBytes,
-                                             op.getSeqLens()));
+  if (plans->front().sweep != Sweep::Only)
+    buildSegmentsKernel(*source, *plans);
+  for (const AttentionPlan &plan : *plans)
+    buildPartsKernel(*source, plan);
+  buildMergeKernel(*source, *plans);
+  op->setAttr(scratchAttrName, plans->back().scratch.end.toCount(*source));
   return success();
 }
 
@@ -42,8 +41,8 @@ struct TileGQAPass : impl::TileGQAPassBase<TileGQAPass> {
           !op->hasAttr(kernelsAttrName))
         pending.push_back(op);
     });
-    TileGQAPassOptions options{splits, groupQueries, stepTokens, waves,
-                               workgroups};
+    TileGQAPassOptions options{splits,     groupQueries, stepTokens, waves,
+                               workgroups, waveQueries,  warm};
     for (PagedAttentionOp op : pending)
       if (failed(tileAttention(op, options)))
         return signalPassFailure();

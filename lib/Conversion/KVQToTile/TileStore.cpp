@@ -1,13 +1,13 @@
 // --kvq-tile-store
 
 #include "CacheAccess.h"
+#include "Packing.h"
+#include "TileRowBuilder.h"
 #include "kvq/Conversion/GPUPasses.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-
-#include <numbers>
 
 namespace mlir::kvq {
 #define GEN_PASS_DEF_TILESTOREPASS
@@ -54,23 +54,29 @@ static Rows findRows(KernelBuilder &b, kvq::StoreOp op,
 }
 
 static void writeSide(KernelBuilder &b, const CacheAccess &cache,
-                      const Rows &rows, Side side, Value elements) {
-  TileRowBuilder rowBuilder(b);
-  EncodedRows encoded =
-      encodingOf(cache.type, side).encode(rowBuilder, elements);
-  const Layout &layout = layoutOf(elements);
-  Layout bytes = layout.reducedTo(layout.extent(Axis::Row),
-                                  layout.extent(Axis::Column) / 2);
-  SmallVector<Value> parts{
-      PackOp::create(b, tileType(bytes, b.getI8Type()), encoded.codes)};
+                      const Rows &rows, Side side, Value elements,
+                      bool rotates) {
+  FormatAttr format = cache.type.getFormat();
+  int64_t headDim = cache.type.getHeadDim();
+  TileRowBuilder rowBuilder(b, headDim, TileRowBuilder::Rounding::AsSpecified);
+  if (rotates)
+    elements = format.getRotation(side).getMap(headDim).apply(
+        rowBuilder, elements, /*transposed=*/false);
+  EncodingAttrInterface encoding = format.getEncoding(side);
+  EncodedRows encoded = encoding.encode(rowBuilder, elements, headDim);
+  Packing packing(encoding, headDim);
+  SmallVector<Value> parts{PackOp::create(
+      b, tileType(packing.layoutFor(layoutOf(elements)), packing.type),
+      encoded.codes)};
   llvm::append_range(parts, encoded.fields);
 
   for (auto [part, section] : llvm::zip(parts, cache.geometry.sections(side))) {
     Value offsets = cache.blockOffset(rows.block);
     offsets = b.add(offsets, cache.tokenOffset(section, rows.position));
     offsets = b.add(offsets, cache.headOffset(section, rows.head));
-    StoreOp::create(b, part, cache.pointer, offsets, rows.isWritten,
-                    cache.alignmentOf(section), /*column_bits=*/nullptr);
+    int64_t bits = getElementTypeOrSelf(part).getIntOrFloatBitWidth();
+    b.store(part, cache.pointer, offsets, rows.isWritten,
+            cache.alignmentOf(section), 8 * section.bytes / bits);
   }
 }
 
@@ -82,9 +88,10 @@ static LogicalResult buildStoreKernel(kvq::StoreOp op, const Target &target) {
   if (failed(source))
     return failure();
 
-  int64_t rowsPerWave = target.lanes * channelsPerLane / type.getHeadDim();
-  Layout layout = Layout::rowMajor(rowsPerWave, type.getHeadDim(),
-                                   channelsPerLane, target.lanes);
+  int64_t channels = paddedChannels(type.getHeadDim());
+  int64_t rowsPerWave = target.lanes * channelsPerLane / channels;
+  Layout layout =
+      Layout::rowMajor(rowsPerWave, channels, channelsPerLane, target.lanes);
   KernelBuilder b(*source, "write", wavesPerWorkgroup,
                   source->count(0, type.getKvHeads(), op.getSlotMapping(),
                                 rowsPerWave * wavesPerWorkgroup));
@@ -92,12 +99,8 @@ static LogicalResult buildStoreKernel(kvq::StoreOp op, const Target &target) {
   Rows rows = findRows(b, op, cache, perRow(layout));
   Value keys = b.loadHeads(op.getKey(), rows.token, rows.head, layout);
   Value values = b.loadHeads(op.getValue(), rows.token, rows.head, layout);
-  if (op.getRotateKey())
-    keys = ButterflyOp::create(
-        b, keys,
-        b.getF32FloatAttr(static_cast<float>(std::numbers::sqrt2 / 2)));
-  writeSide(b, cache, rows, Side::Key, keys);
-  writeSide(b, cache, rows, Side::Value, values);
+  writeSide(b, cache, rows, Side::Key, keys, op.getRotateKey());
+  writeSide(b, cache, rows, Side::Value, values, op.getRotateValue());
   return success();
 }
 

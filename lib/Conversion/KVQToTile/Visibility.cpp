@@ -2,31 +2,17 @@
 
 namespace mlir::kvq::tile {
 
-QuerySpan QuerySpan::read(KernelBuilder &b, const AttentionPlan &plan,
-                          Value sequence) {
-  Value starts = plan.op.getQueryStartLoc();
-  if (!starts)
-    return {sequence, b.i32(1)};
-  Value pointer = b.pointer(starts, 4);
-  Value rows = b.extent(plan.op.getQuery(), 0);
-  auto readStart = [&](int64_t index) {
-    Value offset = b.wideMul(b.add(sequence, index), 4);
-    return b.min(b.nonNegative(ReadOp::create(b, pointer, offset)), rows);
-  };
-  Value first = readStart(0);
-  return {first, b.min(b.saturatingSub(readStart(1), first), plan.queryTokens)};
-}
-
 Visibility::Visibility(KernelBuilder &b, const AttentionPlan &plan,
-                       const QuerySpan &span, Value length)
-    : b(b), plan(plan), span(span), length(length) {
+                       const Segment &segment)
+    : b(b), plan(plan), segment(segment) {
   if (plan.op.getWindow())
     first = beginOf(endOf(b.i32(0)));
 }
 
 Value Visibility::endOf(Value queryToken) const {
-  Value shifted = b.add(queryToken, b.matching(b.add(length, 1), queryToken));
-  return b.saturatingSub(shifted, b.matching(span.count, queryToken));
+  Value shifted =
+      b.add(queryToken, b.matching(b.add(segment.horizon, 1), queryToken));
+  return b.saturatingSub(shifted, b.matching(segment.count, queryToken));
 }
 
 Value Visibility::beginOf(Value end) const {
@@ -40,17 +26,20 @@ Value Visibility::mask(Value logits, Value stepStart, Value queryTokens) const {
     return logits;
   // Only the steps at the two ends differ between query tokens.
   Value stepEnd = b.add(stepStart, plan.stepTokens);
-  Value atStart = b.less(stepStart, beginOf(length));
+  Value atStart = b.less(stepStart, beginOf(segment.horizon));
   Value atEnd = b.less(endOf(b.i32(0)), stepEnd);
   auto masked = [&]() -> SmallVector<Value> {
+    // Any term of both a token and a query would be hoisted, into a register
+    // for each logit.
+    Value token = b.iota(perRow(layoutOf(logits)), Axis::Row);
+    token = b.expand(b.add(token, b.expand(stepStart, token)), logits);
     Value end = endOf(queryTokens);
-    Value begin = beginOf(end);
-    Value fromBegin =
-        b.expand(b.sub(b.expand(stepStart, begin), begin), logits);
-    fromBegin = b.add(fromBegin, b.iota(layoutOf(logits), Axis::Row));
-    // A token before the beginning wraps around, and so lies past the end.
-    Value isSeen = b.less(fromBegin, b.expand(b.sub(end, begin), logits));
-    return {b.select(isSeen, logits, negativeInfinity)};
+    Value seen = b.select(b.less(token, b.expand(end, logits)), logits,
+                          negativeInfinity);
+    if (!first)
+      return {seen};
+    return {b.select(b.atMost(b.expand(beginOf(end), logits), token), seen,
+                     negativeInfinity)};
   };
   return b.changeIf(b.bitOr(atStart, atEnd), logits, masked).front();
 }

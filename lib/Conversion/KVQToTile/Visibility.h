@@ -1,26 +1,16 @@
-// Which query rows a sequence owns, and which tokens each of them sees.
+// Which tokens each query row of a segment sees.
 
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_VISIBILITY_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_VISIBILITY_H
 
-#include "AttentionPlan.h"
+#include "Segments.h"
 
 namespace mlir::kvq::tile {
 
-struct QuerySpan {
-  static QuerySpan read(KernelBuilder &b, const AttentionPlan &plan,
-                        Value sequence);
-
-  /// The sequence's first row of the query and of the results.
-  Value first;
-  /// Its query tokens, clamped into the tensor and to the plan's most.
-  Value count;
-};
-
 class Visibility {
 public:
-  Visibility(KernelBuilder &b, const AttentionPlan &plan, const QuerySpan &span,
-             Value length);
+  Visibility(KernelBuilder &b, const AttentionPlan &plan,
+             const Segment &segment);
 
   /// The first token that any query token sees. Null without a window.
   Value firstToken() const { return first; }
@@ -36,8 +26,7 @@ private:
 
   KernelBuilder &b;
   const AttentionPlan &plan;
-  QuerySpan span;
-  Value length;
+  Segment segment;
   Value first;
 };
 

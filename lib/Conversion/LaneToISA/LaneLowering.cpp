@@ -45,6 +45,7 @@ bool LaneLowering::targetHas(Operation *op) const {
       .Case([&](FromFp4Op) { return target->convertsFp4; })
       .Case<ToFp8Op, FromFp8Op>(
           [&](auto) { return target->scaledMatrixInstruction != nullptr; })
+      .Case([&](WarmOp) { return target->warmsRanges; })
       .Case([&](HalfDotOp) { return target->hasHalfDot; })
       .Case([&](TransposeOp) { return target->transposition.has_value(); })
       .Case([&](ExchangeOp op) { return op.getMask() < target->lanes; })

@@ -37,8 +37,9 @@ private:
     const MatrixInstruction &shape =
         *findMatrixInstruction(op.getInstruction());
     if (!shape.scaled) {
-      Value lhs = viewAs(op.getLhs(), getF16Type());
-      Value rhs = viewAs(op.getRhs(), getF16Type());
+      Type half = op.getBfloat() ? getBF16Type() : getF16Type();
+      Value lhs = viewAs(op.getLhs(), half);
+      Value rhs = viewAs(op.getRhs(), half);
       return amdgpu::MFMAOp::create(*this, op.getType(), shape.m(), shape.n(),
                                     shape.k(), /*blocks=*/1, lhs, rhs,
                                     op.getAddend());

@@ -22,7 +22,7 @@ private:
   Value lower(Operation *op) override {
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
-              PermuteBytesOp, ByteDotOp>(
+              WarmOp, PermuteBytesOp, ByteDotOp>(
             [&](auto known) { return build(known); });
   }
 
@@ -46,7 +46,7 @@ private:
         *findMatrixInstruction(op.getInstruction());
     auto halfPairs = [&](Value words) {
       return llvm::map_to_vector(elements(words), [&](Value word) {
-        return viewAs(word, getF16Type());
+        return op.getBfloat() ? word : viewAs(word, getF16Type());
       });
     };
     SmallVector<Value> lhs = halfPairs(op.getLhs());
@@ -54,9 +54,10 @@ private:
     SmallVector<Value> sums = elements(op.getAddend());
     auto type = LLVM::LLVMStructType::getLiteral(
         getContext(), SmallVector<Type>(sums.size(), getF32Type()));
+    auto half = op.getBfloat() ? NVVM::MMATypes::bf16 : NVVM::MMATypes::f16;
     Value product = NVVM::MmaOp::create(
         *this, type, lhs, rhs, sums, {shape.m(), shape.n(), shape.k()},
-        std::nullopt, std::nullopt, std::nullopt, std::nullopt);
+        std::nullopt, std::nullopt, std::array{half, half}, std::nullopt);
     for (auto [index, sum] : llvm::enumerate(sums))
       sum = LLVM::ExtractValueOp::create(*this, product, index);
     return vector::FromElementsOp::create(*this, op.getType(), sums);
@@ -97,6 +98,16 @@ private:
   Value build(SyncOp) {
     NVVM::SyncWarpOp::create(*this, allLanes());
     return {};
+  }
+
+  Value build(WarmOp op) {
+    constexpr unsigned globalSpace = 1;
+    Value pointer = LLVM::IntToPtrOp::create(
+        *this, LLVM::LLVMPointerType::get(getContext(), globalSpace),
+        op.getAddress());
+    Value hasCacheHint = materialize(getI1Type(), 0);
+    return call("llvm.nvvm.cp.async.bulk.prefetch.L2", {},
+                {pointer, op.getBytes(), i64(0), hasCacheHint});
   }
 
   /// The instruction's selector has a nibble for each byte.

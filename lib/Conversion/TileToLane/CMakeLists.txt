@@ -7,4 +7,5 @@ kvq_add_mlir_library(KVQTileToLane
   Products.cpp
   Shapes.cpp
   TileToLane.cpp
+  Transform.cpp
   LINK KVQLaneDialect KVQTileDialect)

@@ -18,8 +18,8 @@ struct Staging {
 
   int64_t bytes() const { return width << address.size(); }
   int64_t runLength(const Layout &side) const {
-    return std::min(int64_t{1} << side.leadingInRegisters(address),
-                    widestAccess / width);
+    return std::min<int64_t>(int64_t{1} << side.leadingInRegisters(address),
+                             llvm::bit_floor<uint64_t>(widestAccess / width));
   }
 };
 } // namespace

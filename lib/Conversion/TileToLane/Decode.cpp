@@ -7,24 +7,85 @@
 
 namespace mlir::kvq::tile {
 
+namespace {
+/// A lane's packets as one stream of bits.
+class CodeStream {
+public:
+  CodeStream(LaneBuilder &b, DecodeOp op, Value codes)
+      : b(b), elements(layoutOf(op)), packets(layoutOf(op.getCodes())),
+        perPacket(elements.extent(Axis::Column) / packets.extent(Axis::Column)),
+        packetBits(op.getCodes().getType().getElementTypeBitWidth()) {
+    bits = std::min<int64_t>(packetBits, 24) / perPacket;
+    if (elements.columnRun() < perPacket) {
+      Value own = b.rem(b.laneCoordinate(elements, Axis::Column), perPacket);
+      codes = b.shiftRight(codes,
+                           b.splat(b.mul(own, bits), packets.registerCount()));
+    }
+    for (int64_t i : llvm::seq(cast<VectorType>(codes.getType()).getDimSize(0)))
+      words.push_back(b.extract(codes, i));
+  }
+
+  int64_t positionOf(Coordinate at) const {
+    return packetBits * packets.registerOf({at.row, at.column / perPacket}) +
+           bits * (at.column % perPacket);
+  }
+  Pick byte(int64_t index) const { return {words[index / 4], index % 4}; }
+
+  /// The 32 bits from `skip` bits into a word on.
+  Value word(int64_t index, int64_t skip) const {
+    Value low = b.shiftRight(words[index], skip);
+    if (skip == 0 || index + 1 == std::ssize(words))
+      return low;
+    return b.bitOr(low, b.shiftLeft(words[index + 1], 32 - skip));
+  }
+
+  /// The byte after `index`, or itself at the end of its packet.
+  int64_t nextInPacket(int64_t index) const {
+    return index + ((index + 1) % (packetBits / 8) != 0 ? 1 : 0);
+  }
+
+  /// The `width` bits from `position` on, moved to bit `to`, among zeros.
+  Value field(int64_t position, int64_t width, int64_t to) const {
+    Value word = words[position / 32];
+    int64_t from = position % 32;
+    if (from + width > 32) {
+      word = b.pickBytes({byte(position / 8), byte(position / 8 + 1)});
+      from = position % 8;
+    }
+    word = from < to ? b.shiftLeft(word, to - from)
+                     : b.shiftRight(word, from - to);
+    return b.bitAnd(word, ((int64_t{1} << width) - 1) << to);
+  }
+
+  /// Of one code.
+  int64_t bits;
+
+private:
+  LaneBuilder &b;
+  const Layout &elements;
+  const Layout &packets;
+  int64_t perPacket;
+  int64_t packetBits;
+  Values words;
+};
+} // namespace
+
 static SmallVector<uint32_t> halfBits(ArrayRef<float> levels) {
   return llvm::map_to_vector(levels, [](float level) -> uint32_t {
-    APFloat half(level);
-    bool inexact = false;
-    half.convert(APFloat::IEEEhalf(), APFloat::rmNearestTiesToEven, &inexact);
-    return half.bitcastToAPInt().getZExtValue();
+    return toHalf(level).bitcastToAPInt().getZExtValue();
   });
 }
 
 static Values pairTable(LaneBuilder &b, PairTableOp op, PairTableOp::Adaptor) {
-  constexpr int64_t chunks = pairTableBytes / widestAccess;
-  Value table = b.ldsAddress(b.kernel.tableNames.at(op));
+  int64_t count = std::ssize(op.getLevels());
+  int64_t chunks = pairTableBytes(count) / widestAccess;
+  Value table = b.ldsAddress(b.kernel.globalNames.at(op));
   Value levels = b.spreadOverLanes(halfBits(op.getLevels()));
   for (int64_t first = 0; first < chunks; first += b.kernel.threads) {
     Value chunk = b.add(b.threadId(), first);
-    Value byte = b.div(chunk, chunks / 256);
-    Value low = lane::FetchOp::create(b, levels, b.bitAnd(byte, 15));
-    Value high = lane::FetchOp::create(b, levels, b.shiftRight(byte, 4));
+    Value codes = b.div(chunk, pairTableBytes(1) / widestAccess);
+    Value low = lane::FetchOp::create(b, levels, b.rem(codes, count));
+    Value high = lane::FetchOp::create(b, levels, b.div(codes, count));
     Value pair = b.bitOr(low, b.shiftLeft(high, 16));
     b.when(b.less(chunk, chunks), [&] {
       b.storeRun(b.splat(pair, 4),
@@ -36,13 +97,35 @@ static Values pairTable(LaneBuilder &b, PairTableOp op, PairTableOp::Adaptor) {
   return {table};
 }
 
-/// One dot product both picks the byte and scales it to its row of the table.
-static Value lookUpPair(LaneBuilder &b, Value table, Value word, int64_t byte) {
+/// One dot product both picks a byte and scales it to its row of the table. So
+/// each pair gets a byte of its own, in a masked word that several share.
+static Values lookUpPairs(LaneBuilder &b, Value table, const CodeStream &codes,
+                          ArrayRef<int64_t> positions) {
+  int64_t width = 2 * codes.bits;
+  // A pair that crosses two bytes lies within one when the stream is moved on.
+  auto skipFor = [&](int64_t position) {
+    return position % 8 + width > 8 ? 4 : 0;
+  };
+  auto wordFor = [&](int64_t position) {
+    int64_t skip = skipFor(position);
+    bool isSecondInByte = width == 4 && position % 8 != 0;
+    return std::tuple((position - skip) / 32, skip, isSecondInByte);
+  };
+  std::map<decltype(wordFor(0)), int64_t> masks;
+  for (int64_t position : positions)
+    masks[wordFor(position)] |= ((int64_t{1} << width) - 1)
+                                << (position - skipFor(position)) % 32;
+
   Value bank = b.mul(b.bitAnd(b.threadId(), ldsBanks - 1), 4);
-  Value offset =
-      lane::ByteDotOp::create(b, word, b.i32(ldsBanks * 4 << (8 * byte)), bank);
-  return b.extract(b.loadRun(b.offsetBy(table, offset), 1, b.getI32Type(), 4),
-                   0);
+  return llvm::map_to_vector(positions, [&](int64_t position) {
+    auto [index, skip, isSecondInByte] = wordFor(position);
+    Value word = b.bitAnd(codes.word(index, skip), masks[wordFor(position)]);
+    int64_t at = (position - skip) % 32;
+    Value factors = b.i32(pairTableBytes(1) >> (at % 8) << (at / 8 * 8));
+    Value offset = lane::ByteDotOp::create(b, word, factors, bank);
+    return b.extract(b.loadRun(b.offsetBy(table, offset), 1, b.getI32Type(), 4),
+                     0);
+  });
 }
 
 /// One byte of the f16 level of the low nibble of each of a word's bytes.
@@ -59,6 +142,8 @@ static Value permuteLevelByte(LaneBuilder &b, ArrayRef<uint32_t> levels,
     return lane::PermuteBytesOp::create(b, low, b.i32(table[first + 1]), index);
   };
   Value lowCodes = pickFrom(0);
+  if (levels.size() <= 8)
+    return lowCodes;
   Value highCodes = pickFrom(2);
   Value byTopBit =
       b.bitOr(b.bitAnd(b.shiftRight(word, 1), 0x04040404), 0x03020100);
@@ -88,60 +173,106 @@ static Value scalePair(LaneBuilder &b, Value pair, Value scale) {
   return b.extract(b.pack(b.mul(halves, factor)), 0);
 }
 
-/// The two f16 of one byte of codes, as a word.
-static Value decodePair(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
-                        int64_t reg) {
-  Value word = b.extract(lane.getCodes(), reg / 4);
-  Value scale;
-  if (op.getScales())
-    scale = b.extract(lane.getScales(),
-                      reducedRegister(layoutOf(op.getCodes()), reg,
-                                      layoutOf(op.getScales())));
-  if (op.getDecoder() == Decoder::HardwareConversion)
-    return lane::FromFp4Op::create(b, word, reg % 4, scale ? scale : b.f32(1));
-  Value pair = op.getDecoder() == Decoder::PairLut
-                   ? lookUpPair(b, lane.getTable(), word, reg % 4)
-                   : permutePair(b, halfBits(op.getLevels()), word, reg % 4);
-  return scale ? scalePair(b, pair, scale) : pair;
+/// The word and the byte in which a pair's codes are a nibble each. Narrower
+/// codes are spread out, four pairs to a word, which CSE builds once.
+static Pick findNibbles(LaneBuilder &b, const CodeStream &codes,
+                        ArrayRef<int64_t> pairs, int64_t pair) {
+  if (codes.bits == 4)
+    return codes.byte(pairs[pair] / 8);
+  Value word = b.i32(0);
+  for (auto [byte, position] :
+       llvm::enumerate(pairs.drop_front(pair / 4 * 4).take_front(4)))
+    for (int64_t half : {0, 1})
+      word = b.bitOr(codes.field(position + half * codes.bits, codes.bits,
+                                 8 * byte + 4 * half),
+                     word);
+  return {word, pair % 4};
 }
 
-/// Brings 16 bits of each of two rows into one word. Four masks and a shift
-/// then give four words of f16 subnormals.
-static Value maskNibbles(LaneBuilder &b, DecodeOp op, Value codes) {
+/// Decodes two neighbouring channels at a time.
+static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
+                         const CodeStream &codes) {
   const Layout &layout = layoutOf(op);
-  Values words;
-  for (int64_t reg = 0; reg < layout.registerCount(); reg += 2) {
-    int64_t low = reducedRegister(layout, reg, layoutOf(op.getCodes()));
-    int64_t high = reducedRegister(layout, reg + 1, layoutOf(op.getCodes()));
-    bool sameHalfOffset = low % 2 == high % 2;
-    SmallVector<Pick, 4> bytes;
-    for (int64_t byte : {low, high}) {
-      Value word = b.extract(codes, byte / 4);
-      bytes.push_back({word, sameHalfOffset ? byte & 2 : byte % 4});
-      bytes.push_back({word, (byte & 2) + 1});
+  Layout pairs =
+      layout
+          .reducedTo(layout.extent(Axis::Row), layout.extent(Axis::Column) / 2)
+          .withRowMajorRegisters();
+  auto positions =
+      llvm::map_to_vector(llvm::seq(pairs.registerCount()), [&](int64_t reg) {
+        Coordinate at = pairs.coordinateOf(reg);
+        return codes.positionOf({at.row, 2 * at.column});
+      });
+  Values lookedUp;
+  if (op.getDecoder() == Decoder::PairLut)
+    lookedUp = lookUpPairs(b, lane.getTable(), codes, positions);
+  auto decodePair = [&](int64_t reg) -> Value {
+    Value scale;
+    if (op.getScales())
+      scale = b.extract(lane.getScales(),
+                        reducedRegister(pairs, reg, layoutOf(op.getScales())));
+    Value pair;
+    if (op.getDecoder() == Decoder::PairLut) {
+      pair = lookedUp[reg];
+    } else {
+      auto [word, byte] = findNibbles(b, codes, positions, reg);
+      if (op.getDecoder() == Decoder::HardwareConversion)
+        return lane::FromFp4Op::create(b, word, byte, scale ? scale : b.f32(1));
+      pair = permutePair(b, halfBits(op.getLevels()), word, byte);
     }
-    Value both = b.pickBytes(bytes);
-    if (sameHalfOffset && low % 2 == 1)
-      both = b.shiftRight(both, 8);
-    bool isOdd = layout.coordinateOf(reg).column % 2 == 1;
-    words.push_back(b.bitAnd(both, isOdd ? 0x00F000F0 : 0x000F000F));
+    return scale ? scalePair(b, pair, scale) : pair;
+  };
+  Values words =
+      llvm::map_to_vector(llvm::seq(pairs.registerCount()), decodePair);
+  return b.gather(b.vectorOf(words), b.getF16Type(), layout.registerCount(),
+                  [&](int64_t reg) {
+                    return 2 * reducedRegister(layout, reg, pairs) +
+                           layout.coordinateOf(reg).column % 2;
+                  });
+}
+
+/// Brings 16 bits of each of two rows into one word, from which a mask alone
+/// takes each pair of f16 subnormals.
+static Value maskCodes(LaneBuilder &b, const CodeStream &codes, int64_t low,
+                       int64_t high) {
+  int64_t first = low / 8;
+  int64_t second = high / 8;
+  // Where no code crosses a byte, a shift brings the odd bytes down.
+  bool sharesHalves = 8 % codes.bits == 0 && first % 2 == second % 2;
+  SmallVector<Pick, 4> bytes;
+  for (int64_t byte : {first, second}) {
+    int64_t start = sharesHalves ? byte & ~1 : byte;
+    bytes.push_back(codes.byte(start));
+    bytes.push_back(
+        codes.byte(sharesHalves ? start + 1 : codes.nextInPacket(start)));
   }
-  return b.vectorOf(words);
+  Value both = b.pickBytes(bytes);
+  if (sharesHalves && first % 2 == 1)
+    both = b.shiftRight(both, 8);
+  return b.bitAnd(both, (((1 << codes.bits) - 1) << (low % 8)) * 0x00010001);
+}
+
+/// An E4M3 is the top of an f16 whose exponent has one bit fewer.
+static Value shiftFp8(LaneBuilder &b, const CodeStream &codes, int64_t low,
+                      int64_t high) {
+  Pick first = codes.byte(low / 8);
+  Pick second = codes.byte(high / 8);
+  Value both = b.pickBytes({first, first, second, second});
+  return b.bitOr(b.bitAnd(both, 0x80008000),
+                 b.bitAnd(b.shiftRight(both, 1), 0x3F803F80));
 }
 
 static Values decode(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane) {
-  if (op.getDecoder() == Decoder::BitArithmetic)
-    return {maskNibbles(b, op, lane.getCodes())};
-  const Layout &codes = layoutOf(op.getCodes());
+  CodeStream codes(b, op, lane.getCodes());
+  bool isFp8 = op.getDecoder() == Decoder::Fp8Shift;
+  if (!isFp8 && op.getDecoder() != Decoder::BitArithmetic)
+    return {decodePairs(b, op, lane, codes)};
   const Layout &layout = layoutOf(op);
-  Values pairs;
-  for (int64_t reg : llvm::seq(codes.registerCount()))
-    pairs.push_back(decodePair(b, op, lane, reg));
-  return {b.gather(b.vectorOf(pairs), b.getF16Type(), layout.registerCount(),
-                   [&](int64_t reg) {
-                     return 2 * reducedRegister(layout, reg, codes) +
-                            layout.coordinateOf(reg).column % 2;
-                   })};
+  Values words;
+  for (int64_t reg = 0; reg < layout.registerCount(); reg += 2)
+    words.push_back((isFp8 ? shiftFp8 : maskCodes)(
+        b, codes, codes.positionOf(layout.coordinateOf(reg)),
+        codes.positionOf(layout.coordinateOf(reg + 1))));
+  return {b.vectorOf(words)};
 }
 
 void addDecodePatterns(Distribution &distribution) {

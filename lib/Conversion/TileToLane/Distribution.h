@@ -57,6 +57,7 @@ void addShapePatterns(Distribution &distribution);
 void addMemoryPatterns(Distribution &distribution);
 void addConvertLayoutPattern(Distribution &distribution);
 void addEncodePatterns(Distribution &distribution);
+void addTransformPattern(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
 

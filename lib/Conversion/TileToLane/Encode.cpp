@@ -39,7 +39,9 @@ static Values butterfly(LaneBuilder &b, ButterflyOp op,
                         ButterflyOp::Adaptor lane) {
   const Layout &layout = layoutOf(op);
   Value rows = lane.getSource();
-  for (unsigned stage : llvm::seq(llvm::Log2_64(layout.extent(Axis::Column)))) {
+  uint64_t columns = layout.extent(Axis::Column);
+  uint64_t size = std::min(op.getSize().value_or(columns), columns);
+  for (unsigned stage : llvm::seq(llvm::Log2_64(size))) {
     Bit bit = columnBit(stage);
     rows = layout.inRegisters(bit) ? butterflyInRegisters(b, rows, layout, bit)
                                    : butterflyAcrossLanes(b, rows, layout, bit);
@@ -98,14 +100,34 @@ static Values lookup(LaneBuilder &b, LookupOp op, LookupOp::Adaptor lane) {
 
 static Values pack(LaneBuilder &b, PackOp op, PackOp::Adaptor lane) {
   const Layout &codes = layoutOf(op.getSource());
+  int64_t perPacket = codes.extent(Axis::Column) / op.getType().getDimSize(1);
+  int64_t bits = op.getType().getElementTypeBitWidth() / perPacket;
   Values words(laneType(op.getType()).getNumElements(), b.i32(0));
   for (int64_t reg : llvm::seq(codes.registerCount())) {
-    int64_t nibble = 2 * reducedRegister(codes, reg, layoutOf(op)) +
-                     codes.coordinateOf(reg).column % 2;
-    Value code = b.shiftLeft(b.extract(lane.getSource(), reg), nibble % 8 * 4);
-    words[nibble / 8] = b.bitOr(code, words[nibble / 8]);
+    int64_t at = bits * (perPacket * reducedRegister(codes, reg, layoutOf(op)) +
+                         codes.coordinateOf(reg).column % perPacket);
+    Value code = b.extract(lane.getSource(), reg);
+    words[at / 32] = b.bitOr(b.shiftLeft(code, at % 32), words[at / 32]);
+    if (at % 32 + bits > 32)
+      words[at / 32 + 1] =
+          b.bitOr(b.shiftRight(code, 32 - at % 32), words[at / 32 + 1]);
   }
   return {b.vectorOf(words)};
+}
+
+static Values widen(LaneBuilder &b, WidenOp op, WidenOp::Adaptor lane) {
+  Values words;
+  for (int64_t word :
+       llvm::seq(laneType(op.getSource().getType()).getDimSize(0)))
+    words.push_back(b.extract(lane.getSource(), word));
+  Values packets;
+  for (int64_t reg : llvm::seq(layoutOf(op).registerCount())) {
+    SmallVector<Pick, 3> bytes;
+    for (int64_t byte : llvm::seq(3 * reg, 3 * reg + 3))
+      bytes.push_back({words[byte / 4], byte % 4});
+    packets.push_back(b.pickBytes(bytes));
+  }
+  return {b.vectorOf(packets)};
 }
 
 static Values splitFp8(LaneBuilder &b, SplitFp8Op op,
@@ -127,7 +149,7 @@ static Values splitFp8(LaneBuilder &b, SplitFp8Op op,
 }
 
 void addEncodePatterns(Distribution &distribution) {
-  distribution.add(butterfly, bucketize, lookup, pack, splitFp8);
+  distribution.add(butterfly, bucketize, lookup, pack, widen, splitFp8);
 }
 
 } // namespace mlir::kvq::tile

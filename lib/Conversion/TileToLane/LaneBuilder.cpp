@@ -4,11 +4,13 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <numeric>
+
 namespace mlir::kvq::tile {
 
 static bool isPacked(Type element) {
   unsigned bits = element.getIntOrFloatBitWidth();
-  return bits == 8 || bits == 16;
+  return bits == 8 || bits == 16 || bits == 24;
 }
 
 static int64_t lengthOf(Value vector) {
@@ -247,21 +249,37 @@ Value LaneBuilder::ldsAddress(StringRef global) {
 Value LaneBuilder::loadRun(Value pointer, int64_t count, Type element,
                            int64_t alignment) {
   int64_t bytes = count * byteWidth(element);
-  alignment = std::min(alignment, bytes);
-  if (bytes >= 4)
+  alignment = std::gcd(alignment, bytes);
+  if (bytes % 4 == 0)
     return LLVM::LoadOp::create(*this, laneType(count, element), pointer,
                                 alignment);
-  Value narrow = LLVM::LoadOp::create(*this, getIntegerType(bytes * 8), pointer,
-                                      alignment);
-  return vectorOf(resize(narrow, getI32Type()));
+  SmallVector<Value> words;
+  for (int64_t first = 0; first < bytes; first += 4) {
+    Type piece = getIntegerType(8 * std::min<int64_t>(bytes - first, 4));
+    words.push_back(resize(
+        LLVM::LoadOp::create(*this, piece,
+                             first == 0 ? pointer : offsetBy(pointer, first),
+                             alignment),
+        getI32Type()));
+  }
+  return vectorOf(words);
 }
 
 void LaneBuilder::storeRun(Value run, Value pointer, int64_t count,
                            Type element, int64_t alignment) {
   int64_t bytes = count * byteWidth(element);
-  if (bytes < 4)
-    run = resize(extract(run, 0), getIntegerType(bytes * 8));
-  LLVM::StoreOp::create(*this, run, pointer, std::min(alignment, bytes));
+  alignment = std::gcd(alignment, bytes);
+  if (bytes % 4 == 0) {
+    LLVM::StoreOp::create(*this, run, pointer, alignment);
+    return;
+  }
+  for (int64_t first = 0; first < bytes; first += 4) {
+    Type piece = getIntegerType(8 * std::min<int64_t>(bytes - first, 4));
+    Value word = resize(extract(run, first / 4), piece);
+    LLVM::StoreOp::create(*this, word,
+                          first == 0 ? pointer : offsetBy(pointer, first),
+                          alignment);
+  }
 }
 
 } // namespace mlir::kvq::tile

@@ -1,7 +1,7 @@
 // Builds the code of one lane.
 //
 // A lane's part of a tile is a vector with one element for each register of
-// the layout. Elements of 8 or 16 bits are packed into i32 words instead,
+// the layout. Elements of 8 to 24 bits are packed into i32 words instead,
 // because LLVM would otherwise give each a register of its own.
 
 #ifndef KVQ_LIB_CONVERSION_TILETOLANE_LANEBUILDER_H
@@ -22,8 +22,8 @@ struct KernelContext {
   /// The LDS global through which lanes trade elements, and each wave's part.
   std::string exchangeName;
   int64_t exchangeBytes = 0;
-  /// The LDS global of each pair table.
-  std::map<Operation *, std::string> tableNames;
+  /// The global of each pair table and of each op's constants.
+  std::map<Operation *, std::string> globalNames;
 };
 
 /// One element of a lane's vector.

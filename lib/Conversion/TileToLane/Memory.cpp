@@ -4,39 +4,59 @@
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
+#include <bit>
+#include <numeric>
+
 namespace mlir::kvq::tile {
 
 namespace {
 /// The widest accesses that cover a lane's part of a tile.
 struct Runs {
   Runs(LaneBuilder &b, Type tile, int64_t alignment,
-       ArrayRef<int32_t> columnBits = {})
+       std::optional<uint64_t> columns, ArrayRef<int32_t> columnBits = {})
       : layout(layoutOf(tile).renamed([&](Bit bit) {
           bool moves = bit.axis == Axis::Column && !columnBits.empty();
           return moves ? columnBit(columnBits[bit.position]) : bit;
         })),
-        element(getElementTypeOrSelf(tile)), width(byteWidth(element)) {
-    int64_t limit = b.kernel.target.unalignedAccess
+        element(getElementTypeOrSelf(tile)), width(byteWidth(element)),
+        end(columns.value_or(0)),
+        laneColumn(b.laneCoordinate(layout, Axis::Column)) {
+    // The back end splits a run of three-byte packets as its alignment needs.
+    int64_t limit = b.kernel.target.unalignedAccess || width == 3
                         ? widestAccess
                         : std::min(widestAccess, alignment);
-    length = std::clamp<int64_t>(limit / width, 1, layout.columnRun());
+    length =
+        std::gcd(std::clamp<int64_t>(std::bit_floor<uint64_t>(limit / width), 1,
+                                     layout.columnRun()),
+                 end);
     for (int64_t reg : llvm::seq(layout.registerCount()))
-      if (Coordinate at = layout.coordinateOf(reg); at.column % length == 0)
+      if (Coordinate at = layout.coordinateOf(reg);
+          at.column % length == 0 && (end == 0 || at.column < end))
         starts[at.row].push_back(at.column);
-    laneBytes = b.toI64(b.mul(b.laneCoordinate(layout, Axis::Column), width));
+    laneBytes = b.toI64(b.mul(laneColumn, width));
   }
 
   int64_t registerOf(int64_t row, int64_t column) const {
     return layout.registerOf({row, column});
   }
 
+  /// Whether this lane's run lies within the row. Null if every lane's does.
+  Value exists(LaneBuilder &b, int64_t column) const {
+    if (end == 0 || column + spread(layout.lanes, -1).column < end)
+      return {};
+    return b.less(laneColumn, end - column);
+  }
+
   /// Its columns are places in memory.
   Layout layout;
   Type element;
   int64_t width;
+  /// The columns that a row has; zero for all.
+  int64_t end;
   int64_t length = 1;
   /// The first column of each run, by row, for lane 0.
   std::map<int64_t, SmallVector<int64_t>> starts;
+  Value laneColumn;
   Value laneBytes;
 };
 } // namespace
@@ -61,8 +81,10 @@ static Value baseOfRow(LaneBuilder &b, ValueRange bases, const Layout &layout,
 }
 
 static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
-  Runs runs(b, op.getType(), op.getAlignment());
+  Runs runs(b, op.getType(), op.getAlignment(), op.getColumns());
   SmallVector<Pick> picks(runs.layout.registerCount());
+  if (op.getColumns())
+    llvm::fill(picks, Pick{b.materialize(laneType(1, runs.element), 0)});
   for (auto &[row, columns] : runs.starts) {
     // The base comes last: it is the part that changes from step to step.
     Value offset = ofRow(b, lane.getOffsets(), op.getOffsets(), row);
@@ -70,7 +92,11 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
     start = b.offsetBy(start, baseOfRow(b, lane.getBases(), runs.layout,
                                         op.getType().getDimSize(0), row));
     for (int64_t column : columns) {
-      Value run = b.loadRun(b.offsetBy(start, column * runs.width), runs.length,
+      Value within = b.i32(column * runs.width);
+      // A lane beyond the row's end reads its start instead.
+      if (Value exists = runs.exists(b, column))
+        within = b.select(exists, within, b.mul(runs.laneColumn, -runs.width));
+      Value run = b.loadRun(b.offsetBy(start, within), runs.length,
                             runs.element, op.getAlignment());
       for (int64_t i : llvm::seq(runs.length))
         picks[runs.registerOf(row, column + i)] = {run, i};
@@ -80,7 +106,7 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
 }
 
 static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
-  Runs runs(b, op.getValue().getType(), op.getAlignment(),
+  Runs runs(b, op.getValue().getType(), op.getAlignment(), op.getColumns(),
             op.getColumnBits().value_or(ArrayRef<int32_t>()));
   int64_t copies = 0;
   for (auto [index, bit] : llvm::enumerate(runs.layout.lanes))
@@ -98,8 +124,14 @@ static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
         Value run = b.gather(
             lane.getValue(), runs.element, runs.length,
             [&](int64_t i) { return runs.registerOf(row, column + i); });
-        b.storeRun(run, b.offsetBy(start, column * runs.width), runs.length,
-                   runs.element, op.getAlignment());
+        auto write = [&] {
+          b.storeRun(run, b.offsetBy(start, column * runs.width), runs.length,
+                     runs.element, op.getAlignment());
+        };
+        if (Value exists = runs.exists(b, column))
+          b.when(exists, write);
+        else
+          write();
       }
     });
   }
@@ -108,10 +140,11 @@ static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
 
 static Values realign(LaneBuilder &b, RealignOp op, RealignOp::Adaptor lane) {
   const Layout &layout = layoutOf(op);
-  int64_t runWords = layout.columnRun() / 4;
+  int64_t width = byteWidth(op.getType().getElementType());
+  int64_t runWords = layout.columnRun() * width / 4;
   auto unitWords = static_cast<int64_t>(op.getUnit() / 4);
   Values result;
-  for (int64_t first = 0; first < layout.registerCount() / 4;
+  for (int64_t first = 0; first < layout.registerCount() * width / 4;
        first += runWords) {
     int64_t end = first + runWords;
     Values words;
@@ -121,7 +154,7 @@ static Values realign(LaneBuilder &b, RealignOp op, RealignOp::Adaptor lane) {
       words.push_back(b.extract(lane.getAbove(), word));
 
     Value shift = ofRow(b, lane.getShifts(), op.getShifts(),
-                        layout.coordinateOf(4 * first).row);
+                        layout.coordinateOf(4 * first / width).row);
     for (int64_t skip = unitWords / 2; skip > 0; skip /= 2) {
       Value stays = b.equal(b.bitAnd(shift, 4 * skip), 0);
       for (int64_t i : llvm::seq(runWords + skip))
@@ -150,8 +183,23 @@ static Values write(LaneBuilder &b, WriteOp, WriteOp::Adaptor lane) {
   return {};
 }
 
+static Values warm(LaneBuilder &b, WarmOp op, WarmOp::Adaptor lane) {
+  b.when(b.bitAnd(lane.getWanted(), b.equal(b.laneId(), 0)), [&] {
+    Value start =
+        LLVM::PtrToIntOp::create(b, b.getI64Type(), lane.getPointer());
+    Value address = b.add(start, lane.getOffset());
+    lane::WarmOp::create(b, address, b.i32(op.getBytes()));
+  });
+  return {};
+}
+
+static Values constants(LaneBuilder &b, ConstantsOp op, ConstantsOp::Adaptor) {
+  return {
+      LLVM::AddressOfOp::create(b, op.getType(), b.kernel.globalNames.at(op))};
+}
+
 void addMemoryPatterns(Distribution &distribution) {
-  distribution.add(load, store, realign, read, write);
+  distribution.add(load, store, realign, read, write, warm, constants);
 }
 
 } // namespace mlir::kvq::tile

@@ -45,6 +45,10 @@ static SmallVector<int64_t> depthOrigins(const Layout &rhs,
   return depths;
 }
 
+static bool isLeftOut(std::optional<uint64_t> columns, Coordinate origin) {
+  return columns && std::cmp_greater_equal(origin.column, *columns);
+}
+
 static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
   const MatrixInstruction &instruction =
       *findMatrixInstruction(op.getInstruction());
@@ -56,11 +60,14 @@ static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
   // Depth is outermost, so that neighbouring instructions are independent.
   for (int64_t depth : depthOrigins(layoutOf(op.getRhs()), instruction))
     for (auto [at, sum] : llvm::zip(origins, sums)) {
+      if (isLeftOut(op.getColumns(), at))
+        continue;
       Value lhs = fragmentAt(b, lane.getLhs(), op.getLhs(), {at.row, depth},
                              instruction.lhs.registerCount() / 2);
       Value rhs = fragmentAt(b, lane.getRhs(), op.getRhs(), {depth, at.column},
                              instruction.rhs.registerCount() / 2);
-      sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, Value());
+      sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, Value(),
+                                getElementTypeOrSelf(op.getLhs()).isBF16());
     }
   return {concatenate(b, sums)};
 }
@@ -71,9 +78,9 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
       *findMatrixInstruction(op.getInstruction());
   Value termTile = op.getTerms().front();
   int64_t rhsWords = instruction.rhs.registerCount() / 4;
-  int64_t termWords =
-      std::min(rhsWords, layoutOf(termTile).registerCount() / 4);
-  int64_t termsAtOnce = rhsWords / termWords;
+  int64_t termsAtOnce =
+      llvm::divideCeil(instruction.k(), layoutOf(termTile).extent(Axis::Row));
+  int64_t termWords = rhsWords / termsAtOnce;
   Values terms(lane.getTerms());
   while (terms.size() % termsAtOnce != 0)
     terms.push_back(b.materialize(terms.front().getType(), 0));
@@ -87,6 +94,8 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
   for (int64_t depth : depthOrigins(layoutOf(termTile), instruction))
     for (size_t first = 0; first < terms.size(); first += termsAtOnce)
       for (auto [at, sum] : llvm::zip(origins, sums)) {
+        if (isLeftOut(op.getColumns(), at))
+          continue;
         Value lhs =
             fragmentAt(b, lane.getCodes(), op.getCodes(), {at.row, depth / 2},
                        instruction.lhs.registerCount() / 8);

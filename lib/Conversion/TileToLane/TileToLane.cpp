@@ -90,7 +90,8 @@ static LogicalResult allocateLds(gpu::GPUFuncOp func, KernelContext &kernel) {
     return symbols.insert(global, Block::iterator(func)).str();
   };
   func.walk([&](PairTableOp op) {
-    kernel.tableNames[op] = allocate("pairs", pairTableBytes);
+    kernel.globalNames[op] =
+        allocate("pairs", pairTableBytes(std::ssize(op.getLevels())));
   });
   func.walk([&](ConvertLayoutOp op) {
     kernel.exchangeBytes = std::max<int64_t>(
@@ -109,6 +110,26 @@ static LogicalResult allocateLds(gpu::GPUFuncOp func, KernelContext &kernel) {
   return success();
 }
 
+/// Kernels share equal constants.
+static void declareConstants(gpu::GPUFuncOp func, KernelContext &kernel) {
+  auto module = cast<gpu::GPUModuleOp>(func->getParentOp());
+  func.walk([&](ConstantsOp op) {
+    for (auto global : module.getOps<LLVM::GlobalOp>())
+      if (global.getValueAttr() == op.getElements()) {
+        kernel.globalNames[op] = global.getName();
+        return;
+      }
+    OpBuilder builder(func.getContext());
+    auto global = LLVM::GlobalOp::create(
+        builder, func.getLoc(),
+        LLVM::LLVMArrayType::get(builder.getF32Type(), op.getElements().size()),
+        /*isConstant=*/true, LLVM::Linkage::Internal, "kvq_constants",
+        op.getElements(), widestAccess, globalAddressSpace);
+    kernel.globalNames[op] =
+        SymbolTable(module).insert(global, Block::iterator(func)).str();
+  });
+}
+
 static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   std::optional<ArrayRef<int32_t>> size = func.getKnownBlockSize();
   if (!size || size->front() <= 0 || size->front() % target.lanes != 0)
@@ -123,6 +144,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   KernelContext kernel{.target = target, .threads = size->front()};
   if (failed(allocateLds(func, kernel)))
     return failure();
+  declareConstants(func, kernel);
 
   TypeConverter types;
   types.addConversion(
@@ -141,6 +163,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   addMemoryPatterns(distribution);
   addConvertLayoutPattern(distribution);
   addEncodePatterns(distribution);
+  addTransformPattern(distribution);
   addDecodePatterns(distribution);
   addProductPatterns(distribution);
   return applyPartialConversion(func, legal, std::move(patterns));

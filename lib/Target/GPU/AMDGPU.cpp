@@ -20,15 +20,25 @@ static std::unique_ptr<Pass> createROCDLConversion(const Target &target) {
   return createConvertGpuOpsToROCDLOps(options);
 }
 
+static int64_t countThreads(const llvm::Function &kernel) {
+  StringRef range =
+      kernel.getFnAttribute("amdgpu-flat-work-group-size").getValueAsString();
+  int64_t most = 0;
+  return range.split(',').second.getAsInteger(10, most) ? INT64_MAX : most;
+}
+
 static void prepareKernels(llvm::Module &module) {
+  constexpr int64_t threadsOfAllSimds = 4 * 64;
   // Version 5 loads on every ROCm that knows these chips.
   module.addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version", 500);
   for (llvm::Function &kernel : module) {
     if (kernel.isDeclaration())
       continue;
     kernel.addFnAttr("amdgpu-no-implicitarg-ptr");
-    // In ordinary registers, MFMA results need no copy before the softmax.
-    kernel.addFnAttr("amdgpu-agpr-alloc", "0");
+    // In ordinary registers, MFMA results need no copy before the softmax. Only
+    // a workgroup of one wave for each SIMD has room for the other kind too.
+    if (countThreads(kernel) > threadsOfAllSimds)
+      kernel.addFnAttr("amdgpu-agpr-alloc", "0");
   }
 }
 

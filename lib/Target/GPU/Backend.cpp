@@ -21,11 +21,16 @@ static bundle::Tensor &tensorNamed(bundle::Entry &entry, StringRef name) {
 static bundle::Formula toFormula(tile::CountAttr count, bundle::Entry &entry) {
   bundle::Formula formula{.constant = count.getBase(),
                           .divisor = count.getDivisor()};
-  const bundle::Extent &rows = tensorNamed(entry, count.getTensor()).shape[0];
-  if (const auto *fixed = std::get_if<int64_t>(&rows))
-    formula.constant += count.getFactor() * *fixed;
-  else if (count.getFactor() != 0)
-    formula.factors[std::get<std::string>(rows)] = count.getFactor();
+  auto addTerm = [&](int64_t factor, StringRef tensor) {
+    const bundle::Extent &rows = tensorNamed(entry, tensor).shape[0];
+    if (const auto *fixed = std::get_if<int64_t>(&rows))
+      formula.constant += factor * *fixed;
+    else if (factor != 0)
+      formula.factors[std::get<std::string>(rows)] += factor;
+  };
+  addTerm(count.getFactor(), count.getTensor());
+  if (StringAttr second = count.getSecondTensor())
+    addTerm(count.getSecondFactor(), second);
   return formula;
 }
 

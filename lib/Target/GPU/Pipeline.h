@@ -30,6 +30,8 @@ struct GPUPipelineOptions : PassPipelineOptions<GPUPipelineOptions> {
   Option<unsigned> stepTokens{*this, "step-tokens"};
   Option<unsigned> waves{*this, "waves"};
   Option<unsigned> workgroups{*this, "workgroups"};
+  Option<unsigned> waveQueries{*this, "wave-queries"};
+  Option<bool> warm{*this, "warm", llvm::cl::init(tiling.warm)};
   Option<bool> prefetch{*this, "prefetch", llvm::cl::init(true)};
 };
 

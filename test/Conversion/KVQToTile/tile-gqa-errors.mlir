@@ -91,9 +91,12 @@ func.func @inner_result(%q: !q, %c: !turbo, %table: !table, %lens: !lens) -> !q 
 !lens = tensor<?xi32>
 #lowering = #kvq_tile.lowering<chip = "gfx942", key = pair_lut, value = bit_arithmetic,
                                instruction = "mfma_16x16x16_f16">
-func.func @keys_with_an_offset(%q: !q, %c: !cache, %table: !table, %lens: !lens) -> !q {
-  // expected-error @+1 {{expected keys with no offset and values with no norm correction on a GPU}}
-  %out = kvq.paged_attention %q, %c[%table, %lens] rotate_query {kvq_tile.lowering = #lowering}
-      : (!q, !cache, !table, !lens) -> !q
+!raw = tensor<?x2x128xf32>
+func.func @wide_chunk(%q: !q, %c: !cache, %table: !table, %lens: !lens, %starts: !lens, %k: !raw,
+                      %v: !raw) -> !q {
+  // expected-error @+1 {{expected a chunk of bf16 or f16 on a GPU, but got f32}}
+  %out = kvq.paged_attention %q, %c[%table, %lens] query_start_loc(%starts) max_query_len(4)
+      chunk(%k, %v) {kvq_tile.lowering = #lowering}
+      : (!q, !cache, !table, !lens, !lens, !raw, !raw) -> !q
   return %out : !q
 }

@@ -6,7 +6,7 @@
 // RUN:   | FileCheck %s --check-prefix=HEAD
 
 // CHIP: error: expected the chip to be one of {{.*}}, but got none
-// HEAD: error: {{.*}} expected a head size of {{.*}} on a GPU, but got 512
+// HEAD: error: {{.*}} expected a head size that is a multiple of 16, up to 256, on a GPU, but got 512
 
 !turbo = !kvq.cache<#kvq.format<preset = "turboquant_4bit_nc", layout = aos>,
                     block_size = 32, kv_heads = 2, head_dim = 128>

@@ -36,7 +36,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   gpu.func @undivided(%p: !llvm.ptr<1>, %n: i32) attributes {known_block_size = array<i32: 64, 1, 1>} {
     // expected-error @+1 {{expected --kvq-divide-work to have run}}
     kvq_tile.for_each_part of %n lengths %p[%n] up to %n attributes {step = 16, splits = 1} {
-    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
     }
     gpu.return
   }

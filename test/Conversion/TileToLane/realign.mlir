@@ -25,7 +25,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
 #rows = #kvq_tile.layout<registers = [], lanes = [r0, r1, r2, r3, r4]>
 
 func.func @wide(%tile: tensor<32x8xi8, #bytes>, %shifts: tensor<32x1xi32, #rows>) {
-  // expected-error @+1 {{expected a unit from 4 bytes to a lane's run of 8, but got 16}}
+  // expected-error @+1 {{expected a unit of at least 4 bytes that divides a lane's run of 8, but got 16}}
   %0 = kvq_tile.realign %tile, %tile by %shifts unit 16
       : tensor<32x8xi8, #bytes>, tensor<32x1xi32, #rows>
   return

@@ -16,9 +16,9 @@ func.func @f(%x: tensor<4x2x64xf32>) {
 
 // -----
 
-func.func @f(%x: tensor<4x2x96xf32>) {
-  // expected-error @below {{power of two, for the Hadamard rotation, but got 96}}
-  %0 = kvq.rotate %x by(#kvq.hadamard) : tensor<4x2x96xf32> -> tensor<4x2x96xf32>
+func.func @f(%x: tensor<4x2x72xf32>) {
+  // expected-error @below {{power of two or a multiple of 16, for Hadamard blocks, but got 72}}
+  %0 = kvq.rotate %x by(#kvq.hadamard) : tensor<4x2x72xf32> -> tensor<4x2x72xf32>
   return
 }
 
@@ -258,7 +258,7 @@ func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor
 
 !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
 func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>) {
-  // expected-error @below {{expected a max_query_len from 1 to 16, but got 0}}
+  // expected-error @below {{expected a max_query_len from 1 to 1048576, but got 0}}
   %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(0)
       : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>) -> tensor<3x4x64xf32>
   return
@@ -268,8 +268,8 @@ func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor
 
 !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
 func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>) {
-  // expected-error @below {{expected a max_query_len from 1 to 16, but got 17}}
-  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(17)
+  // expected-error @below {{expected a max_query_len from 1 to 1048576, but got 1048577}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(1048577)
       : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>) -> tensor<3x4x64xf32>
   return
 }
@@ -331,5 +331,41 @@ func.func @f(%q: tensor<3x4x64xf32>, %c: !cache, %t: tensor<3x?xi32>, %l: tensor
   // expected-error @below {{expected a positive, finite soft_cap, but got 0x7F800000}}
   %0 = kvq.paged_attention %q, %c[%t, %l] soft_cap(0x7F800000)
       : (tensor<3x4x64xf32>, !cache, tensor<3x?xi32>, tensor<3xi32>) -> tensor<3x4x64xf32>
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+!q = tensor<3x4x64xf32>
+!raw = tensor<3x2x64xf32>
+func.func @f(%q: !q, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>, %k: !raw) {
+  // expected-error @below {{but got no query_start_loc}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] chunk(%k, %k)
+      : (!q, !cache, tensor<3x?xi32>, tensor<3xi32>, !raw, !raw) -> !q
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+!q = tensor<3x4x64xf32>
+!raw = tensor<3x2x64xf32>
+func.func @f(%q: !q, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>, %k: !raw) {
+  // expected-error @below {{expected chunk values of shape 3x2x64, but got 3x4x64}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] query_start_loc(%x) max_query_len(2) chunk(%k, %q)
+      : (!q, !cache, tensor<3x?xi32>, tensor<3xi32>, tensor<4xi32>, !raw, !q) -> !q
+  return
+}
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 64>
+!q = tensor<3x4x64xf32>
+!raw = tensor<3x2x64xf32>
+func.func @f(%q: !q, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: tensor<4xi32>, %k: !raw) {
+  // expected-error @below {{expected a format with a value_rotation for 'unrotate_output'}}
+  %0 = kvq.paged_attention %q, %c[%t, %l] unrotate_output
+      : (!q, !cache, tensor<3x?xi32>, tensor<3xi32>) -> !q
   return
 }

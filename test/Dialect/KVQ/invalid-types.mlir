@@ -1,11 +1,11 @@
 // RUN: kvq-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{expected bits = 4, the only width supported, but got 3}}
-#a = #kvq.codebook<bits = 3, norm = plain>
+// expected-error @below {{expected 2, 3 or 4 bits, but got 5}}
+#a = #kvq.codebook<bits = 5, norm = plain>
 
 // -----
 
-// expected-error @below {{expected bits = 4, the only width supported, but got 8}}
+// expected-error @below {{expected 2, 3 or 4 bits, but got 8}}
 #a = #kvq.uniform<bits = 8>
 
 // -----
@@ -20,7 +20,7 @@
 
 // -----
 
-// expected-error @below {{expected one of the presets turboquant_4bit_nc, ultraquant_4bit, but got 'turbo'}}
+// expected-error @below {{expected one of the presets turboquant_4bit_nc, turboquant_k3v4_nc, turboquant_3bit_nc, turboquant_k8v4, ultraquant_4bit, bf16, f16, fp8, but got 'turbo'}}
 #a = #kvq.format<preset = "turbo", layout = aos>
 
 // -----
@@ -50,7 +50,7 @@
 
 // -----
 
-// expected-error @below {{expected preset, key, value, key_rotation or layout, but got 'keys'}}
+// expected-error @below {{expected preset, key, value, key_rotation, value_rotation or layout, but got 'keys'}}
 #a = #kvq.format<keys = #kvq.mxfp4>
 
 // -----
@@ -85,8 +85,8 @@
 
 // -----
 
-// expected-error @below {{expected a head size that is a power of two, for the Hadamard rotation, but got 96}}
-!t = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 96>
+// expected-error @below {{expected a head size that is a power of two or a multiple of 16, for Hadamard blocks, but got 72}}
+!t = !kvq.cache<#kvq.format<preset = "turboquant_4bit_nc", layout = aos>, block_size = 16, kv_heads = 2, head_dim = 72>
 
 // -----
 
@@ -117,3 +117,73 @@ func.func private @f(tensor<4xf32> {kvq.name = 3})
 
 // expected-error @below {{but got kvq.label = "x"}}
 func.func private @f() -> (tensor<4xf32> {kvq.label = "x"})
+
+// -----
+
+// expected-error @below {{expected 4 centroids for 2 bits, but got 3}}
+#a = #kvq.codebook<bits = 2, norm = plain, centroids = [-0.1, 0.0, 0.1]>
+
+// -----
+
+// expected-error @below {{expected ascending centroids}}
+#a = #kvq.codebook<bits = 2, norm = plain, centroids = [-0.1, 0.0, 0.0, 0.1]>
+
+// -----
+
+// expected-error @below {{expected centroids from -1 to 1}}
+#a = #kvq.codebook<bits = 2, norm = plain, centroids = [-1.5, -0.5, 0.5, 1.5]>
+
+// -----
+
+// expected-error @below {{expected 2, 3 or 4 bits, but got 1}}
+#a = #kvq.qjl<bits = 1, projection = gaussian>
+
+// -----
+
+// expected-error @below {{expected bf16, f16 or f8E4M3FN, but got 'f32'}}
+#a = #kvq.float<f32>
+
+// -----
+
+// expected-error @below {{expected a scale only with f8E4M3FN}}
+#a = #kvq.float<bf16, scale = 2.0>
+
+// -----
+
+// expected-error @below {{expected an f32 scale from 2^-64 to 2^64, but got 0.0}}
+#a = #kvq.float<f8E4M3FN, scale = 0.0>
+
+// -----
+
+// expected-error @below {{expected either a seed or a matrix, but got both}}
+#a = #kvq.orthogonal<seed = 1, matrix = dense<1.0> : tensor<1x1xf32>>
+
+// -----
+
+// expected-error @below {{expected a square matrix of f32}}
+#a = #kvq.orthogonal<matrix = dense<1.0> : tensor<1x2xf32>>
+
+// -----
+
+// expected-error @below {{expected rows 0 and 1 of an orthogonal matrix to have the product 0, but got 1.0}}
+#a = #kvq.orthogonal<matrix = dense<[[1.0, 0.0], [1.0, 0.0]]> : tensor<2x2xf32>>
+
+// -----
+
+// expected-error @below {{expected values with no sketch}}
+#a = #kvq.format<key = #kvq.mxfp4, value = #kvq.qjl<bits = 4, projection = hadamard>, layout = aos>
+
+// -----
+
+// expected-error @below {{expected a head size whose 3-bit codes fill whole bytes, but got 12}}
+!a = !kvq.quantized<?x1x12, #kvq.uniform<bits = 3>>
+
+// -----
+
+// expected-error @below {{expected the head size 1 of the orthogonal matrix, but got 64}}
+!a = !kvq.cache<#kvq.format<key = #kvq.mxfp4, value = #kvq.mxfp4, value_rotation = #kvq.orthogonal<matrix = dense<1.0> : tensor<1x1xf32>>, layout = aos>, block_size = 1, kv_heads = 1, head_dim = 64>
+
+// -----
+
+// expected-error @below {{expected a head size of at most 1024 for a dense matrix, but got 2048}}
+!a = !kvq.quantized<?x1x2048, #kvq.qjl<bits = 4, projection = gaussian>>

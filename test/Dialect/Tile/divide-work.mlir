@@ -5,7 +5,7 @@
 // CHIP: error: expected the chip to be one of {{.*}}, but got none
 
 gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
-  // A worker reads only its own sequence's length, and its number is its slot.
+  // A worker reads only its own sequence's length.
   // CHECK-LABEL: func @splits(
   // CHECK-SAME: %[[LENGTHS:.+]]: !llvm.ptr<1>, %[[OUT:.+]]: !llvm.ptr<1>, %[[WORKER:.+]]: i32, %[[BATCH:.+]]: i32, %[[LIMIT:.+]]: i32, %
   // CHECK: %[[THREE:.+]] = arith.constant 3 : i32
@@ -19,14 +19,12 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
   // CHECK: scf.if
   // CHECK: %[[END:.+]] = arith.minui %{{.+}}, %[[LENGTH]]
   // CHECK-NEXT: kvq_tile.write %[[END]], %[[OUT]]
-  // CHECK-NEXT: kvq_tile.write %[[WORKER]], %[[OUT]]
   gpu.func @splits(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
                    %limit: i32, %at: i64) {
     kvq_tile.for_each_part of %worker lengths %lengths[%batch] up to %limit
         attributes {step = 32, splits = 3} {
-    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
       kvq_tile.write %end, %out[%at]
-      kvq_tile.write %slot, %out[%at]
     }
     gpu.return
   }
@@ -43,15 +41,14 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
   // CHECK: kvq_tile.prefix_sum
   // CHECK: scf.while (%{{.+}} = %[[FIRST]]#0, %{{.+}} = %[[FIRST]]#1)
   // CHECK: ^bb0(%[[SEQUENCE:[^:]+]]: i32,
-  // CHECK: %[[SLOT:.+]] = arith.addi %[[WORKER]], %[[SEQUENCE]]
   // CHECK: scf.if
-  // CHECK: kvq_tile.write %[[SLOT]], %[[OUT]]
+  // CHECK: kvq_tile.write %[[SEQUENCE]], %[[OUT]]
   gpu.func @workers(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
                     %limit: i32, %at: i64) {
     kvq_tile.for_each_part of %worker lengths %lengths[%batch] up to %limit
         attributes {step = 32, workers = 20} {
-    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
-      kvq_tile.write %slot, %out[%at]
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
+      kvq_tile.write %sequence, %out[%at]
     }
     gpu.return
   }

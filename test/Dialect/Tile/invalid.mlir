@@ -41,7 +41,7 @@ func.func @plain_tensor() {
 func.func @no_division(%p: !llvm.ptr<1>, %n: i32) {
   // expected-error @+1 {{expected exactly one of `workers` and `splits`}}
   kvq_tile.for_each_part of %n lengths %p[%n] up to %n attributes {step = 16} {
-  ^bb0(%0: i32, %1: i32, %2: i32, %3: i32, %4: i32):
+  ^bb0(%0: i32, %1: i32, %2: i32, %3: i32):
   }
   return
 }
@@ -49,7 +49,7 @@ func.func @no_division(%p: !llvm.ptr<1>, %n: i32) {
 // -----
 
 func.func @part_arguments(%p: !llvm.ptr<1>, %n: i32) {
-  // expected-error @+1 {{expected five i32 block arguments}}
+  // expected-error @+1 {{expected four i32 block arguments}}
   kvq_tile.for_each_part of %n lengths %p[%n] up to %n attributes {step = 16, splits = 1} {
   ^bb0(%0: i32):
   }
@@ -188,7 +188,7 @@ func.func @empty_table(%x: !a_i32) {
 !b_i32 = tensor<16x16xi32, #b>
 !bytes_i8 = tensor<16x8xi8, #bytes>
 func.func @byte_in_two_lanes(%x: !b_i32) {
-  // expected-error @+1 {{expected a lane to hold both codes of a byte}}
+  // expected-error @+1 {{expected a lane to hold 2 codes of a packet}}
   %0 = kvq_tile.pack %x : !b_i32 to !bytes_i8
   return
 }

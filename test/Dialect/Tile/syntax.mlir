@@ -41,7 +41,7 @@ func.func private @attributes() attributes {all = [
 func.func @memory(%p: !llvm.ptr<1>, %n: i32, %at: i64, %offsets: !offsets, %mask: !mask) {
   %wave = kvq_tile.wave_id
   kvq_tile.for_each_part of %wave lengths %p[%n] up to %n attributes {step = 16, splits = 2} {
-  ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32, %slot: i32):
+  ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
     %word = kvq_tile.read %p[%at]
     kvq_tile.write %word, %p[%at]
   }

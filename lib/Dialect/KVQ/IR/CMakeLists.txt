@@ -1,8 +1,13 @@
 kvq_add_mlir_library(KVQDialect
   CacheGeometry.cpp
+  ChannelMap.cpp
+  Encodings/Centroids.cpp
   Encodings/Codebook.cpp
+  Encodings/Float.cpp
   Encodings/MXFP4.cpp
+  Encodings/QJL.cpp
   Encodings/Uniform.cpp
   Format.cpp
   KVQDialect.cpp
-  KVQOps.cpp)
+  KVQOps.cpp
+  Rotations.cpp)

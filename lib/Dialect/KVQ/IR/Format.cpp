@@ -1,4 +1,4 @@
-// Formats, their presets and their rotations.
+// Formats and their presets.
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -22,29 +22,48 @@ struct FormatParameters {
   llvm::StringSet<> given;
   std::string preset;
   EncodingAttrInterface key, value;
-  RotationAttrInterface keyRotation;
+  RotationAttrInterface keyRotation, valueRotation;
   CacheLayout layout = CacheLayout::AoS;
 };
 
 } // namespace
 
-static FormatAttr turboQuant4Bit(MLIRContext *context, CacheLayout layout) {
+template <unsigned KeyBits, unsigned ValueBits>
+static FormatAttr turboQuant(MLIRContext *context, CacheLayout layout) {
   const NormMode norm =
       layout == CacheLayout::SoA ? NormMode::Folded : NormMode::Corrected;
-  return FormatAttr::get(context, CodebookAttr::get(context, 4, norm),
-                         UniformAttr::get(context, 4),
-                         HadamardAttr::get(context), layout);
+  return FormatAttr::get(context, CodebookAttr::get(context, KeyBits, norm),
+                         UniformAttr::get(context, ValueBits),
+                         HadamardAttr::get(context), nullptr, layout);
+}
+
+static FormatAttr turboQuantFp8Keys(MLIRContext *context, CacheLayout layout) {
+  return FormatAttr::get(
+      context, FloatEncodingAttr::get(Float8E4M3FNType::get(context)),
+      UniformAttr::get(context, 4), nullptr, nullptr, layout);
 }
 
 static FormatAttr ultraQuant4Bit(MLIRContext *context, CacheLayout layout) {
   return FormatAttr::get(context, MXFP4Attr::get(context),
                          MXFP4Attr::get(context), HadamardAttr::get(context),
-                         layout);
+                         nullptr, layout);
+}
+
+template <typename Element>
+static FormatAttr plainFloats(MLIRContext *context, CacheLayout layout) {
+  const auto encoding = FloatEncodingAttr::get(Element::get(context));
+  return FormatAttr::get(context, encoding, encoding, nullptr, nullptr, layout);
 }
 
 static constexpr std::array presets = {
-    Preset{"turboquant_4bit_nc", turboQuant4Bit},
+    Preset{"turboquant_4bit_nc", turboQuant<4, 4>},
+    Preset{"turboquant_k3v4_nc", turboQuant<3, 4>},
+    Preset{"turboquant_3bit_nc", turboQuant<3, 3>},
+    Preset{"turboquant_k8v4", turboQuantFp8Keys},
     Preset{"ultraquant_4bit", ultraQuant4Bit},
+    Preset{"bf16", plainFloats<BFloat16Type>},
+    Preset{"f16", plainFloats<Float16Type>},
+    Preset{"fp8", plainFloats<Float8E4M3FNType>},
 };
 
 SmallVector<StringRef> FormatAttr::getPresetNames() {
@@ -72,20 +91,25 @@ StringRef FormatAttr::getPresetName() const {
 LogicalResult
 FormatAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                           int64_t headDim) const {
-  if (failed(getKey().verifyHeadDim(emitError, headDim)) ||
-      failed(getValue().verifyHeadDim(emitError, headDim)))
-    return failure();
-  return getKeyRotation() ? getKeyRotation().verifyHeadDim(emitError, headDim)
-                          : success();
+  for (const Side side : {Side::Key, Side::Value}) {
+    const RotationAttrInterface rotation = getRotation(side);
+    if (failed(getEncoding(side).verifyHeadDim(emitError, headDim)) ||
+        (rotation && failed(rotation.verifyHeadDim(emitError, headDim))))
+      return failure();
+  }
+  return success();
 }
 
-LogicalResult
-HadamardAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
-                            int64_t headDim) const {
-  if (llvm::isPowerOf2_64(headDim))
+LogicalResult FormatAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                 EncodingAttrInterface /*key*/,
+                                 EncodingAttrInterface value,
+                                 RotationAttrInterface /*keyRotation*/,
+                                 RotationAttrInterface /*valueRotation*/,
+                                 CacheLayout /*layout*/) {
+  if (!value.hasSketch())
     return success();
-  return emitError() << "expected a head size that is a power of two, for the "
-                     << "Hadamard rotation, but got " << headDim;
+  return emitError() << "expected values with no sketch, which estimates inner "
+                     << "products and so serves only keys, but got " << value;
 }
 
 template <typename Interface>
@@ -113,16 +137,17 @@ ParseResult FormatParameters::parseOne(AsmParser &parser) {
     return parser.parseString(&preset);
   if (name == "key" || name == "value")
     return parseInterface(parser, "an encoding", name == "key" ? key : value);
-  if (name == "key_rotation")
-    return parseInterface(parser, "a rotation", keyRotation);
+  if (name == "key_rotation" || name == "value_rotation")
+    return parseInterface(parser, "a rotation",
+                          name == "key_rotation" ? keyRotation : valueRotation);
   if (name == "layout") {
     const auto parsed = FieldParser<CacheLayout>::parse(parser);
     layout = parsed.value_or(layout);
     return success(succeeded(parsed));
   }
-  return parser.emitError(loc)
-         << "expected preset, key, value, key_rotation or layout, but got '"
-         << name << "'";
+  return parser.emitError(loc) << "expected preset, key, value, key_rotation, "
+                                  "value_rotation or layout, but got '"
+                               << name << "'";
 }
 
 Attribute FormatAttr::parse(AsmParser &parser, Type /*type*/) {
@@ -141,8 +166,9 @@ Attribute FormatAttr::parse(AsmParser &parser, Type /*type*/) {
     return {};
   }
   if (!isPreset)
-    return get(parser.getContext(), parsed.key, parsed.value,
-               parsed.keyRotation, parsed.layout);
+    return parser.getChecked<FormatAttr>(loc, parser.getContext(), parsed.key,
+                                         parsed.value, parsed.keyRotation,
+                                         parsed.valueRotation, parsed.layout);
   const FormatAttr format =
       getPreset(parser.getContext(), parsed.preset, parsed.layout);
   if (!format)
@@ -156,6 +182,8 @@ void FormatAttr::print(AsmPrinter &printer) const {
   printer << "<key = " << getKey() << ", value = " << getValue();
   if (getKeyRotation())
     printer << ", key_rotation = " << getKeyRotation();
+  if (getValueRotation())
+    printer << ", value_rotation = " << getValueRotation();
   printer << ", layout = " << stringifyCacheLayout(getLayout()) << ">";
 }
 

@@ -18,6 +18,18 @@ static void printShape(AsmPrinter &printer, ArrayRef<int64_t> shape) {
   printer.printDimensionList(shape);
 }
 
+static ParseResult parseF32(AsmParser &parser, FloatAttr &number) {
+  APFloat value(0.0F);
+  if (parser.parseFloat(APFloat::IEEEsingle(), value))
+    return failure();
+  number = parser.getBuilder().getF32FloatAttr(value.convertToFloat());
+  return success();
+}
+
+static void printF32(AsmPrinter &printer, FloatAttr number) {
+  printer.printFloat(number.getValue());
+}
+
 } // namespace mlir::kvq
 
 #include "kvq/Dialect/KVQ/IR/KVQDialect.cpp.inc"

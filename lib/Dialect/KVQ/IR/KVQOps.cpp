@@ -65,11 +65,13 @@ static LogicalResult verifySlotRows(Op op) {
 }
 
 static LogicalResult verifyHasRotation(Operation *op, StringRef flag,
-                                       CacheType cache) {
-  if (cache.getFormat().getKeyRotation())
+                                       CacheType cache, Side side) {
+  if (!op->hasAttr(flag) || cache.getFormat().getRotation(side))
     return success();
-  return op->emitOpError() << "expected a format with a key_rotation for '"
-                           << flag << "', but got " << cache.getFormat();
+  return op->emitOpError() << "expected a format with a "
+                           << (side == Side::Key ? "key" : "value")
+                           << "_rotation for '" << flag << "', but got "
+                           << cache.getFormat();
 }
 
 static LogicalResult verifyStorage(Operation *op, Value storage,
@@ -112,8 +114,8 @@ LogicalResult CacheWriteOp::verify() { return verifySlotRows(*this); }
 LogicalResult CacheReadOp::verify() { return verifySlotRows(*this); }
 
 LogicalResult StoreOp::verify() {
-  if (getRotateKey() &&
-      failed(verifyHasRotation(*this, "rotate_key", getType())))
+  if (failed(verifyHasRotation(*this, "rotate_key", getType(), Side::Key)) ||
+      failed(verifyHasRotation(*this, "rotate_value", getType(), Side::Value)))
     return failure();
   return verifySlotRows(*this);
 }
@@ -150,6 +152,23 @@ static LogicalResult verifyVariants(PagedAttentionOp op, int64_t batch,
                      PagedAttentionOp::largestWindow);
 }
 
+static LogicalResult verifyChunk(PagedAttentionOp op) {
+  const Value key = op.getChunkKey();
+  const Value value = op.getChunkValue();
+  if (!key && !value)
+    return success();
+  if (!key || !value || !op.getQueryStartLoc())
+    return op.emitOpError()
+           << "expected a chunk to have keys, values and a query_start_loc, "
+           << "but got no "
+           << (key && value ? "query_start_loc" : (key ? "values" : "keys"));
+  const CacheType cache = op.getCache().getType();
+  const SmallVector<int64_t> shape = {shapeOf(op.getQuery())[0],
+                                      cache.getKvHeads(), cache.getHeadDim()};
+  return success(succeeded(verifyShape(op, "chunk keys", key, shape)) &&
+                 succeeded(verifyShape(op, "chunk values", value, shape)));
+}
+
 LogicalResult PagedAttentionOp::verify() {
   const CacheType cache = getCache().getType();
   if (failed(verifyStaticRows(*this, "a query", getQuery())))
@@ -164,12 +183,13 @@ LogicalResult PagedAttentionOp::verify() {
   if (!std::isfinite(static_cast<float>(getSoftmaxScale())))
     return emitOpError() << "expected a scale that is finite in f32, but got "
                          << getScaleAttr();
-  if (getRotateQuery() &&
-      failed(verifyHasRotation(*this, "rotate_query", cache)))
+  if (failed(verifyHasRotation(*this, "rotate_query", cache, Side::Key)) ||
+      failed(verifyHasRotation(*this, "unrotate_output", cache, Side::Value)))
     return failure();
 
   const SmallVector<int64_t> rows = {tokens, heads, cache.getHeadDim()};
   if (failed(verifyVariants(*this, batch, heads)) ||
+      failed(verifyChunk(*this)) ||
       failed(verifyShape(*this, "a query", getQuery(), rows)) ||
       failed(verifyShape(*this, "a block table", getBlockTable(),
                          {batch, shapeOf(getBlockTable())[1]})) ||

@@ -8,11 +8,11 @@ namespace mlir::kvq {
 #include "kvq/Dialect/KVQ/Transforms/Passes.h.inc"
 
 /// The input of the rotation that gives `rows`, if an op on `cache` would
-/// compute exactly the same; otherwise null.
-static Value getUnrotated(Value rows, CacheType cache) {
+/// compute the same; otherwise null.
+static Value getUnrotated(Value rows, CacheType cache, Side side) {
   auto rotate = rows.getDefiningOp<RotateOp>();
   if (!rotate || rotate.getInverse() ||
-      rotate.getRotation() != cache.getFormat().getKeyRotation() ||
+      rotate.getRotation() != cache.getFormat().getRotation(side) ||
       !rotate.getType().getElementType().isF32())
     return {};
   return rotate.getInput();
@@ -30,7 +30,7 @@ static LogicalResult fuseQuantization(CacheWriteOp op,
 }
 
 static LogicalResult fuseKeyRotation(StoreOp op, PatternRewriter &rewriter) {
-  const Value key = getUnrotated(op.getKey(), op.getType());
+  const Value key = getUnrotated(op.getKey(), op.getType(), Side::Key);
   if (!key || op.getRotateKey())
     return failure();
   rewriter.modifyOpInPlace(op, [&] {
@@ -40,20 +40,61 @@ static LogicalResult fuseKeyRotation(StoreOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+static LogicalResult fuseValueRotation(StoreOp op, PatternRewriter &rewriter) {
+  const Value value = getUnrotated(op.getValue(), op.getType(), Side::Value);
+  if (!value || op.getRotateValue())
+    return failure();
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getValueMutable().assign(value);
+    op.setRotateValue(true);
+  });
+  return success();
+}
+
 static LogicalResult fuseQueryRotation(PagedAttentionOp op,
                                        PatternRewriter &rewriter) {
-  const Value query = getUnrotated(op.getQuery(), op.getCache().getType());
-  if (!query || op.getRotateQuery())
+  const CacheType cache = op.getCache().getType();
+  const Value query = getUnrotated(op.getQuery(), cache, Side::Key);
+  // A chunk's keys are in the query's basis, so they must leave it together.
+  const Value chunk = op.getChunkKey();
+  const Value rawChunk = chunk ? getUnrotated(chunk, cache, Side::Key) : chunk;
+  if (!query || op.getRotateQuery() || (chunk && !rawChunk))
     return failure();
   rewriter.modifyOpInPlace(op, [&] {
     op.getQueryMutable().assign(query);
+    if (chunk)
+      op.getChunkKeyMutable().assign(rawChunk);
     op.setRotateQuery(true);
   });
   return success();
 }
 
+static LogicalResult fuseOutputRotation(RotateOp rotate,
+                                        PatternRewriter &rewriter) {
+  auto op = rotate.getInput().getDefiningOp<PagedAttentionOp>();
+  if (!op || op.getUnrotateOutput() || !op.getOutput().hasOneUse() ||
+      !op.getOutput().getType().getElementType().isF32())
+    return failure();
+  const CacheType cache = op.getCache().getType();
+  const Value chunk = op.getChunkValue();
+  const Value rawChunk =
+      chunk ? getUnrotated(chunk, cache, Side::Value) : chunk;
+  if (!rotate.getInverse() || (chunk && !rawChunk) ||
+      rotate.getRotation() != cache.getFormat().getValueRotation())
+    return failure();
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getOutput().setType(rotate.getType());
+    if (chunk)
+      op.getChunkValueMutable().assign(rawChunk);
+    op.setUnrotateOutput(true);
+  });
+  rewriter.replaceOp(rotate, op.getOutput());
+  return success();
+}
+
 void populateFuseRotationPatterns(RewritePatternSet &patterns) {
-  patterns.add(fuseQuantization).add(fuseKeyRotation).add(fuseQueryRotation);
+  patterns.add(fuseQuantization).add(fuseKeyRotation).add(fuseValueRotation);
+  patterns.add(fuseQueryRotation).add(fuseOutputRotation);
 }
 
 namespace {

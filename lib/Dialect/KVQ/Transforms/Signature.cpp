@@ -78,6 +78,10 @@ void ExtentNames::relateAttention(PagedAttentionOp op) {
   const Dimension batch = at(op.getSeqLens(), 0);
   for (const Value result : op.getResults())
     equal.unionSets(rows, at(result, 0));
+  if (op.getChunkKey()) {
+    equal.unionSets(rows, at(op.getChunkKey(), 0));
+    equal.unionSets(rows, at(op.getChunkValue(), 0));
+  }
   equal.unionSets(batch, at(op.getBlockTable(), 0));
   if (const Value starts = op.getQueryStartLoc()) {
     // Dimension -1 stands for the extent less one, so that ops which share
@@ -138,6 +142,16 @@ std::string ExtentNames::name(Value value, int64_t index, std::string stem) {
   return name;
 }
 
+static StringRef roleInAttention(PagedAttentionOp op, unsigned operand) {
+  SmallVector<StringRef> names = {"query", "cache", "block_table", "seq_lens"};
+  if (op.getQueryStartLoc())
+    names.push_back("query_start_loc");
+  if (op.getSinks())
+    names.push_back("sinks");
+  names.append({"chunk_key", "chunk_value"});
+  return names[operand];
+}
+
 /// The name of the first operand of a cache op that `value` flows into.
 static StringRef roleOfInput(Value value) {
   if (isa<CacheType>(value.getType()))
@@ -157,10 +171,7 @@ static StringRef roleOfInput(Value value) {
               return nameFrom({"cache", "slot_mapping"});
             })
             .Case([&](PagedAttentionOp op) {
-              return nameFrom(
-                  {"query", "cache", "block_table", "seq_lens",
-                   op.getQueryStartLoc() ? "query_start_loc" : "sinks",
-                   "sinks"});
+              return roleInAttention(op, use.getOperandNumber());
             })
             .Case([&](MergeAttentionOp) {
               return nameFrom({"lhs", "lhs_lse", "rhs", "rhs_lse"});

@@ -70,10 +70,25 @@ Value TileBuilder::total(Value tile) {
   return ScalarOp::create(*this, reduce(Combiner::Sum, tile, 1, 1));
 }
 
+static IntegerAttr ifFewer(Builder &b, int64_t columns, const Layout &layout) {
+  bool isFewer = columns != 0 && columns < layout.extent(Axis::Column);
+  return isFewer ? b.getI64IntegerAttr(columns) : nullptr;
+}
+
 Value TileBuilder::load(Value pointer, ValueRange bases, Value offsets,
-                        int64_t alignment, const Layout &layout, Type element) {
+                        int64_t alignment, const Layout &layout, Type element,
+                        int64_t columns) {
   return LoadOp::create(*this, tileType(layout, element), pointer, bases,
-                        offsets, alignment);
+                        offsets, alignment, ifFewer(*this, columns, layout));
+}
+
+void TileBuilder::store(Value tile, Value pointer, Value offsets, Value mask,
+                        int64_t alignment, int64_t columns,
+                        ArrayRef<int32_t> columnBits) {
+  StoreOp::create(*this, tile, pointer, offsets, mask, alignment,
+                  columnBits.empty() ? nullptr
+                                     : getDenseI32ArrayAttr(columnBits),
+                  ifFewer(*this, columns, layoutOf(tile)));
 }
 
 SmallVector<Value>

@@ -84,6 +84,13 @@ LogicalResult LoweringAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
+APFloat toHalf(double level) {
+  APFloat half(level);
+  bool inexact = false;
+  half.convert(APFloat::IEEEhalf(), APFloat::rmNearestTiesToEven, &inexact);
+  return half;
+}
+
 bool isTile(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor && isa_and_present<LayoutAttr>(tensor.getEncoding());

@@ -47,24 +47,36 @@ static LogicalResult expectOnePerRow(Operation *op, StringRef what,
   return expectReduced(op, what, perRow, layout, layout.extent(Axis::Row), 1);
 }
 
-/// Checks that `bytes` holds the packed codes of `elements`.
-static LogicalResult expectPacked(Operation *op, Value bytes, Value elements) {
+/// Checks that `packets` holds the codes of `elements`, and gives their width.
+static FailureOr<int64_t> expectPacked(Operation *op, Value packets,
+                                       Value elements) {
   const Layout &layout = layoutOf(elements);
-  if (!layout.inRegisters(columnBit(0)))
-    return op->emitOpError() << "expected a lane to hold both codes of a byte, "
-                                "but got "
-                             << elements.getType();
-  return expectReduced(op, "the bytes", bytes, layout, layout.extent(Axis::Row),
-                       layout.extent(Axis::Column) / 2);
+  int64_t columns = layoutOf(packets).extent(Axis::Column);
+  int64_t codes = layout.extent(Axis::Column) / columns;
+  int64_t width = getElementTypeOrSelf(packets).getIntOrFloatBitWidth();
+  bool fits =
+      width == 8 ? codes >= 1 && codes <= 4 : codes == (width == 16 ? 1 : 8);
+  if (!fits)
+    return op->emitOpError() << "expected packets of 1, 2 or 4 codes in an i8, "
+                                "1 in an i16, or else 8, but got "
+                             << codes << " in an i" << width;
+  if (int64_t together = width == 32 ? 2 : codes; layout.columnRun() < together)
+    return op->emitOpError()
+           << "expected a lane to hold " << together
+           << " codes of a packet, but got " << elements.getType();
+  if (failed(expectReduced(op, "the packets", packets, layout,
+                           layout.extent(Axis::Row), columns)))
+    return failure();
+  return std::min<int64_t>(width, 24) / codes;
 }
 
 LogicalResult ForEachPartOp::verify() {
   if (getWorkers().has_value() == getSplits().has_value())
     return emitOpError("expected exactly one of `workers` and `splits`");
   auto types = getBody()->getArgumentTypes();
-  if (types.size() != 5 ||
+  if (types.size() != 4 ||
       !llvm::all_of(types, [](Type type) { return type.isInteger(32); }))
-    return emitOpError() << "expected five i32 block arguments, but got ("
+    return emitOpError() << "expected four i32 block arguments, but got ("
                          << types << ")";
   return success();
 }
@@ -81,9 +93,11 @@ LogicalResult LoadOp::verify() {
 LogicalResult RealignOp::verify() {
   const Layout &layout = layoutOf(getResult());
   auto unit = static_cast<int64_t>(getUnit());
-  if (unit < 4 || unit > layout.columnRun())
-    return emitOpError() << "expected a unit from 4 bytes to a lane's run of "
-                         << layout.columnRun() << ", but got " << unit;
+  int64_t run = layout.columnRun() * getType().getElementTypeBitWidth() / 8;
+  if (unit < 4 || run % unit != 0)
+    return emitOpError()
+           << "expected a unit of at least 4 bytes that divides a "
+           << "lane's run of " << run << ", but got " << unit;
   if (failed(expectLayout(*this, "the result", getResult(),
                           layout.withRowMajorRegisters())))
     return failure();
@@ -161,15 +175,38 @@ LogicalResult PackOp::verify() {
   return expectPacked(*this, getResult(), getSource());
 }
 
+LogicalResult WidenOp::verify() {
+  return expectLayout(*this, "the result", getResult(), layoutOf(getSource()));
+}
+
+LogicalResult PairTableOp::verify() {
+  if (!llvm::is_contained({4U, 8U, 16U}, getLevels().size()))
+    return emitOpError() << "expected 4, 8 or 16 levels, but got "
+                         << getLevels().size();
+  return success();
+}
+
 LogicalResult DecodeOp::verify() {
   Decoder decoder = getDecoder();
-  if (decoder == Decoder::ScaledMfma)
-    return emitOpError("expected a decoder to f16, but got scaled_mfma");
+  if (decoder == Decoder::ScaledMfma || decoder == Decoder::Passthrough)
+    return emitOpError() << "expected a decoder to f16, but got "
+                         << stringifyDecoder(decoder);
   if ((decoder == Decoder::PairLut) != static_cast<bool>(getTable()))
     return emitOpError("expected a table with pair_lut, and only then");
-  if (failed(expectPacked(*this, getCodes(), getResult())))
+  FailureOr<int64_t> bits = expectPacked(*this, getCodes(), getResult());
+  if (failed(bits))
     return failure();
   const Layout &layout = layoutOf(getResult());
+  bool isFp8 = decoder == Decoder::Fp8Shift;
+  if (isFp8 != (*bits == 8) ||
+      (isFp8 && (getScales() || layout.registers.empty())) ||
+      (decoder == Decoder::HardwareConversion && *bits != 4))
+    return emitOpError() << "expected codes and scales that "
+                         << stringifyDecoder(decoder) << " takes, but got "
+                         << *bits << "-bit codes";
+  if (size_t expected = isFp8 ? 0 : 1U << *bits; getLevels().size() != expected)
+    return emitOpError() << "expected " << expected << " levels, but got "
+                         << getLevels().size();
   if (decoder == Decoder::BitArithmetic &&
       (getScales() || layout.registers.front().axis != Axis::Row))
     return emitOpError() << "expected bit_arithmetic to have no scales and to "
@@ -219,9 +256,12 @@ static bool startsWith(const Layout &tile, const Layout &operand,
   auto bind = [&](Bit from, Bit to) {
     return (from.axis == Axis::Row ? rows : columns).bind(from, to);
   };
-  Bits registers = tile.registers;
-  registers.resize(operand.registers.size());
-  return llvm::equal(operand.registers, registers, bind) &&
+  // A tile that is shallower than the instruction lacks its last registers.
+  auto wanted = ArrayRef(operand.registers).take_while([&](Bit bit) {
+    return tile.extent(bit.axis) >> bit.position > 1;
+  });
+  return llvm::equal(wanted, ArrayRef(tile.registers).take_front(wanted.size()),
+                     bind) &&
          llvm::equal(operand.lanes, tile.lanes, bind);
 }
 

@@ -35,7 +35,7 @@ private:
   Value stepsOfSequencesFrom(Value first);
   Share shareOf(Value worker, int64_t workers, Value steps);
   std::pair<Value, Value> locate(Value globalStep);
-  void runBody(Value sequence, Value length, Share steps, Value slot);
+  void runBody(Value sequence, Value length, Share steps);
 
   ForEachPartOp op;
   TileBuilder b;
@@ -107,13 +107,13 @@ std::pair<Value, Value> Divider::locate(Value globalStep) {
   return {search->getResult(0), search->getResult(1)};
 }
 
-void Divider::runBody(Value sequence, Value length, Share steps, Value slot) {
+void Divider::runBody(Value sequence, Value length, Share steps) {
   b.when(b.less(steps.begin, steps.end), [&] {
     Value skipped = skippedSteps(length);
     Value begin = b.mul(b.add(steps.begin, skipped), step);
     Value end = b.min(b.mul(b.add(steps.end, skipped), step), length);
     IRRewriter(b).inlineBlockBefore(op.getBody(), &*b.getInsertionPoint(),
-                                    {sequence, length, begin, end, slot});
+                                    {sequence, length, begin, end});
   });
 }
 
@@ -122,8 +122,7 @@ void Divider::splitEachSequence(int64_t splits) {
   b.when(b.less(sequence, op.getBatch()), [&] {
     Value length = lengthOf(sequence);
     Value part = b.rem(op.getWorker(), splits);
-    runBody(sequence, length, shareOf(part, splits, stepsOf(length)),
-            op.getWorker());
+    runBody(sequence, length, shareOf(part, splits, stepsOf(length)));
   });
 }
 
@@ -152,7 +151,7 @@ void Divider::balanceBatch(int64_t workers) {
     Value stop = b.add(start, stepsOf(length));
     Share within{b.sub(b.max(share.begin, start), start),
                  b.sub(b.min(share.end, stop), start)};
-    runBody(sequence, length, within, b.add(op.getWorker(), sequence));
+    runBody(sequence, length, within);
     scf::YieldOp::create(b, ValueRange{b.add(sequence, 1), stop});
   });
 }

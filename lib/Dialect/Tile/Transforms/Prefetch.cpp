@@ -92,10 +92,13 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
 }
 
 static bool onlyReads(scf::ForOp loop) {
-  auto effects = getEffectsRecursively(loop);
-  return effects && llvm::all_of(*effects, [](const auto &instance) {
-           return isa<MemoryEffects::Read>(instance.getEffect());
-         });
+  return llvm::all_of(*loop.getBody(), [](Operation &op) {
+    auto effects = getEffectsRecursively(&op);
+    return isa<WarmOp>(op) ||
+           (effects && llvm::all_of(*effects, [](const auto &instance) {
+              return isa<MemoryEffects::Read>(instance.getEffect());
+            }));
+  });
 }
 
 namespace {

@@ -18,57 +18,84 @@ def KVQ_NormMode : I32Enum<"NormMode", "what a codebook's norm field holds", [
   let cppNamespace = "::mlir::kvq";
 }
 
+def KVQ_Projection : I32Enum<"Projection", "the matrix that sketches a residual", [
+    I32EnumCase<"Gaussian", 0, "gaussian">,
+    I32EnumCase<"Orthogonal", 1, "orthogonal">,
+    I32EnumCase<"Hadamard", 2, "hadamard">]> {
+  let cppNamespace = "::mlir::kvq";
+}
+
 class KVQ_Attr<string name, string keyword, list<Trait> traits = []>
     : AttrDef<KVQ_Dialect, name, traits> {
   let mnemonic = keyword;
 }
 
-class KVQ_Encoding<string name, string keyword>
+// `overrides` declares the methods whose defaults do not fit, and `getBits`
+// where no `bits` parameter does.
+class KVQ_Encoding<string name, string keyword, code overrides>
     : KVQ_Attr<name, keyword, [KVQ_EncodingAttrInterface]> {
   let genVerifyDecl = 1;
-  // `getBits` is left out because a `bits` parameter already declares it.
-  code encodingMethods = [{
+  let extraClassDeclaration = overrides # [{
     SmallVector<Field> getFields(int64_t headDim) const;
-    int64_t getGroupSize(int64_t headDim) const;
     SmallVector<float> getLevels(int64_t headDim) const;
-    bool normalizesLevels() const;
-    EncodedRows encode(RowBuilder &rowBuilder, Value rows) const;
+    EncodedRows encode(RowBuilder &rowBuilder, Value rows,
+                       int64_t headDim) const;
     DecodeFactors decodeFactors(RowBuilder &rowBuilder, ValueRange fields) const;
     LogicalResult verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                                 int64_t headDim) const;
   }];
-  let extraClassDeclaration = encodingMethods;
 }
 
-def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook"> {
+class KVQ_Rotation<string name, string keyword> : KVQ_Attr<name, keyword,
+    [DeclareAttrInterfaceMethods<KVQ_RotationAttrInterface>]>;
+
+def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook", [{
+    bool normalizesLevels() const { return getNorm() == NormMode::Corrected; }
+  }]> {
   let summary = "Lloyd-Max codes of a unit vector, and an f16 norm";
   let description = [{
     With n = ‖x‖, a channel's code is the number of midpoints between adjacent
-    centroids that are ≤ x / (n + 1e-8). The centroids suit a normal
-    distribution of variance 1/D. With c the row's vector of centroids:
+    centroids that are ≤ x / (n + 1e-8). `bits` is 2, 3 or 4. The centroids suit
+    a normal distribution of variance 1/D, unless `centroids` gives 2^bits of
+    them, ascending within ±1. With c the row's vector of centroids:
 
     | `norm` | Stored, at most 65,504 | The row decodes to |
     |---|---|---|
     | `corrected` | n | stored · c / ‖c‖ |
     | `folded` | n / ‖c‖ | stored · c |
     | `plain` | n | stored · c |
+
+    ```mlir
+    #own = #kvq.codebook<bits = 2, norm = plain,
+                         centroids = [-0.14, -0.04, 0.04, 0.14]>
+    ```
   }];
-  let parameters = (ins "unsigned":$bits, EnumParameter<KVQ_NormMode>:$norm);
+  let parameters = (ins "unsigned":$bits, EnumParameter<KVQ_NormMode>:$norm,
+    OptionalParameter<"::mlir::DenseF32ArrayAttr">:$centroids);
   let assemblyFormat = "`<` struct(params) `>`";
+  let builders = [AttrBuilder<(ins "unsigned":$bits, "NormMode":$norm), [{
+    return $_get($_ctxt, bits, norm, ::mlir::DenseF32ArrayAttr());
+  }]>];
 }
 
-def KVQ_UniformAttr : KVQ_Encoding<"Uniform", "uniform"> {
+def KVQ_UniformAttr : KVQ_Encoding<"Uniform", "uniform", [{
+    bool hasOffset() const { return true; }
+  }]> {
   let summary = "Evenly spaced codes, an f16 scale and an f16 zero";
   let description = [{
     The row is first clamped to ±65,504. Then zero = min,
     scale = max((max − min) / (2^bits − 1), 1e-8) and
     code = trunc((x − zero) / scale + 0.5). It decodes to code · scale + zero.
+    `bits` is 2, 3 or 4.
   }];
   let parameters = (ins "unsigned":$bits);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
-def KVQ_MXFP4Attr : KVQ_Encoding<"MXFP4", "mxfp4"> {
+def KVQ_MXFP4Attr : KVQ_Encoding<"MXFP4", "mxfp4", [{
+    unsigned getBits() const { return 4; }
+    int64_t getGroupSize(int64_t headDim) const;
+  }]> {
   let summary = "E2M1 codes, and an E8M0 scale for every 32 channels";
   let description = [{
     A group's exponent is e = floor(log2(`scale_factor` · absmax) + 0.5), stored
@@ -82,28 +109,107 @@ def KVQ_MXFP4Attr : KVQ_Encoding<"MXFP4", "mxfp4"> {
   let builders = [AttrBuilder<(ins), [{
     return $_get($_ctxt, ::mlir::Builder($_ctxt).getF32FloatAttr(0.156F));
   }]>];
-  let extraClassDeclaration = encodingMethods # [{
-    unsigned getBits() const { return 4; }
-  }];
 }
 
-def KVQ_HadamardAttr : KVQ_Attr<"Hadamard", "hadamard",
-    [DeclareAttrInterfaceMethods<KVQ_RotationAttrInterface>]> {
-  let summary = "The Sylvester-order Hadamard matrix over √D";
+def KVQ_FloatEncodingAttr : KVQ_Encoding<"FloatEncoding", "float", [{
+    unsigned getBits() const { return getCodeType().getWidth(); }
+    FloatType getCodeType() const { return cast<FloatType>(getElement()); }
+  }]> {
+  let summary = "Plain bf16, f16 or f8E4M3FN, with no fields";
   let description = [{
-    Computed in f32 by butterflies of stride 1, 2, … D/2. The low index takes
-    low + high and the high index low − high, and each stage multiplies by
-    f32(1/√2) with no FMA contraction. It is its own inverse.
+    x / `scale` is rounded to the nearest even and saturates at the type's
+    largest finite value. It decodes to stored · `scale`. Only `f8E4M3FN` takes
+    a `scale`, which defaults to 1; its bytes 0x7F and 0xFF are never written,
+    and read as ±480.
+
+    ```mlir
+    #plain = #kvq.float<bf16>
+    #scaled = #kvq.float<f8E4M3FN, scale = 0.5>
+    ```
   }];
+  let parameters = (ins "::mlir::Type":$element,
+    DefaultValuedParameter<"::mlir::FloatAttr",
+      "::mlir::Builder($_ctxt).getF32FloatAttr(1)">:$scale);
+  let assemblyFormat = "`<` $element (`,` `scale` `=` custom<F32>($scale)^)? `>`";
+  let builders = [AttrBuilderWithInferredContext<(ins "Type":$element), [{
+    ::mlir::MLIRContext *context = element.getContext();
+    return $_get(context, element, ::mlir::Builder(context).getF32FloatAttr(1));
+  }]>];
+}
+
+def KVQ_QJLAttr : KVQ_Encoding<"QJL", "qjl", [{
+    bool hasSketch() const { return true; }
+    Sketch getSketch(int64_t headDim) const;
+  }]> {
+  let summary = "A codebook, and the signs of a projection of its residual";
+  let description = [{
+    For keys, whose inner products it estimates without bias. `bits` is 2, 3
+    or 4. With n = ‖x‖ and u = x / (n + 1e-8), a code's low `bits` − 1 bits are
+    those of `#kvq.codebook`, with centroids c. Its top bit is set where
+    S · (u − c) < 0. The fields are n and γ = ‖u − c‖, both f16. With s = ±1 from
+    the top bits, the row decodes to n · (c + γ · κ · Sᵀ · s).
+
+    | `projection` | S, from `seed` | κ |
+    |---|---|---|
+    | `gaussian` | Standard normal elements | √(π/2) / D |
+    | `orthogonal` | That of `#kvq.orthogonal` | √π · Γ((D+1)/2) / (D · Γ(D/2)) |
+    | `hadamard` | That of `#kvq.hadamard` | The same |
+
+    ```mlir
+    #sketched = #kvq.qjl<bits = 4, projection = orthogonal, seed = 7>
+    ```
+  }];
+  let parameters = (ins "unsigned":$bits,
+    EnumParameter<KVQ_Projection>:$projection,
+    DefaultValuedParameter<"uint64_t", "0">:$seed);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def KVQ_HadamardAttr : KVQ_Rotation<"Hadamard", "hadamard"> {
+  let summary = "Sylvester-order Hadamard blocks, after optional signs";
+  let description = [{
+    A block's size is the largest power of two that divides D. It is computed in
+    f32 by butterflies of stride 1, 2, 4 and so on. The low index takes
+    low + high and the high index low − high, and each stage multiplies by
+    f32(1/√2) with no FMA contraction. With a `seed`, each channel is first
+    multiplied by a sign that [the seed gives](formats.md).
+
+    ```mlir
+    #signed = #kvq.hadamard<seed = 7>
+    ```
+  }];
+  let parameters = (ins OptionalParameter<"std::optional<uint64_t>">:$seed);
+  let assemblyFormat = "(`<` struct(params)^ `>`)?";
+  let builders = [AttrBuilder<(ins), [{
+    return $_get($_ctxt, std::optional<uint64_t>());
+  }]>];
   let extraClassDeclaration = [{
     static constexpr float stageScale = 0.70710678F;
   }];
 }
 
+def KVQ_OrthogonalAttr : KVQ_Rotation<"Orthogonal", "orthogonal"> {
+  let summary = "A dense orthogonal matrix, seeded or supplied";
+  let description = [{
+    A row x maps to M · x, summed in f32 in any order. M is either `matrix`,
+    whose rows must be orthonormal to within 1e-4, or
+    [what `seed` gives](formats.md).
+
+    ```mlir
+    #seeded = #kvq.orthogonal<seed = 7>
+    #swap = #kvq.orthogonal<matrix = dense<[[0.0, 1.0], [1.0, 0.0]]> : tensor<2x2xf32>>
+    ```
+  }];
+  let parameters = (ins OptionalParameter<"std::optional<uint64_t>">:$seed,
+    OptionalParameter<"::mlir::DenseElementsAttr">:$matrix);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
 def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
   let summary = "What the bytes of a cache mean";
   let description = [{
-    An encoding for each side, an optional rotation of the keys, and a layout.
+    An encoding and an optional rotation for each side, and a layout.
     A preset is a name for such a combination, so these two are one attribute:
 
     ```mlir
@@ -122,7 +228,9 @@ def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
     "::mlir::kvq::EncodingAttrInterface":$key,
     "::mlir::kvq::EncodingAttrInterface":$value,
     OptionalParameter<"::mlir::kvq::RotationAttrInterface">:$key_rotation,
+    OptionalParameter<"::mlir::kvq::RotationAttrInterface">:$value_rotation,
     EnumParameter<KVQ_CacheLayout>:$layout);
+  let genVerifyDecl = 1;
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     static SmallVector<StringRef> getPresetNames();
@@ -134,6 +242,10 @@ def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
 
     EncodingAttrInterface getEncoding(Side side) const {
       return side == Side::Key ? getKey() : getValue();
+    }
+    /// Null for none.
+    RotationAttrInterface getRotation(Side side) const {
+      return side == Side::Key ? getKeyRotation() : getValueRotation();
     }
     LogicalResult verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                                 int64_t headDim) const;

@@ -16,9 +16,9 @@ def KVQ_Dialect : Dialect {
     and G = Hq / Hk. Arithmetic is f32 whatever the operands' types. Dynamic
     extents that an op gives the same name must be equal at run time.
 
-    A cache's format records how its keys were rotated. Ops on a cache work in
-    that stored basis, unless `rotate_key` or `rotate_query` tells them to apply
-    the format's rotation first.
+    A cache's format records how its keys and values were rotated. Ops on a cache
+    work in those stored bases, unless `rotate_key`, `rotate_value`,
+    `rotate_query` or `unrotate_output` tells them to apply the rotation.
   }];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;

@@ -21,16 +21,28 @@ def KVQ_EncodingAttrInterface : AttrInterface<"EncodingAttrInterface"> {
       "::llvm::SmallVector<::mlir::kvq::Field>", "getFields",
       (ins "int64_t":$headDim)>,
     InterfaceMethod<"The number of channels that share a scale.",
-      "int64_t", "getGroupSize", (ins "int64_t":$headDim)>,
-    InterfaceMethod<"The value of each code before scaling.",
+      "int64_t", "getGroupSize", (ins "int64_t":$headDim), "",
+      "return headDim;">,
+    InterfaceMethod<
+      "The value of each code before scaling. Empty for 16-bit floats.",
       "::llvm::SmallVector<float>", "getLevels", (ins "int64_t":$headDim)>,
+    InterfaceMethod<"The float type whose bits the codes are, or null.",
+      "::mlir::FloatType", "getCodeType", (ins), "", "return {};">,
     InterfaceMethod<
       "Whether decoding divides a row's levels by their `levelNorm`.",
-      "bool", "normalizesLevels">,
+      "bool", "normalizesLevels", (ins), "", "return false;">,
+    InterfaceMethod<"Whether `decodeFactors` gives an offset.",
+      "bool", "hasOffset", (ins), "", "return false;">,
+    InterfaceMethod<"Whether `getSketch` may be called.",
+      "bool", "hasSketch", (ins), "", "return false;">,
+    InterfaceMethod<"The second term of a decoded row.",
+      "::mlir::kvq::Sketch", "getSketch", (ins "int64_t":$headDim), "",
+      "return {};">,
     InterfaceMethod<"Quantizes f32 rows.",
       "::mlir::kvq::EncodedRows", "encode",
-      (ins "::mlir::kvq::RowBuilder &":$rowBuilder, "::mlir::Value":$rows)>,
-    InterfaceMethod<"Turns stored fields into a scale and an offset.",
+      (ins "::mlir::kvq::RowBuilder &":$rowBuilder, "::mlir::Value":$rows,
+           "int64_t":$headDim)>,
+    InterfaceMethod<"Turns stored fields into scales and an offset.",
       "::mlir::kvq::DecodeFactors", "decodeFactors",
       (ins "::mlir::kvq::RowBuilder &":$rowBuilder,
            "::mlir::ValueRange":$fields)>,
@@ -41,7 +53,11 @@ def KVQ_EncodingAttrInterface : AttrInterface<"EncodingAttrInterface"> {
 def KVQ_RotationAttrInterface : AttrInterface<"RotationAttrInterface"> {
   let cppNamespace = "::mlir::kvq";
   let description = "An orthogonal map of a row's channels.";
-  let methods = [KVQ_VerifyHeadDim];
+  let methods = [
+    InterfaceMethod<"The map itself, which every target applies.",
+      "::mlir::kvq::ChannelMap", "getMap", (ins "int64_t":$headDim)>,
+    KVQ_VerifyHeadDim,
+  ];
 }
 
 #endif // KVQ_DIALECT_KVQ_IR_KVQINTERFACES_TD

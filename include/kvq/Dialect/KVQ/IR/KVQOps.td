@@ -72,7 +72,7 @@ def KVQ_DequantizeOp : KVQ_Op<"dequantize", [Pure]> {
   let description = [{
     `result[t, h, d] = level[code[t, h, d]] · scale + offset`, where the
     encoding gives the levels and derives scale and offset from the row's
-    fields. No rotation is undone.
+    fields. `#kvq.qjl` adds its sketch. No rotation is undone.
 
     ```mlir
     !codes = !kvq.quantized<?x4x128, #kvq.mxfp4>
@@ -124,9 +124,9 @@ def KVQ_StoreOp : KVQ_Op<"store",
     [NoMemoryEffect, AllTypesMatch<["cache", "result"]>]> {
   let summary = "Rotates, quantizes and writes in one step";
   let description = [{
-    `result = cache_write(quantize(k), quantize(value), cache, slot_mapping)`.
+    `result = cache_write(quantize(k), quantize(v), cache, slot_mapping)`.
     With `rotate_key`, k is the f32 rotation of `key` by the format's key
-    rotation; without, k is `key`.
+    rotation; without, k is `key`. `rotate_value` does the same for v.
 
     ```mlir
     !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
@@ -145,11 +145,12 @@ def KVQ_StoreOp : KVQ_Op<"store",
     KVQ_Shaped<KVQ_Rows, "[tokens, Hk, D]">:$value,
     KVQ_CacheType:$cache,
     KVQ_Shaped<KVQ_Slots, "[tokens]">:$slot_mapping,
-    UnitAttr:$rotate_key);
+    UnitAttr:$rotate_key,
+    UnitAttr:$rotate_value);
   let results = (outs KVQ_CacheType:$result);
   let assemblyFormat = [{
     $key `,` $value `into` $cache `[` $slot_mapping `]`
-    oilist(`rotate_key` $rotate_key) attr-dict
+    oilist(`rotate_key` $rotate_key | `rotate_value` $rotate_value) attr-dict
     `:` functional-type(operands, results)
   }];
 }
@@ -198,19 +199,25 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     ```
 
     With `rotate_query`, q is the f32 rotation of `query` by the format's key
-    rotation; without, q is `query`. `scale` defaults to 1/√D, and a sink to
-    −∞. The `lse` result is optional.
+    rotation; without, q is `query`. With `unrotate_output`, v is rotated back by
+    the format's value rotation. `scale` defaults to 1/√D, and a sink to −∞. The
+    `lse` result is optional.
 
     Sequence s owns row s. With `query_start_loc`, it owns the rows from
     `first = clamp(query_start_loc[s], 0, rows)` up to
     `clamp(query_start_loc[s + 1], first, rows)`. Row i of its m sees tokens
     `0 … seq_lens[s] − m + i`, and with `window` only the last `window` of
-    those. `max_query_len`, from 1 to 16, goes with `query_start_loc`. Results
+    those. `max_query_len`, from 1 to 2^20, goes with `query_start_loc`. Results
     are unspecified for a sequence with more rows than that, and in rows that no
     sequence owns or that several do.
 
-    A length is clamped to 0 … table width · BS, and a block index into the
-    cache. A block that no row sees is never read, nor its table entry followed.
+    With `chunk`, a sequence's last m tokens are its rows of `chunk_key` and
+    `chunk_value`, unquantized, and only the tokens before them come from the
+    cache. They are in the bases of `query` and of `output`.
+
+    The cached tokens of a sequence are clamped to 0 … table width · BS, and a
+    block index into the cache.
+    A block that no row sees is never read, nor its table entry followed.
     A row that sees no token, as in a cache of no blocks, gives output 0 and the
     sink as its lse.
 
@@ -236,6 +243,17 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
              tensor<24xf32>) -> !rows
       return %output : !rows
     }
+    !raw = tensor<?x4x128xbf16>
+    func.func @prefill(%query: !rows, %cache: !cache, %table: tensor<?x?xi32>,
+                       %lens: tensor<?xi32>, %starts: tensor<?xi32>,
+                       %key: !raw, %value: !raw) -> !rows {
+      %output = kvq.paged_attention %query, %cache[%table, %lens]
+          query_start_loc(%starts) max_query_len(8192) chunk(%key, %value)
+          rotate_query
+          : (!rows, !cache, tensor<?x?xi32>, tensor<?xi32>, tensor<?xi32>,
+             !raw, !raw) -> !rows
+      return %output : !rows
+    }
     ```
   }];
   let arguments = (ins
@@ -245,7 +263,10 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
     Optional<KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch + 1]">>:$query_start_loc,
     Optional<KVQ_Shaped<TensorRankOf<[F32], [1]>, "[Hq]">>:$sinks,
+    Optional<KVQ_Shaped<KVQ_Rows, "[rows, Hk, D]">>:$chunk_key,
+    Optional<KVQ_Shaped<KVQ_Rows, "[rows, Hk, D]">>:$chunk_value,
     UnitAttr:$rotate_query,
+    UnitAttr:$unrotate_output,
     OptionalAttr<F64Attr>:$scale,
     OptionalAttr<I64Attr>:$max_query_len,
     OptionalAttr<I64Attr>:$window,
@@ -258,14 +279,16 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     oilist(`query_start_loc` `(` $query_start_loc `)`
          | `max_query_len` `(` $max_query_len `)`
          | `sinks` `(` $sinks `)`
+         | `chunk` `(` $chunk_key `,` $chunk_value `)`
          | `rotate_query` $rotate_query
+         | `unrotate_output` $unrotate_output
          | `scale` `(` $scale `)`
          | `window` `(` $window `)`
          | `soft_cap` `(` $soft_cap `)`) attr-dict
     `:` functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
-    static constexpr int64_t largestMaxQueryLen = 16;
+    static constexpr int64_t largestMaxQueryLen = 1 << 20;
     static constexpr int64_t largestWindow = (1 << 30) - 1;
 
     /// `scale`, or its default.

@@ -13,7 +13,8 @@ enum class Reduction : uint8_t { Sum, Min, Max };
 
 /// Builds IR on statically shaped [rows, columns] tensors, where a row is one
 /// token of one head. Elementwise work uses arith and math ops directly. Their
-/// types may carry a tensor encoding, so derive them with `clone`.
+/// types may carry a tensor encoding, so derive them with `clone`. A builder
+/// may pad rows beyond the head size; the padding never reaches another column.
 class RowBuilder {
 public:
   explicit RowBuilder(ImplicitLocOpBuilder &builder) : builder(builder) {}
@@ -29,8 +30,37 @@ public:
   virtual Value bucketize(Value rows, ArrayRef<float> thresholds) = 0;
   /// For each i32 index, the f32 `table[index]`.
   virtual Value lookup(Value indices, ArrayRef<float> table) = 0;
+  /// The orthonormal Hadamard transform of each run of `size` channels.
+  virtual Value butterfly(Value rows, int64_t size) = 0;
+  /// Multiplies each channel by its own factor.
+  virtual Value scaleChannels(Value rows, ArrayRef<float> factors) = 0;
+  /// rows * matrix, for a square matrix in row-major order.
+  virtual Value multiply(Value rows, ArrayRef<float> matrix) = 0;
 
   ImplicitLocOpBuilder &builder;
+};
+
+/// A linear map of a row's channels: optional signs and then Hadamard blocks,
+/// or else a matrix.
+struct ChannelMap {
+  static ChannelMap hadamard(int64_t headDim, std::optional<uint64_t> seed);
+  static ChannelMap gaussian(int64_t headDim, uint64_t seed);
+  static ChannelMap orthogonal(int64_t headDim, uint64_t seed);
+
+  /// Maps f32 rows. The transpose of a rotation is its inverse.
+  Value apply(RowBuilder &rowBuilder, Value rows, bool transposed) const;
+
+  int64_t headDim = 0;
+  SmallVector<float, 0> signs;
+  /// In row-major order; a row x maps to matrix * x.
+  SmallVector<float, 0> matrix;
+};
+
+/// A second term of a decoded row, which the codes give in another basis:
+/// transpose(projection) * (levels[code] * DecodeFactors::sketchScale).
+struct Sketch {
+  ChannelMap projection;
+  SmallVector<float> levels;
 };
 
 /// A scalar, or one scalar per group, stored beside a row's codes.
@@ -48,11 +78,12 @@ struct EncodedRows {
   SmallVector<Value> fields;
 };
 
-/// A channel decodes to level[code] * scale + offset. Both are f32
-/// [rows, groups]; `offset` is null where the encoding has none.
+/// A channel decodes to level[code] * scale + offset. Each is f32
+/// [rows, groups], or null where the encoding has none.
 struct DecodeFactors {
   Value scale;
   Value offset;
+  Value sketchScale;
 };
 
 } // namespace mlir::kvq

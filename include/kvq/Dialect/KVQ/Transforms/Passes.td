@@ -7,13 +7,37 @@ def FuseRotationPass : Pass<"kvq-fuse-rotation"> {
   let summary = "Fuses rotations and quantization into the ops on a cache";
   let description = [{
     A `kvq.cache_write` of two `kvq.quantize` results becomes a `kvq.store`.
-    A `kvq.rotate` that feeds a store's key or an attention's query becomes that
-    op's `rotate_key` or `rotate_query`.
+    A `kvq.rotate` that feeds a store's key or value, or an attention's query,
+    becomes that op's `rotate_key`, `rotate_value` or `rotate_query`. An inverse
+    rotation of an attention's output becomes its `unrotate_output`. A chunk's
+    keys lose their rotation with the query, and its values with the output.
 
-    The program's results do not change. So a rotation stays where it is if it
-    is not the format's key rotation, if it is an inverse, if its result is
-    narrower than f32, or if the op already rotates.
+    The program's results change by no more than f32 rounding. So a rotation
+    stays where it is if it is not the format's, if it has the wrong direction,
+    if the value between the ops is narrower than f32, or if the op already
+    rotates.
   }];
+}
+
+def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
+  let summary = "Gives the plain caches of a many-layer program a preset";
+  let description = [{
+    A function's layers are its cache arguments, or the `i8` arguments that it
+    views as caches, counted from 0. Each that holds unrotated bf16 or f16 gets
+    the preset, and its ops get the preset's rotations. Other layers keep their
+    format. The function's signature changes to match.
+
+    By default the first and last min(2, layers / 2) layers are skipped, as in
+    vLLM. Run `--inline` first if a cache is passed to a call.
+  }];
+  let options = [
+    Option<"preset", "preset", "std::string", "", "The format to give">,
+    Option<"layout", "layout", "std::string", "", "`aos` or `soa`">,
+    Option<"hybrid", "hybrid", "bool", "false",
+           "The model has layers with no cache, so skip no boundary layer">,
+    ListOption<"skipLayers", "skip-layers", "int64_t",
+               "Skip these layers, in place of the boundary layers">,
+  ];
 }
 
 #endif // KVQ_DIALECT_KVQ_TRANSFORMS_PASSES_TD

@@ -35,10 +35,11 @@ def Lane_MmaOp : Lane_WaveOp<"mma", [AllTypesMatch<["addend", "result"]>]> {
   let summary = "One matrix instruction of the target table";
   let description = [{
     The low byte of `scale` is the E8M0 scale of the lane's part of `lhs`.
+    `bfloat` takes the bf16 twin of an f16 instruction.
   }];
   let arguments = (ins StrAttr:$instruction, Words:$lhs, Words:$rhs,
                        FixedVectorOfRankAndType<[1], [F32]>:$addend,
-                       Optional<I32>:$scale);
+                       Optional<I32>:$scale, UnitAttr:$bfloat);
   let results = (outs FixedVectorOfRankAndType<[1], [F32]>:$result);
   let assemblyFormat = [{
     $instruction $lhs `*` $rhs `+` $addend (`scale` $scale^)? attr-dict
@@ -82,6 +83,11 @@ def Lane_TransposeOp : Lane_WaveOp<"transpose"> {
 def Lane_SyncOp : Lane_Op<"sync"> {
   let summary = "Orders the LDS accesses of the wave's lanes";
   let assemblyFormat = "attr-dict";
+}
+
+def Lane_WarmOp : Lane_Op<"warm"> {
+  let summary = "Asks the L2 cache for `bytes` bytes from a global address";
+  let arguments = (ins I64:$address, I32:$bytes);
 }
 
 def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {

@@ -36,7 +36,12 @@ inline constexpr unsigned ldsAddressSpace = 3;
 inline constexpr int64_t widestAccess = 16;
 /// A pair table's row holds one dword for each of these.
 inline constexpr int64_t ldsBanks = 32;
-inline constexpr int64_t pairTableBytes = 256 * ldsBanks * 4;
+constexpr int64_t pairTableBytes(int64_t levels) {
+  return levels * levels * ldsBanks * 4;
+}
+
+/// Rounds a level as the decoders do.
+APFloat toHalf(double level);
 
 bool isTile(Type type);
 RankedTensorType tileType(const Layout &layout, Type element);

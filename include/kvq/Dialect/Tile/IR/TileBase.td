@@ -54,7 +54,9 @@ def Tile_Decoder : Tile_Enum<"Decoder", "how codes reach the matrix unit", [
     I32EnumCase<"HardwareConversion", 1, "hardware_conversion">,
     I32EnumCase<"BitArithmetic", 2, "bit_arithmetic">,
     I32EnumCase<"PairLut", 3, "pair_lut">,
-    I32EnumCase<"BytePermute", 4, "byte_permute">]>;
+    I32EnumCase<"BytePermute", 4, "byte_permute">,
+    I32EnumCase<"Fp8Shift", 5, "fp8_shift">,
+    I32EnumCase<"Passthrough", 6, "passthrough">]>;
 def Tile_DecoderAttr : EnumAttr<Tile_Dialect, Tile_Decoder, "decoder">;
 
 def Tile_Combiner : Tile_Enum<"Combiner", "how elements are combined", [
@@ -104,11 +106,13 @@ def Tile_ArgumentAttr : Tile_Attr<"Argument", "argument"> {
 def Tile_CountAttr : Tile_Attr<"Count", "count"> {
   let summary = "A grid or scratch size";
   let description = [{
-    `ceil((base + factor * rows) / divisor)`, where `rows` is the first extent
-    of `tensor`.
+    `ceil((base + factor * n + second_factor * m) / divisor)`, where `n` and `m`
+    are the first extents of `tensor` and `second_tensor`.
   }];
   let parameters = (ins "int64_t":$base, "int64_t":$factor,
-                        StringRefParameter<>:$tensor, "int64_t":$divisor);
+                        StringRefParameter<>:$tensor, "int64_t":$divisor,
+                        DefaultValuedParameter<"int64_t", "0">:$second_factor,
+                        OptionalParameter<"::mlir::StringAttr">:$second_tensor);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
@@ -117,7 +121,8 @@ class TileOf<list<Type> elements> : Type<
          CPred<"::mlir::kvq::tile::isTile($_self)">]>,
     "tile of " # AnyTypeOf<elements>.summary, "::mlir::RankedTensorType">;
 def AnyTile : TileOf<[AnySignlessInteger, AnyFloat]>;
-def MemoryTile : TileOf<[I8, I32, I64, F16, BF16, F32]>;
+def I24 : I<24>;
+def MemoryTile : TileOf<[I8, I16, I24, I32, I64, F16, BF16, F32]>;
 
 class PointerIn<int space, string summary> : Type<
     CPred<"$_self == ::mlir::LLVM::LLVMPointerType::get($_self.getContext(), "

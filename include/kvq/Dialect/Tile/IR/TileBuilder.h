@@ -33,7 +33,11 @@ public:
   Value total(Value tile);
 
   Value load(Value pointer, ValueRange bases, Value offsets, int64_t alignment,
-             const Layout &layout, Type element);
+             const Layout &layout, Type element, int64_t columns = 0);
+  /// Zero `columns`, here and in `load`, stands for all of the tile's.
+  void store(Value tile, Value pointer, Value offsets, Value mask,
+             int64_t alignment, int64_t columns = 0,
+             ArrayRef<int32_t> columnBits = {});
 
   /// condition ? change() : values
   SmallVector<Value> changeIf(Value condition, ValueRange values,

@@ -19,7 +19,7 @@ class Tile_ReshapingOp<string mnemonic, Type from, Type to,
 }
 
 def Alignment : ConfinedAttr<I64Attr, [IntPositivePowerOf2]>;
-def Levels : ConfinedAttr<DenseF32ArrayAttr, [DenseArrayCount<16>]>;
+def Columns : OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>;
 
 //===----------------------------------------------------------------------===//
 // Work
@@ -40,10 +40,9 @@ def Tile_ForEachPartOp : Tile_Op<"for_each_part",
     steps. With `splits`, each sequence has that many workers of its own. With
     `keep`, the steps before a sequence's last `keep` tokens are left out.
 
-    The body gets the sequence, its length clamped to `0 ... max_length`, the
-    part's first token and its end, and a slot. A part is never empty. The
-    slots of a sequence are consecutive, and are below `workers + batch` or
-    `splits * batch`.
+    The body gets the sequence, its length clamped to `0 ... max_length`, and the
+    part's first token and its end. A part is never empty, and those of one
+    sequence go to consecutive workers.
   }];
   let arguments = (ins
     I32:$worker, GlobalPointer:$lengths, I32:$batch, I32:$max_length,
@@ -82,17 +81,33 @@ def Tile_LoadOp : Tile_Op<"load"> {
   let description = [{
     The rows fall into equal bands, one for each of `bases`. Row `r` starts
     `bases[band of r] + offsets[r]` bytes after `pointer`, at a multiple of
-    `alignment`.
+    `alignment`. With `columns`, a row has only that many, and each later column
+    gets zero or a copy of one of them.
   }];
   let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
                        Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
-                       Alignment:$alignment);
+                       Alignment:$alignment, Columns:$columns);
   let results = (outs MemoryTile:$result);
   let assemblyFormat = [{
     $pointer `[` $bases `]` `+` $offsets `align` $alignment attr-dict
     `:` type($offsets) `to` type($result)
   }];
   let hasVerifier = 1;
+}
+
+def Tile_WarmOp : Tile_Op<"warm"> {
+  let summary = "Asks the L2 cache for `bytes` bytes, if `wanted`";
+  let description = "Only a hint. The range is aligned to 16 bytes.";
+  let arguments = (ins GlobalPointer:$pointer, I64:$offset, I1:$wanted,
+                       ConfinedAttr<I32Attr, [IntPositive]>:$bytes);
+  let assemblyFormat = "$pointer `[` $offset `]` `if` $wanted attr-dict";
+}
+
+def Tile_ConstantsOp : Tile_Op<"constants", [Pure]> {
+  let summary = "The address of floats that the code object holds";
+  let arguments = (ins FloatElementsAttr<32>:$elements);
+  let results = (outs GlobalPointer:$result);
+  let assemblyFormat = "$elements attr-dict";
 }
 
 def Tile_RealignOp : Tile_Op<"realign",
@@ -103,9 +118,10 @@ def Tile_RealignOp : Tile_Op<"realign",
     that of `below`. `above` starts `unit` bytes after `below` where the shift
     is not zero. Only the last `unit` bytes of each lane's run of it are used.
   }];
-  let arguments = (ins TileOf<[I8]>:$below, TileOf<[I8]>:$above,
+  let arguments = (ins TileOf<[I8, I16, I24]>:$below,
+                       TileOf<[I8, I16, I24]>:$above,
                        TileOf<[I32]>:$shifts, Alignment:$unit);
-  let results = (outs TileOf<[I8]>:$result);
+  let results = (outs TileOf<[I8, I16, I24]>:$result);
   let assemblyFormat = [{
     $below `,` $above `by` $shifts `unit` $unit attr-dict
     `:` type($below) `,` type($shifts)
@@ -118,13 +134,15 @@ def Tile_StoreOp : Tile_Op<"store"> {
   let description = [{
     Row `r` starts `offsets[r]` bytes after `pointer`, at a multiple of
     `alignment`. With `column_bits`, bit `i` of an element's column becomes bit
-    `column_bits[i]` of its place in the row.
+    `column_bits[i]` of its place in the row. With `columns`, only that many
+    places are written.
   }];
   let arguments = (ins MemoryTile:$value,
                        Arg<GlobalPointer, "", [MemWrite]>:$pointer,
                        TileOf<[I64]>:$offsets, TileOf<[I1]>:$mask,
                        Alignment:$alignment,
-                       OptionalAttr<DenseI32ArrayAttr>:$column_bits);
+                       OptionalAttr<DenseI32ArrayAttr>:$column_bits,
+                       Columns:$columns);
   let assemblyFormat = [{
     $value `,` $pointer `+` $offsets `if` $mask `align` $alignment attr-dict
     `:` type($value) `,` type($offsets) `,` type($mask)
@@ -192,12 +210,24 @@ def Tile_PrefixSumOp : Tile_Op<"prefix_sum",
 def Tile_ButterflyOp : Tile_Op<"butterfly", [Pure, SameOperandsAndResultType]> {
   let summary = "The Hadamard transform of each row";
   let description = [{
-    At strides 1, 2, 4 and so on, the low column becomes
-    `(low + high) * stage_scale` and the high one `(low - high) * stage_scale`.
+    At strides 1, 2, 4 and so on, below `size` if that is given, the low column
+    becomes `(low + high) * stage_scale` and the high one
+    `(low - high) * stage_scale`.
   }];
-  let arguments = (ins TileOf<[F32]>:$source, F32Attr:$stage_scale);
+  let arguments = (ins TileOf<[F32]>:$source, F32Attr:$stage_scale,
+                       OptionalAttr<Alignment>:$size);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = "$source `by` $stage_scale attr-dict `:` type($source)";
+}
+
+def Tile_TransformOp : Tile_Op<"transform",
+                               [AllTypesMatch<["source", "result"]>]> {
+  let summary = "Multiplies the rows by a square f32 matrix in memory";
+  let description = "The matrix is in row-major order, and aligned to 16 bytes.";
+  let arguments = (ins TileOf<[F32]>:$source,
+                       Arg<GlobalPointer, "", [MemRead]>:$matrix);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = "$source `by` $matrix attr-dict `:` type($source)";
 }
 
 def Tile_BucketizeOp : Tile_ReshapingOp<"bucketize", TileOf<[F32]>,
@@ -211,33 +241,45 @@ def Tile_LookupOp : Tile_ReshapingOp<"lookup", TileOf<[I32]>, TileOf<[F32]>> {
   let arguments = (ins TileOf<[I32]>:$source, DenseF32ArrayAttr:$table);
 }
 
-def Tile_PackOp : Tile_ReshapingOp<"pack", TileOf<[I32]>, TileOf<[I8]>> {
-  let summary = "Packs 4-bit codes into bytes, low nibble first";
+def Tile_PackOp : Tile_ReshapingOp<"pack", TileOf<[I32]>,
+                                   TileOf<[I8, I16, I24]>> {
+  let summary = "Packs neighbouring codes into packets, low bits first";
+  let description = [{
+    A packet is the fewest whole bytes that hold whole codes: an `i8` of one,
+    two or four codes, an `i24` of eight, or an `i16` of one.
+  }];
+}
+
+def Tile_WidenOp : Tile_ReshapingOp<"widen", TileOf<[I24]>, TileOf<[I32]>> {
+  let summary = "Gives each packet a word, whose top byte is unspecified";
 }
 
 def Tile_PairTableOp : Tile_Op<"pair_table", [MemoryEffects<[MemWrite]>]> {
-  let summary = "Fills LDS with the two f16 levels of each byte of codes";
+  let summary = "Fills LDS with the two f16 levels of each pair of codes";
   let description = [{
     Every bank gets a copy, so that no read conflicts. The whole workgroup must
     reach this op.
   }];
-  let arguments = (ins Levels:$levels);
+  let arguments = (ins DenseF32ArrayAttr:$levels);
   let results = (outs LdsPointer:$result);
   let assemblyFormat = "$levels attr-dict";
+  let hasVerifier = 1;
 }
 
 def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
-  let summary = "Turns packed 4-bit codes into f16";
+  let summary = "Turns packets of codes into f16";
   let description = [{
     An element is `levels[code]`, times its group's power of two in `scales`.
     `pair_lut` reads `table`. `hardware_conversion` needs E2M1 levels.
-    `bit_arithmetic` masks each nibble where it lies, which leaves an f16
-    subnormal: its levels are `code * 2^-24`, and its odd columns come out 16
-    times larger.
+    `bit_arithmetic` masks each code where it lies, which leaves an f16
+    subnormal: its levels are `code * 2^-24`, and a code that starts at bit `s`
+    of a byte comes out `2^s` times larger. `fp8_shift` takes no levels, and
+    gives 2^-8 times each E4M3. Lanes may share a widened packet; each then
+    counts its bits from its own first code.
   }];
-  let arguments = (ins Tile_DecoderAttr:$decoder, TileOf<[I8]>:$codes,
+  let arguments = (ins Tile_DecoderAttr:$decoder, TileOf<[I8, I24, I32]>:$codes,
                        Optional<TileOf<[F32]>>:$scales,
-                       Optional<LdsPointer>:$table, Levels:$levels);
+                       Optional<LdsPointer>:$table, DenseF32ArrayAttr:$levels);
   let results = (outs TileOf<[F16]>:$result);
   let assemblyFormat = [{
     $decoder $codes (`table` $table^)? (`scales` $scales^ `:` type($scales))?
@@ -262,15 +304,17 @@ def Tile_SplitFp8Op : Tile_Op<"split_fp8", [Pure]> {
 // Products and the softmax
 //===----------------------------------------------------------------------===//
 
-def Tile_MatmulOp : Tile_Op<"matmul",
-                            [Pure, AllTypesMatch<["addend", "result"]>]> {
+def Tile_MatmulOp : Tile_Op<"matmul", [Pure, AllTypesMatch<["addend", "result"]>,
+                                       AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "`addend + lhs * rhs` on the matrix unit";
   let description = [{
     Each layout starts with that of `instruction`'s operand, up to a renaming
-    of the bits of m, n and k that all three share.
+    of the bits of m, n and k that all three share. With `columns`, instructions
+    that would only give later columns are left out.
   }];
-  let arguments = (ins StrAttr:$instruction, TileOf<[F16]>:$lhs,
-                       TileOf<[F16]>:$rhs, TileOf<[F32]>:$addend);
+  let arguments = (ins StrAttr:$instruction, TileOf<[F16, BF16]>:$lhs,
+                       TileOf<[F16, BF16]>:$rhs, TileOf<[F32]>:$addend,
+                       Columns:$columns);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = [{
     $instruction $lhs `*` $rhs `+` $addend attr-dict
@@ -283,10 +327,12 @@ def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
   let summary = "MXFP4 codes times a sum of E4M3 terms, on the matrix unit";
   let description = [{
     `scales` holds a power of two for each 32 codes. Where the instruction is
-    deeper than the tiles, the spare depth takes further terms.
+    deeper than the tiles, the spare depth takes further terms. `columns` is as
+    in `matmul`.
   }];
   let arguments = (ins StrAttr:$instruction, TileOf<[I8]>:$codes,
-                       TileOf<[F32]>:$scales, Variadic<TileOf<[I8]>>:$terms);
+                       TileOf<[F32]>:$scales, Variadic<TileOf<[I8]>>:$terms,
+                       Columns:$columns);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = [{
     $instruction $codes `scales` $scales `*` `(` $terms `)` attr-dict

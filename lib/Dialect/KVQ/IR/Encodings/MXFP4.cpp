@@ -88,9 +88,8 @@ SmallVector<float> MXFP4Attr::getLevels(int64_t /*headDim*/) const {
   return levels;
 }
 
-bool MXFP4Attr::normalizesLevels() const { return false; }
-
-EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows) const {
+EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows,
+                              int64_t /*headDim*/) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   const Value absmax = rowBuilder.reduce(
       Reduction::Max, math::AbsFOp::create(b, rows), groupSize);
@@ -114,7 +113,7 @@ DecodeFactors MXFP4Attr::decodeFactors(RowBuilder &rowBuilder,
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   Value bits = convert<arith::ExtUIOp>(b, fields[0], b.getI32Type());
   bits = arith::ShLIOp::create(b, bits, splatI32(b, bits, mantissaBits));
-  return {convert<arith::BitcastOp>(b, bits, b.getF32Type()), nullptr};
+  return {.scale = convert<arith::BitcastOp>(b, bits, b.getF32Type())};
 }
 
 } // namespace mlir::kvq

@@ -36,10 +36,20 @@ Value convert(ImplicitLocOpBuilder &b, Value value, Type element) {
 
 inline LogicalResult verifyBits(function_ref<InFlightDiagnostic()> emitError,
                                 unsigned bits) {
-  if (bits == 4)
+  if (bits >= 2 && bits <= 4)
     return success();
-  return emitError() << "expected bits = 4, the only width supported, but got "
-                     << bits;
+  return emitError() << "expected 2, 3 or 4 bits, but got " << bits;
+}
+
+/// Making or checking a dense matrix takes cubic time.
+inline LogicalResult
+verifyMatrixSize(function_ref<InFlightDiagnostic()> emitError,
+                 int64_t headDim) {
+  constexpr int64_t largest = 1024;
+  if (headDim <= largest)
+    return success();
+  return emitError() << "expected a head size of at most " << largest
+                     << " for a dense matrix, but got " << headDim;
 }
 
 inline LogicalResult

@@ -18,8 +18,6 @@ SmallVector<Field> UniformAttr::getFields(int64_t /*headDim*/) const {
   return {{"scale", f16}, {"zero", f16}};
 }
 
-int64_t UniformAttr::getGroupSize(int64_t headDim) const { return headDim; }
-
 SmallVector<float> UniformAttr::getLevels(int64_t /*headDim*/) const {
   SmallVector<float> levels;
   for (unsigned code = 0; code < 1U << getBits(); ++code)
@@ -27,9 +25,8 @@ SmallVector<float> UniformAttr::getLevels(int64_t /*headDim*/) const {
   return levels;
 }
 
-bool UniformAttr::normalizesLevels() const { return false; }
-
-EncodedRows UniformAttr::encode(RowBuilder &rowBuilder, Value rows) const {
+EncodedRows UniformAttr::encode(RowBuilder &rowBuilder, Value rows,
+                                int64_t /*headDim*/) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   rows = arith::MaxNumFOp::create(b, rows, splatF32(b, rows, -largestF16));
   rows = arith::MinNumFOp::create(b, rows, splatF32(b, rows, largestF16));

@@ -1,0 +1,105 @@
+// Reads the flags that name a cache's format.
+
+#include "LayerFormat.h"
+
+#include "mlir/AsmParser/AsmParser.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace mlir::kvq {
+
+InFlightDiagnostic refuseFlag(Location loc, StringRef flag,
+                              const Twine &expected, const Twine &got) {
+  return emitError(loc) << "expected --" << flag << " to be " << expected
+                        << ", but got '" << got << "'";
+}
+
+/// The attribute's text, without its dialect, for a short name.
+static std::string expandShortName(StringRef name, NormMode norm) {
+  if (name == "bf16" || name == "f16" || name == "fp8")
+    return ("float<" + (name == "fp8" ? "f8E4M3FN" : name) + ">").str();
+  const StringRef stem = name.rtrim("0123456789");
+  const std::string start =
+      (stem + "<bits = " + name.drop_front(stem.size())).str();
+  if (stem == name)
+    return name.str();
+  if (stem == "codebook")
+    return (start + ", norm = " + stringifyNormMode(norm) + ">").str();
+  if (stem == "qjl")
+    return start + ", projection = orthogonal>";
+  return stem == "uniform" ? start + ">" : name.str();
+}
+
+/// Leaves `part` as it is if the flag is not given.
+template <typename Interface>
+static LogicalResult readPart(Location loc, StringRef flag, StringRef given,
+                              NormMode norm, Interface &part) {
+  constexpr bool isRotation = std::is_same_v<Interface, RotationAttrInterface>;
+  if (given.empty())
+    return success();
+  part = {};
+  if (isRotation && given == "none")
+    return success();
+  std::string reason;
+  {
+    const ScopedDiagnosticHandler collect(
+        loc.getContext(),
+        [&](Diagnostic &diagnostic) { reason += ": " + diagnostic.str(); });
+    StringRef name = given.trim();
+    name.consume_front("#kvq.");
+    part = dyn_cast_if_present<Interface>(parseAttribute(
+        "#kvq." + expandShortName(name, norm), loc.getContext()));
+  }
+  if (part)
+    return success();
+  constexpr size_t longestQuote = 120;
+  return refuseFlag(loc, flag,
+                    isRotation
+                        ? "none, hadamard, hadamard<seed = N>, "
+                          "orthogonal<seed = N> or orthogonal<matrix = M>"
+                        : "codebookN, uniformN or qjlN with N from 2 to "
+                          "4, mxfp4, bf16, f16, fp8, or an encoding "
+                          "such as codebook<bits = 3, norm = plain>",
+                    given.take_front(longestQuote))
+         << reason;
+}
+
+FormatAttr getLayerFormat(Location loc, const LayerConfig &config) {
+  MLIRContext *context = loc.getContext();
+  const std::optional<CacheLayout> layout = symbolizeCacheLayout(config.layout);
+  if (!layout) {
+    refuseFlag(loc, "layout", "aos or soa", config.layout);
+    return {};
+  }
+  EncodingAttrInterface key;
+  EncodingAttrInterface value;
+  RotationAttrInterface keyRotation;
+  RotationAttrInterface valueRotation;
+  if (!config.preset.empty() || config.key.empty() || config.value.empty()) {
+    const auto preset = FormatAttr::getPreset(context, config.preset, *layout);
+    if (!preset) {
+      refuseFlag(loc, "preset",
+                 "one of " + llvm::join(FormatAttr::getPresetNames(), ", "),
+                 config.preset);
+      return {};
+    }
+    key = preset.getKey();
+    value = preset.getValue();
+    keyRotation = preset.getKeyRotation();
+    valueRotation = preset.getValueRotation();
+  }
+  // Keys follow the presets; values take the norm that is cheapest to decode.
+  const NormMode folded = NormMode::Folded;
+  const NormMode keyNorm =
+      *layout == CacheLayout::SoA ? folded : NormMode::Corrected;
+  if (failed(readPart(loc, "key", config.key, keyNorm, key)) ||
+      failed(readPart(loc, "value", config.value, folded, value)) ||
+      failed(readPart(loc, "key-rotation", config.keyRotation, folded,
+                      keyRotation)) ||
+      failed(readPart(loc, "value-rotation", config.valueRotation, folded,
+                      valueRotation)))
+    return {};
+  return FormatAttr::getChecked([&] { return emitError(loc); }, context, key,
+                                value, keyRotation, valueRotation, *layout);
+}
+
+} // namespace mlir::kvq

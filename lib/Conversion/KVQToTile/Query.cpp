@@ -1,0 +1,117 @@
+#include "Query.h"
+
+#include "TileRowBuilder.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <numbers>
+
+namespace mlir::kvq::tile {
+
+/// The largest magnitude of a row, once scaled.
+static constexpr double queryMagnitude = 256;
+static constexpr double smallestQuery = 0x1p-100;
+
+Query::Query(KernelBuilder &b, const AttentionPlan &plan,
+             const StepReader &keys, Value rows)
+    : b(b), plan(plan), keys(keys) {
+  TileRowBuilder rowBuilder(b, plan.headDim, TileRowBuilder::Rounding::Any);
+  rows = rowBuilder.fillPadding(rows, 0);
+  if (RotationAttrInterface rotation = plan.rotation(Side::Key))
+    rows = rotation.getMap(plan.headDim).apply(rowBuilder, rows, false);
+  Value sketched;
+  if (keys.sketch)
+    sketched = keys.sketch->projection.apply(rowBuilder, rows, false);
+
+  toLogit =
+      b.fill(perRow(layoutOf(rows)),
+             plan.op.getSoftmaxScale() * std::numbers::log2e / keys.gain());
+  if (!keys.job.operandType().isBF16())
+    normalize(rows, sketched);
+  toLogit = b.transpose(toLogit);
+  splitIntoTerms(b.transpose(rows));
+  if (sketched)
+    sketch = b.resize(b.transpose(sketched), b.getF16Type());
+  // The offset cancels against the levels, so it must see the query as they do.
+  if (keys.job.encoding.hasOffset())
+    channelSums = b.mul(
+        b.reduceColumns(Combiner::Sum, b.resize(terms.front(), b.getF32Type())),
+        keys.gain());
+}
+
+void Query::normalize(Value &rows, Value &sketched) {
+  Value magnitudes = math::AbsFOp::create(b, rows);
+  if (sketched)
+    magnitudes =
+        b.max(magnitudes, math::AbsFOp::create(b, sketched).getResult());
+  Value largest = b.max(b.reduceRows(Combiner::Max, magnitudes), smallestQuery);
+  Value unit = b.mul(largest, 1 / queryMagnitude);
+  // A power of two keeps an unrotated query exact.
+  if (!plan.rotation(Side::Key)) {
+    Value exponent = b.bitAnd(b.reinterpret(unit, b.getI32Type()), 0x7F800000);
+    unit = b.mul(b.reinterpret(exponent, b.getF32Type()), 2);
+  }
+  Value factor = b.expand(b.reciprocal(unit), rows);
+  rows = b.mul(rows, factor);
+  if (sketched)
+    sketched = b.mul(sketched, factor);
+  toLogit = b.mul(toLogit, unit);
+}
+
+void Query::splitIntoTerms(Value columns) {
+  if (keys.decoder == Decoder::ScaledMfma) {
+    SmallVector<Type> types(plan.queryTerms(),
+                            tileType(layoutOf(columns), b.getI8Type()));
+    terms = SplitFp8Op::create(b, types, columns).getTerms();
+    return;
+  }
+  terms = {b.resize(columns, keys.job.operandType())};
+  while (std::ssize(terms) < plan.queryTerms()) {
+    columns = b.sub(columns, b.resize(terms.back(), b.getF32Type()));
+    terms.push_back(b.resize(columns, keys.job.operandType()));
+  }
+}
+
+Value Query::score(const StepTiles &tiles) const {
+  StringRef instruction = plan.keyInstruction->name;
+  const Layout &layout = plan.layouts.scores;
+  if (keys.decoder == Decoder::ScaledMfma) {
+    Value scales = keys.arrangeScales(tiles.factors.scale);
+    return ScaledMatmulOp::create(b, tileType(layout, b.getF32Type()),
+                                  instruction, keys.arrangeCodes(tiles), scales,
+                                  terms, plan.usedColumns());
+  }
+  Value operand = keys.decode(tiles);
+  Value scale = keys.tokenScale(tiles);
+  Value zeros = b.fill(layout, 0);
+  Value scores = zeros;
+  for (Value term : terms)
+    scores = MatmulOp::create(b, instruction, operand, term, scores,
+                              plan.usedColumns());
+  if (!keys.job.encoding.getCodeType())
+    scores = b.mul(scores, b.expand(scale, layout));
+  if (channelSums) {
+    Value offsets = b.expand(tiles.factors.offset, layout);
+    scores = b.fma(offsets, b.expand(channelSums, layout), scores);
+  }
+  if (!sketch)
+    return scores;
+  Value signs = MatmulOp::create(b, instruction, keys.decodeSketch(tiles),
+                                 sketch, zeros, plan.usedColumns());
+  return b.fma(signs, b.expand(keys.sketchScale(tiles), layout), scores);
+}
+
+Value Query::toLogits(Value scores, Value bias) const {
+  bias = b.expand(bias, scores);
+  std::optional<APFloat> softCap = plan.op.getSoftCap();
+  if (!softCap)
+    return b.fma(scores, b.expand(toLogit, scores), bias);
+  // tanh(x) = 1 - 2 / (exp(2x) + 1)
+  double cap = softCap->convertToDouble();
+  Value growth =
+      b.exp2(b.mul(scores, b.expand(b.mul(toLogit, 2 / cap), scores)));
+  Value tanh = b.fma(b.reciprocal(b.add(growth, 1)), -2, 1);
+  return b.fma(tanh, cap * std::numbers::log2e, bias);
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,174 @@
+// The kernel that describes every sweep's segments, a wave for each.
+//
+// A sweep that cuts sequences numbers those of sequence s from
+// s + its first row / queryTokens on, which leaves room for all of them.
+
+#include "Segments.h"
+
+#include "Visibility.h"
+
+namespace mlir::kvq::tile {
+
+static constexpr int64_t segmentsPerWorkgroup = 4;
+
+static Value clampRow(KernelBuilder &b, PagedAttentionOp op, Value row) {
+  return b.min(b.nonNegative(row), b.matching(b.extent(op.getQuery(), 0), row));
+}
+
+/// All of a sequence's rows, with no horizon yet.
+static Segment readSequence(KernelBuilder &b, PagedAttentionOp op,
+                            Value sequence) {
+  Value starts = op.getQueryStartLoc();
+  if (!starts)
+    return {sequence, sequence, b.i32(1)};
+  Value pointer = b.pointer(starts, 4);
+  auto readStart = [&](int64_t index) {
+    Value offset = b.wideMul(b.add(sequence, index), 4);
+    return clampRow(b, op, ReadOp::create(b, pointer, offset));
+  };
+  Value first = readStart(0);
+  return {sequence, first,
+          b.min(b.saturatingSub(readStart(1), first), *op.getMaxQueryLen())};
+}
+
+Segment Segment::read(KernelBuilder &b, const AttentionPlan &plan, Value index,
+                      Value length) {
+  if (plan.sweep == Sweep::Only) {
+    Segment whole = readSequence(b, plan.op, index);
+    whole.horizon = length;
+    return whole;
+  }
+  auto field = [&](SegmentField name) {
+    return plan.scratch.read(b, index, name);
+  };
+  return {field(SegmentField::Sequence), field(SegmentField::FirstRow),
+          field(SegmentField::Count), field(SegmentField::Horizon)};
+}
+
+Value countSegments(KernelBuilder &b, const AttentionPlan &plan) {
+  Value batch = b.extent(plan.op.getSeqLens(), 0);
+  if (!plan.cutsSequences())
+    return batch;
+  Value whole = b.div(b.extent(plan.op.getQuery(), 0), plan.queryTokens);
+  return b.select(b.equal(batch, 0), batch, b.add(batch, whole));
+}
+
+Size boundSegments(const AttentionPlan &plan) {
+  return {.perSequence = plan.queryTokens,
+          .perRow = plan.cutsSequences() ? 1 : 0};
+}
+
+static Value firstSegment(KernelBuilder &b, const AttentionPlan &plan,
+                          Value sequence, Value firstRow) {
+  return b.add(sequence, b.div(firstRow, plan.queryTokens));
+}
+
+/// The last sequence whose segments start at `segment` or before.
+static Value findSequence(KernelBuilder &b, const AttentionPlan &plan,
+                          Value segment) {
+  int64_t lanes = b.target.lanes;
+  Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
+  Value batch = b.extent(plan.op.getSeqLens(), 0);
+  Value starts = b.pointer(plan.op.getQueryStartLoc(), 4);
+  auto count = [&](Value first, ValueRange sum) -> SmallVector<Value> {
+    Value sequences = b.iota(layout, Axis::Row);
+    sequences = b.add(sequences, b.expand(first, layout));
+    Value end = b.expand(batch, layout);
+    Value offsets = b.wideMul(b.min(sequences, end), 4);
+    Value rows =
+        clampRow(b, plan.op,
+                 b.load(starts, b.i64(0), offsets, 4, layout, b.getI32Type()));
+    Value begins = firstSegment(b, plan, sequences, rows);
+    Value hasBegun = b.atMost(begins, b.expand(segment, layout));
+    hasBegun = b.bitAnd(hasBegun, b.less(sequences, end));
+    return {b.add(sum[0], b.total(b.resize(hasBegun, b.getI32Type())))};
+  };
+  Value zero = b.i32(0);
+  return b.saturatingSub(b.loop(zero, batch, lanes, zero, count)->getResult(0),
+                         1);
+}
+
+/// The rows of `whole` that are segment `index`; none if another sweep has it.
+static Segment cutSegment(KernelBuilder &b, const AttentionPlan &plan,
+                          const Segment &whole, Value index) {
+  if (!plan.cutsSequences())
+    return {whole.sequence, whole.firstRow,
+            b.select(b.atMost(whole.count, plan.queryTokens), whole.count, 0)};
+  // Before the first sequence's segments, this wraps around to past the end.
+  Value number =
+      b.sub(index, firstSegment(b, plan, whole.sequence, whole.firstRow));
+  number = b.min(number, b.ceilDiv(whole.count, plan.queryTokens));
+  Value skipped = b.min(b.mul(number, plan.queryTokens), whole.count);
+  Value count = b.min(b.sub(whole.count, skipped), plan.queryTokens);
+  Value isOthers = b.atMost(whole.count, plan.skippedQueryTokens);
+  return {whole.sequence, b.add(whole.firstRow, skipped),
+          b.select(isOthers, b.i32(0), count)};
+}
+
+/// Sets the segment's horizon, and gives the tokens to read for it.
+static Value measureSegment(KernelBuilder &b, const AttentionPlan &plan,
+                            const Segment &whole, Segment &segment) {
+  PagedAttentionOp op = plan.op;
+  Value lengths = b.pointer(op.getSeqLens(), 4);
+  Value stated =
+      b.nonNegative(ReadOp::create(b, lengths, b.wideMul(whole.sequence, 4)));
+  Value raw = op.getChunkKey() ? b.min(stated, whole.count) : b.i32(0);
+  Value own = raw;
+  Value all = raw;
+  if (plan.sweep != Sweep::Chunk) {
+    Value cached = b.sub(stated, raw);
+    own = b.min(cached, plan.maxLength(b));
+    all = b.add(own, raw);
+  }
+  Value end = b.add(whole.firstRow, whole.count);
+  Value laterRows = b.sub(end, b.add(segment.firstRow, segment.count));
+  segment.horizon = b.saturatingSub(all, laterRows);
+
+  Value length = b.min(segment.horizon, own);
+  if (Value firstSeen = Visibility(b, plan, segment).firstToken())
+    length = b.select(b.less(firstSeen, length), length, 0);
+  return b.select(b.equal(segment.count, 0), segment.count, length);
+}
+
+static void describeSegment(KernelBuilder &b, const AttentionPlan &plan,
+                            Value index) {
+  Segment whole = readSequence(
+      b, plan.op, plan.cutsSequences() ? findSequence(b, plan, index) : index);
+  Segment segment = cutSegment(b, plan, whole, index);
+  Value length = measureSegment(b, plan, whole, segment);
+
+  const Scratch &scratch = plan.scratch;
+  Value lengthOffset = scratch.lengthOffset(b, index);
+  WriteOp::create(b, length, b.scratch(), lengthOffset);
+  scratch.write(b, index, SegmentField::Sequence, segment.sequence);
+  scratch.write(b, index, SegmentField::FirstRow, segment.firstRow);
+  scratch.write(b, index, SegmentField::Count, segment.count);
+  scratch.write(b, index, SegmentField::Horizon, segment.horizon);
+
+  Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
+                                   b.target.lanes);
+  Value token = b.iota(layout, Axis::Row);
+  Value exists = b.less(token, b.expand(segment.count, layout));
+  Value offsets =
+      scratch.ownerOffset(b, b.add(token, b.expand(segment.firstRow, layout)));
+  Value owner = b.expand(index, layout);
+  b.store(owner, b.scratch(), offsets, exists, 4);
+}
+
+void buildSegmentsKernel(const KernelSource &source,
+                         ArrayRef<AttentionPlan> plans) {
+  const AttentionPlan *finest = &plans.front();
+  for (const AttentionPlan &plan : plans)
+    if (plan.cutsSequences() &&
+        (!finest->cutsSequences() || plan.queryTokens < finest->queryTokens))
+      finest = &plan;
+  KernelBuilder b(source, "segments", segmentsPerWorkgroup,
+                  boundSegments(*finest).toCount(
+                      source, finest->queryTokens * segmentsPerWorkgroup));
+  Value wave = WaveIdOp::create(b);
+  for (const AttentionPlan &plan : plans)
+    b.when(b.less(wave, countSegments(b, plan)),
+           [&] { describeSegment(b, plan, wave); });
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,106 @@
+#include "TileRowBuilder.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace mlir::kvq::tile {
+
+Value keepHalves(TileBuilder &b, Value halves, Value kept) {
+  Value ones = b.materialize(tileType(layoutOf(kept), b.getI16Type()), -1);
+  Value mask = b.expand(b.select(kept, ones, 0), halves);
+  return b.reinterpret(b.bitAnd(b.reinterpret(halves, b.getI16Type()), mask),
+                       getElementTypeOrSelf(halves));
+}
+
+Value TileRowBuilder::isChannel(const Layout &layout) {
+  int64_t columns = layout.extent(Axis::Column);
+  if (columns <= headDim)
+    return {};
+  int64_t run = std::gcd(columns, headDim);
+  return b.less(b.iota(layout.reducedTo(1, columns / run), Axis::Column),
+                headDim / run);
+}
+
+Value TileRowBuilder::fillPadding(Value rows, double value) {
+  Value kept = isChannel(layoutOf(rows));
+  return kept ? b.select(b.expand(kept, rows), rows, value) : rows;
+}
+
+Value TileRowBuilder::clearPadding(Value rows) {
+  Value kept = isChannel(layoutOf(rows));
+  return kept ? keepHalves(b, rows, kept) : rows;
+}
+
+Value TileRowBuilder::reduce(Reduction kind, Value rows, int64_t group) {
+  Combiner combiner = Combiner::Sum;
+  if (kind != Reduction::Sum)
+    combiner = kind == Reduction::Min ? Combiner::Min : Combiner::Max;
+  const Layout &layout = layoutOf(rows);
+  // The other combiners skip NaNs.
+  rows = fillPadding(rows, kind == Reduction::Sum ? 0 : NAN);
+  return b.reduce(combiner, rows, layout.extent(Axis::Row),
+                  layout.extent(Axis::Column) / group);
+}
+
+Value TileRowBuilder::broadcast(Value groups, Value like) {
+  return b.expand(groups, like);
+}
+
+/// One true division for a group, and a correction step for each element, round
+/// as dividing each element would.
+Value TileRowBuilder::divide(Value rows, Value groups) {
+  Value inverse =
+      b.expand(b.div(b.materialize(groups.getType(), 1), groups), rows);
+  // An infinite divisor would turn the remainder into a NaN.
+  Value negated = b.mul(b.min(groups, std::numeric_limits<float>::max()), -1);
+  Value quotient = b.mul(rows, inverse);
+  Value remainder = b.fma(quotient, b.expand(negated, rows), rows);
+  return b.fma(remainder, inverse, quotient);
+}
+
+Value TileRowBuilder::bucketize(Value rows, ArrayRef<float> thresholds) {
+  return BucketizeOp::create(b, tileType(layoutOf(rows), b.getI32Type()), rows,
+                             thresholds);
+}
+
+Value TileRowBuilder::lookup(Value indices, ArrayRef<float> table) {
+  return LookupOp::create(b, tileType(layoutOf(indices), b.getF32Type()),
+                          indices, table);
+}
+
+Value TileRowBuilder::butterfly(Value rows, int64_t size) {
+  IntegerAttr blockSize;
+  if (size < layoutOf(rows).extent(Axis::Column))
+    blockSize = b.getI64IntegerAttr(size);
+  bool scalesEachStage = rounding == Rounding::AsSpecified;
+  rows = ButterflyOp::create(
+      b, rows,
+      b.getF32FloatAttr(scalesEachStage ? HadamardAttr::stageScale : 1),
+      blockSize);
+  return scalesEachStage ? rows : b.mul(rows, 1 / std::sqrt(size));
+}
+
+Value TileRowBuilder::constants(ArrayRef<float> elements) {
+  auto type = RankedTensorType::get(std::ssize(elements), b.getF32Type());
+  return ConstantsOp::create(b, DenseElementsAttr::get(type, elements));
+}
+
+Value TileRowBuilder::scaleChannels(Value rows, ArrayRef<float> factors) {
+  Layout layout = perColumn(layoutOf(rows));
+  Value pointer = constants(factors);
+  Value offsets = b.materialize(tileType(perRow(layout), b.getI64Type()), 0);
+  Value loaded = b.load(pointer, b.i64(0), offsets, widestAccess, layout,
+                        b.getF32Type(), headDim);
+  return b.mul(rows, b.expand(loaded, rows));
+}
+
+Value TileRowBuilder::multiply(Value rows, ArrayRef<float> matrix) {
+  int64_t size = layoutOf(rows).extent(Axis::Column);
+  SmallVector<float, 0> padded(size * size);
+  for (int64_t row : llvm::seq(headDim))
+    llvm::copy(matrix.slice(row * headDim, headDim), &padded[row * size]);
+  rows = fillPadding(rows, 0);
+  return TransformOp::create(b, rows, constants(padded));
+}
+
+} // namespace mlir::kvq::tile

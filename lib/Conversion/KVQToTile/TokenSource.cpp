@@ -1,0 +1,165 @@
+#include "TokenSource.h"
+
+#include "CacheAccess.h"
+
+#include <numeric>
+
+namespace mlir::kvq::tile {
+
+/// Wider loads cost more selects and registers than they save in accesses.
+static constexpr int64_t realignedLoadBytes = 8;
+/// This many tokens span whole loads of that size, whatever their stride.
+static constexpr int64_t alignedTokens = realignedLoadBytes;
+
+namespace {
+/// A run of a step's tokens within one block.
+struct Page {
+  Value blockOffset;
+  Value position;
+};
+
+class PagedSource : public TokenSource {
+public:
+  PagedSource(KernelBuilder &b, const AttentionPlan &plan, Value head)
+      : b(b), plan(plan), cache(b, plan.op.getCache()), head(head) {}
+
+  void seek(const Step &step) override { pages = findPages(step); }
+  Value load(Side side, unsigned part, const Layout &layout,
+             Type element) const override;
+  void warm(const Step &step, Value wanted) const override;
+
+private:
+  SmallVector<Page> findPages(const Step &step) const;
+
+  KernelBuilder &b;
+  const AttentionPlan &plan;
+  CacheAccess cache;
+  Value head;
+  SmallVector<Page> pages;
+};
+
+class ChunkSource : public TokenSource {
+public:
+  ChunkSource(KernelBuilder &b, PagedAttentionOp op, Value head)
+      : b(b), keys(op.getChunkKey()), values(op.getChunkValue()), head(head) {}
+
+  void seek(const Step &next) override { step = next; }
+
+  /// Dead tokens repeat the last live one, as the tensors may end there.
+  Value load(Side side, unsigned /*part*/, const Layout &layout,
+             Type element) const override {
+    const Segment &segment = step.segment;
+    Value tokenZero =
+        b.sub(b.add(segment.firstRow, segment.count), segment.horizon);
+    Value row = b.iota(perRow(layout), Axis::Row);
+    row = b.add(row, b.expand(b.add(tokenZero, step.token), row));
+    row = b.min(row, b.expand(b.sub(b.add(tokenZero, step.end), 1), row));
+    return b.loadHeads(side == Side::Key ? keys : values, row, head, layout,
+                       element);
+  }
+
+private:
+  KernelBuilder &b;
+  Value keys, values, head;
+  Step step;
+};
+} // namespace
+
+Value Step::isLive(TileBuilder &b, const Layout &layout) const {
+  Value index = b.iota(layout, Axis::Row);
+  Value isBeforeEnd = b.less(index, b.expand(b.sub(end, token), index));
+  if (!firstSeen)
+    return isBeforeEnd;
+  Value unseen = b.expand(b.saturatingSub(firstSeen, token), index);
+  return b.bitAnd(isBeforeEnd, b.atMost(unseen, index));
+}
+
+/// Pages that no query sees repeat the nearest that one does, so that their
+/// table entries are never followed.
+SmallVector<Page> PagedSource::findPages(const Step &step) const {
+  int64_t blockSize = cache.type.getBlockSize();
+  Value tensor = plan.op.getBlockTable();
+  Value table = b.pointer(tensor, 4);
+  Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
+  Value lastPage = b.bitAnd(b.sub(step.end, 1), -plan.pageTokens);
+  SmallVector<Page> found;
+  for (int64_t at = 0; at < plan.stepTokens; at += plan.pageTokens) {
+    Value first = at == 0 ? step.token : b.min(b.add(step.token, at), lastPage);
+    if (step.firstSeen)
+      first = b.max(first, b.bitAnd(step.firstSeen, -plan.pageTokens));
+    Value block = ReadOp::create(
+        b, table, b.add(row, b.wideMul(b.div(first, blockSize), 4)));
+    block = b.min(block, b.sub(cache.blockCount(), 1));
+    found.push_back({cache.blockOffset(block), blockSize == plan.pageTokens
+                                                   ? b.i32(0)
+                                                   : b.rem(first, blockSize)});
+  }
+  return found;
+}
+
+Value PagedSource::load(Side side, unsigned part, const Layout &layout,
+                        Type element) const {
+  const Section &section = cache.geometry.sections(side)[part];
+  // Rows that differ in no lane bit share their offsets, which saves registers.
+  int64_t band = 1;
+  for (Bit bit : layout.lanes)
+    if (bit.axis == Axis::Row)
+      band = std::max<int64_t>(band, 2 << bit.position);
+  band = std::clamp(band, alignedTokens, plan.pageTokens);
+  SmallVector<Value> bases;
+  for (const Page &page : pages) {
+    Value start =
+        b.add(page.blockOffset, cache.tokenOffset(section, page.position));
+    for (int64_t first = 0; first < plan.pageTokens; first += band)
+      bases.push_back(b.add(start, cache.tokenOffset(section, b.i32(first))));
+  }
+  Value inBand = b.rem(b.iota(perRow(layout), Axis::Row), band);
+  Value offsets = cache.tokenOffset(section, inBand);
+  offsets = b.add(offsets, b.expand(cache.headOffset(section, head), offsets));
+
+  int64_t alignment = cache.alignmentOf(section);
+  int64_t width = element.getIntOrFloatBitWidth() / 8;
+  int64_t columns = section.bytes / width;
+  int64_t unit = std::gcd(realignedLoadBytes, layout.columnRun() * width);
+  if (b.target.unalignedAccess || alignment >= 4 || unit < 4 ||
+      columns % layout.columnRun() != 0)
+    return b.load(cache.pointer, bases, offsets, alignment, layout, element,
+                  columns);
+
+  // Bands start aligned, so a row is off by the same amount in every step. Each
+  // unit that is loaded holds a byte of the row.
+  auto loadFrom = [&](Value start) {
+    return b.load(cache.pointer, bases, b.bitAnd(start, -unit), unit, layout,
+                  element, columns);
+  };
+  Value below = loadFrom(offsets);
+  Value above = loadFrom(b.add(offsets, unit - 1));
+  Value shifts = b.resize(b.bitAnd(offsets, unit - 1), b.getI32Type());
+  return RealignOp::create(b, below, above, shifts, unit);
+}
+
+/// A worker's heads share a page's bytes equally, whoever will read them. The
+/// ranges are those of a dense block, which is the least that a block spans.
+void PagedSource::warm(const Step &step, Value wanted) const {
+  int64_t tokenStride = cache.geometry.codes(Side::Key).tokenStride;
+  int64_t bytes = plan.pageTokens == cache.type.getBlockSize()
+                      ? cache.geometry.blockBytes()
+                      : plan.pageTokens * tokenStride;
+  int64_t share = llvm::alignTo(
+      llvm::divideCeil(bytes, cache.type.getKvHeads()), widestAccess);
+  Value own = b.min(b.mul(b.toI64(head), share), bytes - share);
+  for (const Page &page : findPages(step)) {
+    Value start =
+        b.add(page.blockOffset, b.wideMul(page.position, tokenStride));
+    WarmOp::create(b, cache.pointer, b.add(start, own), wanted, share);
+  }
+}
+
+std::unique_ptr<TokenSource>
+TokenSource::create(KernelBuilder &b, const AttentionPlan &plan, Value kvHead) {
+  if (plan.sweep == Sweep::Chunk)
+    return std::make_unique<ChunkSource>(b, plan.op, kvHead);
+  return std::make_unique<PagedSource>(b, plan, kvHead);
+}
+
+} // namespace mlir::kvq::tile

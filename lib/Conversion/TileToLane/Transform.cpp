@@ -1,0 +1,104 @@
+// Distributes the product of rows and a dense f32 matrix. It is a rolled loop,
+// as it runs once for a query or an output and would be huge unrolled.
+
+#include "Distribution.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace mlir::kvq::tile {
+
+/// Moves bit i of `index` to bit `positions[i]`.
+static Value deposit(LaneBuilder &b, Value index,
+                     ArrayRef<unsigned> positions) {
+  Value result = b.i32(0);
+  for (auto [from, to] : llvm::enumerate(positions))
+    result = b.bitOr(result,
+                     b.shiftLeft(b.bitAnd(b.shiftRight(index, from), 1), to));
+  return result;
+}
+
+static Values repeat(LaneBuilder &b, int64_t count, ValueRange carried,
+                     function_ref<Values(Value, ValueRange)> body) {
+  Value begin = b.i32(0);
+  Value end = b.i32(count);
+  auto loop =
+      scf::ForOp::create(b, begin, end, b.i32(1), carried,
+                         [](OpBuilder &, Location, Value, ValueRange) {});
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToEnd(loop.getBody());
+  scf::YieldOp::create(b,
+                       body(loop.getInductionVar(), loop.getRegionIterArgs()));
+  return loop.getResults();
+}
+
+/// The lane's columns of one row of the matrix, in ascending order.
+static Value loadMatrixRow(LaneBuilder &b, Value matrix, Value row,
+                           const Layout &columns) {
+  int64_t run = std::min(columns.columnRun(), widestAccess / 4);
+  Value first = b.add(b.mul(row, columns.extent(Axis::Column)),
+                      b.laneCoordinate(columns, Axis::Column));
+  Value start = b.offsetBy(matrix, b.mul(first, 4));
+  SmallVector<Pick> picks;
+  for (int64_t reg = 0; reg < columns.registerCount(); reg += run) {
+    Value loaded =
+        b.loadRun(b.offsetBy(start, 4 * columns.coordinateOf(reg).column), run,
+                  b.getF32Type(), widestAccess);
+    for (int64_t i : llvm::seq(run))
+      picks.push_back({loaded, i});
+  }
+  return b.gather(picks, b.getF32Type());
+}
+
+static Values transform(LaneBuilder &b, TransformOp op,
+                        TransformOp::Adaptor lane) {
+  const Layout &layout = layoutOf(op);
+  Layout ordered = layout.withRowMajorRegisters();
+  Layout columns = ordered.reducedTo(1, layout.extent(Axis::Column));
+  Layout rows = ordered.reducedTo(layout.extent(Axis::Row), 1);
+  int64_t width = columns.registerCount();
+  SmallVector<unsigned> laneBits;
+  SmallVector<unsigned> columnsOfLanes;
+  for (auto [index, bit] : llvm::enumerate(layout.lanes))
+    if (bit.axis == Axis::Column) {
+      laneBits.push_back(index);
+      columnsOfLanes.push_back(bit.position);
+    }
+  auto columnsOfRegisters = llvm::map_to_vector(
+      columns.registers, [](Bit bit) { return bit.position; });
+  Value firstLane = b.bitAnd(
+      b.laneId(), ~collect(layout.lanes, {0, layout.extent(Axis::Column) - 1}));
+
+  Type f32 = b.getF32Type();
+  // Each round uses the first register of every row, in each lane in turn.
+  auto round = [&](Value reg, ValueRange carried) -> Values {
+    auto addColumn = [&](Value turn, ValueRange sums) -> Values {
+      Value owner = b.bitOr(firstLane, deposit(b, turn, laneBits));
+      Values elements;
+      for (int64_t row : llvm::seq(rows.registerCount())) {
+        Value own = b.extract(carried[0], row * width);
+        elements.push_back(b.reinterpret(
+            lane::FetchOp::create(b, b.reinterpret(own, b.getI32Type()), owner),
+            f32));
+      }
+      Value column = deposit(b, reg, columnsOfRegisters);
+      column = b.bitOr(column, deposit(b, turn, columnsOfLanes));
+      Value factors = loadMatrixRow(b, lane.getMatrix(), column, columns);
+      factors = b.broadcast(factors, columns, ordered, f32);
+      return {b.fma(b.broadcast(b.vectorOf(elements), rows, ordered, f32),
+                    factors, sums[0])};
+    };
+    Values sums = repeat(b, 1 << laneBits.size(), carried[1], addColumn);
+    auto next = [&](int64_t i) { return (i + 1) % width == 0 ? i : i + 1; };
+    return {b.gather(carried[0], f32, layout.registerCount(), next), sums[0]};
+  };
+  Value source = b.broadcast(lane.getSource(), layout, ordered, f32);
+  Values results =
+      repeat(b, width, {source, b.materialize(source.getType(), 0)}, round);
+  return {b.broadcast(results[1], ordered, layout, f32)};
+}
+
+void addTransformPattern(Distribution &distribution) {
+  distribution.add(transform);
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,76 @@
+#include "Encodings/Support.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace mlir::kvq {
+
+static constexpr double orthogonalityTolerance = 1e-4;
+
+LogicalResult
+HadamardAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
+                            int64_t headDim) const {
+  if (llvm::isPowerOf2_64(headDim) || headDim % 16 == 0)
+    return success();
+  return emitError() << "expected a head size that is a power of two or a "
+                     << "multiple of 16, for Hadamard blocks, but got "
+                     << headDim;
+}
+
+ChannelMap HadamardAttr::getMap(int64_t headDim) const {
+  return ChannelMap::hadamard(headDim, getSeed());
+}
+
+static LogicalResult
+verifyOrthonormal(function_ref<InFlightDiagnostic()> emitError,
+                  DenseElementsAttr matrix) {
+  const int64_t size = matrix.getType().getDimSize(0);
+  const SmallVector<double, 0> elements(matrix.getValues<float>());
+  for (int64_t row = 0; row < size; ++row)
+    for (int64_t other = 0; other <= row; ++other) {
+      const double *first = &elements[row * size];
+      const double product =
+          std::inner_product(first, first + size, &elements[other * size], 0.0);
+      const int expected = row == other ? 1 : 0;
+      if (!(std::abs(product - expected) <= orthogonalityTolerance))
+        return emitError() << "expected rows " << other << " and " << row
+                           << " of an orthogonal matrix to have the product "
+                           << expected << ", but got " << product;
+    }
+  return success();
+}
+
+LogicalResult
+OrthogonalAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                       std::optional<uint64_t> seed, DenseElementsAttr matrix) {
+  if (seed.has_value() == static_cast<bool>(matrix))
+    return emitError() << "expected either a seed or a matrix, but got "
+                       << (seed ? "both" : "neither");
+  if (!matrix)
+    return success();
+  const ShapedType type = matrix.getType();
+  if (type.getRank() != 2 || type.getDimSize(0) != type.getDimSize(1) ||
+      !type.getElementType().isF32())
+    return emitError() << "expected a square matrix of f32, but got " << type;
+  return success(succeeded(verifyMatrixSize(emitError, type.getDimSize(0))) &&
+                 succeeded(verifyOrthonormal(emitError, matrix)));
+}
+
+LogicalResult
+OrthogonalAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
+                              int64_t headDim) const {
+  if (getMatrix() && getMatrix().getType().getDimSize(0) != headDim)
+    return emitError() << "expected the head size "
+                       << getMatrix().getType().getDimSize(0)
+                       << " of the orthogonal matrix, but got " << headDim;
+  return verifyMatrixSize(emitError, headDim);
+}
+
+ChannelMap OrthogonalAttr::getMap(int64_t headDim) const {
+  if (const std::optional<uint64_t> seed = getSeed())
+    return ChannelMap::orthogonal(headDim, *seed);
+  return {.headDim = headDim,
+          .matrix = SmallVector<float, 0>(getMatrix().getValues<float>())};
+}
+
+} // namespace mlir::kvq

@@ -1,0 +1,232 @@
+// --kvq-quantize-cache
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::kvq {
+
+#define GEN_PASS_DEF_QUANTIZECACHEPASS
+#include "kvq/Dialect/KVQ/Transforms/Passes.h.inc"
+
+static constexpr int64_t mostBoundaryLayers = 2;
+
+namespace {
+
+struct Layer {
+  BlockArgument argument;
+  CacheType type;
+};
+
+/// Follows one layer's cache through its function.
+class LayerRewriter {
+public:
+  LayerRewriter(CacheType from, CacheType to)
+      : from(from), to(to), format(to.getFormat()) {}
+
+  LogicalResult retype(Value cache);
+
+private:
+  LogicalResult rewrite(Operation *user);
+  LogicalResult rewriteWrite(CacheWriteOp op);
+  LogicalResult rewriteRead(Value rows, Side side);
+  bool rotates(Side side) const {
+    return static_cast<bool>(format.getRotation(side));
+  }
+
+  CacheType from, to;
+  FormatAttr format;
+};
+
+struct QuantizeCachePass : impl::QuantizeCachePassBase<QuantizeCachePass> {
+  using Base::Base;
+
+  void runOnOperation() override;
+  FailureOr<FormatAttr> findFormat();
+  FailureOr<SmallVector<int64_t>> findSkipped(func::FuncOp function,
+                                              int64_t layers);
+  LogicalResult quantize(func::FuncOp function, FormatAttr format);
+};
+
+} // namespace
+
+LogicalResult LayerRewriter::retype(Value cache) {
+  if (auto bytes = dyn_cast<RankedTensorType>(cache.getType())) {
+    SmallVector<int64_t> shape(bytes.getShape());
+    shape.back() = to.getStorageType().getShape().back();
+    cache.setType(bytes.clone(shape));
+  } else if (cache.getType() == from) {
+    cache.setType(to);
+  } else {
+    return emitError(cache.getLoc()) << "expected every view of a layer to be "
+                                     << from << ", but got " << cache.getType();
+  }
+  return success(
+      llvm::all_of(llvm::to_vector(cache.getUsers()),
+                   [&](Operation *user) { return succeeded(rewrite(user)); }));
+}
+
+LogicalResult LayerRewriter::rewriteWrite(CacheWriteOp op) {
+  auto key = op.getKey().getDefiningOp<QuantizeOp>();
+  auto value = op.getValue().getDefiningOp<QuantizeOp>();
+  if (!key || !value)
+    return op.emitOpError() << "expected rows that kvq.quantize makes, so that "
+                            << "they can be encoded anew, but got stored ones";
+  OpBuilder b(op);
+  auto store =
+      StoreOp::create(b, op.getLoc(), from, key.getInput(), value.getInput(),
+                      op.getCache(), op.getSlotMapping());
+  op->replaceAllUsesWith(store);
+  op.erase();
+  for (Operation *quantize : llvm::SmallPtrSet<Operation *, 2>{key, value})
+    if (quantize->use_empty())
+      quantize->erase();
+  return rewrite(store);
+}
+
+LogicalResult LayerRewriter::rewriteRead(Value rows, Side side) {
+  rows.setType(QuantizedType::get(
+      rows.getContext(), cast<QuantizedType>(rows.getType()).getShape(),
+      format.getEncoding(side)));
+  for (Operation *user : rows.getUsers()) {
+    auto dequantize = dyn_cast<DequantizeOp>(user);
+    if (!dequantize)
+      return user->emitOpError()
+             << "uses rows whose encoding changes; expected kvq.dequantize";
+    if (!rotates(side))
+      continue;
+    OpBuilder b(user->getBlock(), std::next(user->getIterator()));
+    const RankedTensorType type = dequantize.getType();
+    auto rotate = RotateOp::create(b, user->getLoc(), type, dequantize,
+                                   format.getRotation(side), /*inverse=*/true);
+    dequantize.getResult().replaceAllUsesExcept(rotate, rotate);
+    dequantize.getResult().setType(
+        RankedTensorType::get(type.getShape(), b.getF32Type()));
+  }
+  return success();
+}
+
+LogicalResult LayerRewriter::rewrite(Operation *user) {
+  return TypeSwitch<Operation *, LogicalResult>(user)
+      .Case([&](func::ReturnOp) { return success(); })
+      .Case<ViewAsCacheOp, ViewAsBytesOp>(
+          [&](auto view) { return retype(view.getResult()); })
+      .Case([&](CacheWriteOp op) { return rewriteWrite(op); })
+      .Case([&](StoreOp op) {
+        op.setRotateKey(rotates(Side::Key));
+        op.setRotateValue(rotates(Side::Value));
+        return retype(op.getResult());
+      })
+      .Case([&](PagedAttentionOp op) {
+        op.setRotateQuery(rotates(Side::Key));
+        op.setUnrotateOutput(rotates(Side::Value));
+        return success();
+      })
+      .Case([&](CacheReadOp op) {
+        return success(succeeded(rewriteRead(op.getKey(), Side::Key)) &&
+                       succeeded(rewriteRead(op.getValue(), Side::Value)));
+      })
+      .Default([](Operation *op) {
+        return op->emitOpError()
+               << "uses a cache whose format changes; expected only kvq ops "
+                  "and func.return (--inline removes calls)";
+      });
+}
+
+static SmallVector<Layer> findLayers(func::FuncOp function) {
+  SmallVector<Layer> layers;
+  for (const BlockArgument argument : function.getArguments()) {
+    auto type = dyn_cast<CacheType>(argument.getType());
+    for (Operation *user : argument.getUsers())
+      if (auto view = dyn_cast<ViewAsCacheOp>(user))
+        type = view.getType();
+    if (type)
+      layers.push_back({argument, type});
+  }
+  return layers;
+}
+
+static bool isPlain(FormatAttr format) {
+  return llvm::all_of(std::array{Side::Key, Side::Value}, [&](Side side) {
+    return format.getEncoding(side).getBits() == 16 &&
+           !format.getRotation(side);
+  });
+}
+
+FailureOr<FormatAttr> QuantizeCachePass::findFormat() {
+  const Location loc = getOperation().getLoc();
+  const std::optional<CacheLayout> order = symbolizeCacheLayout(layout);
+  if (!order)
+    return emitError(loc) << "expected layout to be aos or soa, but got '"
+                          << layout << "'";
+  if (auto format = FormatAttr::getPreset(&getContext(), preset, *order))
+    return format;
+  return emitError(loc) << "expected preset to be one of "
+                        << llvm::join(FormatAttr::getPresetNames(), ", ")
+                        << ", but got '" << preset << "'";
+}
+
+FailureOr<SmallVector<int64_t>>
+QuantizeCachePass::findSkipped(func::FuncOp function, int64_t layers) {
+  SmallVector<int64_t> skipped(skipLayers.begin(), skipLayers.end());
+  for (const int64_t layer : skipped)
+    if (layer < 0 || layer >= layers)
+      return emitError(function.getLoc())
+             << "expected skip-layers from 0 to " << layers - 1 << ", but got "
+             << layer;
+  if (!skipped.empty() || hybrid)
+    return skipped;
+  for (const int64_t i : llvm::seq(std::min(mostBoundaryLayers, layers / 2)))
+    skipped.append({i, layers - 1 - i});
+  if (std::ssize(skipped) == layers)
+    emitWarning(function.getLoc())
+        << "all " << layers << " layers are boundary layers, so none is "
+        << "quantized; set hybrid or skip-layers to change that";
+  return skipped;
+}
+
+LogicalResult QuantizeCachePass::quantize(func::FuncOp function,
+                                          FormatAttr format) {
+  const SmallVector<Layer> layers = findLayers(function);
+  if (layers.empty())
+    return success();
+  if (!function.symbolKnownUseEmpty(getOperation()) ||
+      !function.getBody().hasOneBlock())
+    return function.emitOpError()
+           << "takes a cache; expected it to be one block that nothing calls "
+              "(--inline removes calls)";
+  const auto skipped = findSkipped(function, std::ssize(layers));
+  if (failed(skipped))
+    return failure();
+  for (auto [index, layer] : llvm::enumerate(layers)) {
+    if (llvm::is_contained(*skipped, static_cast<int64_t>(index)) ||
+        !isPlain(layer.type.getFormat()))
+      continue;
+    const Location loc = layer.argument.getLoc();
+    const auto type =
+        CacheType::getChecked([&] { return emitError(loc); }, &getContext(),
+                              format, layer.type.getBlockSize(),
+                              layer.type.getKvHeads(), layer.type.getHeadDim());
+    if (!type || failed(LayerRewriter(layer.type, type).retype(layer.argument)))
+      return failure();
+  }
+  auto returnOp = dyn_cast<func::ReturnOp>(function.front().back());
+  function.setType(
+      FunctionType::get(&getContext(), function.front().getArgumentTypes(),
+                        returnOp ? TypeRange(returnOp.getOperands())
+                                 : TypeRange(function.getResultTypes())));
+  return success();
+}
+
+void QuantizeCachePass::runOnOperation() {
+  const FailureOr<FormatAttr> format = findFormat();
+  if (failed(format))
+    return signalPassFailure();
+  for (auto function : getOperation().getOps<func::FuncOp>())
+    if (!function.isExternal() && failed(quantize(function, *format)))
+      return signalPassFailure();
+}
+
+} // namespace mlir::kvq

@@ -22,6 +22,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TIDY = ("clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}")
+# Enough to find most clashes between joined files, in a second or two.
+DECLARATIONS_ONLY = (
+    "--checks=-*,llvm-twine-local",
+    "--extra-arg=-Xclang",
+    "--extra-arg=-skip-function-bodies",
+)
 # Any change of a macro makes readability-duplicate-include forget the file before.
 SEPARATOR = "#define KVQ_NEXT_FILE\n#undef KVQ_NEXT_FILE\n"
 
@@ -47,12 +53,17 @@ def read_flags(build: Path) -> dict[Path, tuple[str, ...]]:
     return flags
 
 
+def folder_of(source: Path) -> tuple[str, ...]:
+    """Each dialect stays apart, because TableGen gives their parsers one name."""
+    return source.parts[: 3 if "Dialect" in source.parts else 2]
+
+
 def plan_units(sources: Sequence[Path], build: Path) -> list[Unit]:
     """The longest first, so that no core idles at the end."""
     flags = read_flags(build)
     groups = defaultdict(list)
     for source in sources:
-        folder = source.relative_to(build.parent).parts[:2] if source in flags else source
+        folder = folder_of(source.relative_to(build.parent)) if source in flags else source
         groups[folder, flags.get(source, ())].append(source)
     units = [Unit(members, shared) for (_, shared), members in groups.items()]
     return sorted(units, key=lambda unit: -sum(path.stat().st_size for path in unit.sources))
@@ -69,11 +80,11 @@ def movable_text(source: Path) -> str:
 
 
 def run_tidy(*arguments: str | Path) -> Result:
-    run = subprocess.run([*TIDY, *arguments], stdout=subprocess.PIPE, text=True, check=False)
-    return Result(run.returncode == 0, run.stdout)
+    run = subprocess.run([*TIDY, *arguments], capture_output=True, text=True, check=False)
+    return Result(run.returncode == 0, run.stdout + (run.stderr if run.returncode else ""))
 
 
-def check_joined(unit: Unit) -> Result:
+def check_joined(unit: Unit, *options: str) -> Result:
     """Findings name the original files and lines."""
     texts = [movable_text(source) for source in unit.sources]
     starts = [0]
@@ -87,22 +98,26 @@ def check_joined(unit: Unit) -> Result:
     with tempfile.NamedTemporaryFile("w", prefix="joined-", suffix=".cpp") as joined:
         joined.write("".join(texts))
         joined.flush()
-        result = run_tidy(joined.name, "--", *unit.flags, "-fno-caret-diagnostics")
+        result = run_tidy(*options, joined.name, "--", *unit.flags, "-fno-caret-diagnostics")
     return Result(result.passed, re.sub(rf"{re.escape(joined.name)}:(\d+)", locate, result.output))
 
 
 def check(unit: Unit, build: Path) -> Result:
     if len(unit.sources) == 1:
         return run_tidy("-p", build, unit.sources[0])
-    result = check_joined(unit)
-    error = re.search(r"^.*\[clang-diagnostic-error\]$", result.output, re.M)
-    if not error:
-        return result
-    # Two files may well give one name to different things of their own.
-    print(f"note: checking in halves, which is slower, to get round {error[0]}", file=sys.stderr)
-    middle = len(unit.sources) // 2
-    halves = (unit.sources[:middle], unit.sources[middle:])
-    first, second = (check(Unit(half, unit.flags), build) for half in halves)
+    for options in (DECLARATIONS_ONLY, ()):
+        result = check_joined(unit, *options)
+        if errors := re.findall(r"^.*\[clang-diagnostic-error\]$", result.output, re.M):
+            return check_apart(unit, errors, build)
+    return result
+
+
+def check_apart(unit: Unit, errors: Sequence[str], build: Path) -> Result:
+    """Two files may well give one name to different things of their own."""
+    named = {Path(error.partition(":")[0]) for error in errors}
+    apart = [source for source in unit.sources[1:] if source in named] or unit.sources[1::2]
+    rest = [source for source in unit.sources if source not in apart]
+    first, second = (check(Unit(part, unit.flags), build) for part in (rest, apart))
     return Result(first.passed and second.passed, first.output + second.output)
 
 

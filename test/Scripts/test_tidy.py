@@ -15,7 +15,7 @@ CLEAN = '#include "Shared.h"\n#include <cstddef>\n\nint first() { return shared(
 
 @pytest.fixture
 def tidy(tmp_path):
-    """Checks files of one folder. Gives the status, the findings and the notes."""
+    """Checks files of one folder. Gives the status and the findings."""
     if not shutil.which("clang-tidy-22"):
         pytest.skip("scripts/lint installs clang-tidy-22")
     folder, build = tmp_path / "lib" / "Part", tmp_path / "build"
@@ -35,7 +35,7 @@ def tidy(tmp_path):
         command = [sys.executable, ROOT / "scripts" / "tidy.py", "--build", build, *sources]
         result = subprocess.run(command, capture_output=True, text=True)
         findings = re.findall(r"(\w+\.cpp:\d+):\d+: error: .* \[([\w-]+)", result.stdout)
-        return result.returncode, findings, result.stderr
+        return result.returncode, findings
 
     return run
 
@@ -43,7 +43,7 @@ def tidy(tmp_path):
 def test_findings_name_their_own_file_and_line(tidy):
     planted = "#include <cstddef>\nusing std::byte;\nnamespace alias = std;\nint Bad_Name();\n"
     twice = '#include "Shared.h"\n#include "Shared.h"\n'
-    status, findings, _ = tidy(A=CLEAN, B=planted, C=twice)
+    status, findings = tidy(A=CLEAN, B=planted, C=twice)
     assert status == 1
     assert findings == [
         ("B.cpp:2", "misc-unused-using-decls"),
@@ -53,13 +53,17 @@ def test_findings_name_their_own_file_and_line(tidy):
     ]
 
 
-def test_clashing_names_are_no_finding(tidy):
-    local = "static int local() { return 1; }\n"
-    status, findings, notes = tidy(A=CLEAN + local, B=local)
-    assert (status, findings) == (0, [])
-    assert "redefinition of 'local'" in notes
+@pytest.mark.parametrize("other", ["long", "short"], ids=["redefined", "ambiguous"])
+def test_clashing_names_are_no_finding_and_hide_none(tidy, other):
+    first = "static int local(long x) { return 1; }\n"
+    second = f"static int local({other} x) {{ return 2; }}\nint Bad_Name() {{ return local(0); }}\n"
+    assert tidy(A=first, B=second, C=CLEAN) == (1, [("B.cpp:2", "readability-identifier-naming")])
+
+
+def test_clean_files_pass(tidy):
+    assert tidy(A=CLEAN, B=CLEAN.replace("first", "second")) == (0, [])
 
 
 def test_a_file_that_does_not_compile_fails(tidy):
-    status, findings, _ = tidy(A=CLEAN, B="int second() { return missing; }\n")
+    status, findings = tidy(A=CLEAN, B="int second() { return missing; }\n")
     assert (status, findings) == (1, [("B.cpp:1", "clang-diagnostic-error")])

@@ -25,6 +25,7 @@ find_program(KVQ_CCACHE ccache)
 if(KVQ_CCACHE)
   set(CMAKE_CXX_FLAGS_INIT "-Xclang -fno-pch-timestamp")
   set(CMAKE_CXX_COMPILER_LAUNCHER
-    env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} ${KVQ_CCACHE}
+    env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_PCH_EXTSUM=1
+    CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} ${KVQ_CCACHE}
     CACHE STRING "What runs the C++ compiler")
 endif()

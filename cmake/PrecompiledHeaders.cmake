@@ -17,8 +17,11 @@ function(kvq_add_precompiled_headers name)
       ${ARG_HEADERS} -fpch-instantiate-templates "SHELL:-Xclang -emit-pch" "SHELL:-x c++-header")
     target_link_libraries(${name}Object PRIVATE ${ARG_OPTIONS})
     set(file ${PROJECT_BINARY_DIR}/${name}.pch)
-    add_custom_command(OUTPUT ${file}
+    # ccache reads the checksum, and so need not hash the whole file for each source.
+    add_custom_command(OUTPUT ${file} BYPRODUCTS ${file}.sum
       COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_OBJECTS:${name}Object> ${file}
+      COMMAND ${CMAKE_COMMAND} -E sha256sum ${name}.pch > ${name}.pch.sum
+      WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
       DEPENDS ${name}Object $<TARGET_OBJECTS:${name}Object>)
     add_custom_target(${name} DEPENDS ${file})
   else()

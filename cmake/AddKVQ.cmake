@@ -17,16 +17,43 @@ function(kvq_tablegen source)
   add_dependencies(kvq-generated-headers ${name})
 endfunction()
 
+# Outside projects know `target` as KVQ::<name>, whether they find kvq or include it.
+function(kvq_export_as target name)
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  add_library(KVQ::${name} ALIAS ${target})
+  target_include_directories(${target} INTERFACE
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+endfunction()
+
+# Installs one of the C++ libraries, named without its prefix.
+function(kvq_export_library target)
+  string(REGEX REPLACE "^KVQ(.)" "\\1" name ${target})
+  kvq_export_as(${target} ${name})
+  set_property(GLOBAL APPEND PROPERTY KVQ_LIBRARIES ${target})
+endfunction()
+
+# What kvq's headers need. The installed package fills it in from the MLIR that its user has.
+add_library(KVQMLIR INTERFACE)
+kvq_export_library(KVQMLIR)
+target_compile_features(KVQMLIR INTERFACE $<INSTALL_INTERFACE:cxx_std_20>)
+target_link_libraries(KVQMLIR INTERFACE $<BUILD_INTERFACE:KVQHeaders> $<BUILD_INTERFACE:KVQUpstream>)
+
+add_library(KVQUpstream INTERFACE)
+kvq_link_mlir(KVQUpstream)
+
+add_library(KVQHeaders INTERFACE)
+target_compile_features(KVQHeaders INTERFACE cxx_std_20)
+target_include_directories(KVQHeaders SYSTEM INTERFACE
+  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
+
 # MLIR's headers dominate the build and lint times, so they are parsed once. The compiler spends its
 # time inside LLVM, so optimising its own code further only slows the build.
-add_library(KVQMLIR INTERFACE)
-target_include_directories(KVQMLIR SYSTEM INTERFACE
-  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
-target_link_libraries(KVQMLIR INTERFACE MLIR LLVM)
-
 add_library(KVQCompilerOptions INTERFACE)
 target_compile_options(KVQCompilerOptions INTERFACE -O1 -UNDEBUG)
-target_link_libraries(KVQCompilerOptions INTERFACE KVQMLIR)
+if(DEFINED LLVM_ENABLE_RTTI AND NOT LLVM_ENABLE_RTTI)
+  target_compile_options(KVQCompilerOptions INTERFACE -fno-rtti)
+endif()
+target_link_libraries(KVQCompilerOptions INTERFACE KVQHeaders)
 kvq_add_precompiled_headers(KVQPrecompiled OPTIONS KVQCompilerOptions HEADERS
   mlir/Dialect/Arith/IR/Arith.h
   mlir/Dialect/Func/IR/FuncOps.h
@@ -45,7 +72,7 @@ kvq_add_precompiled_headers(KVQPrecompiled OPTIONS KVQCompilerOptions HEADERS
   llvm/ADT/TypeSwitch.h)
 
 function(kvq_use_mlir target)
-  target_link_libraries(${target} PUBLIC KVQMLIR PRIVATE KVQCompilerOptions)
+  target_link_libraries(${target} PUBLIC KVQMLIR PRIVATE $<BUILD_INTERFACE:KVQCompilerOptions>)
   add_dependencies(${target} kvq-generated-headers)
 endfunction()
 
@@ -55,6 +82,7 @@ function(kvq_add_mlir_library name)
   add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
   kvq_use_mlir(${name})
   kvq_use_precompiled_headers(${name} KVQPrecompiled)
+  kvq_export_library(${name})
   target_link_libraries(${name} PUBLIC ${ARG_LINK})
 endfunction()
 

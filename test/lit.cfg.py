@@ -30,3 +30,5 @@ config.substitutions += [
     ("%{build}", config.kvq_build_dir),
     ("%{python}", sys.executable),
 ]
+if config.kvq_has_plugin:
+    config.available_features.add("plugin")

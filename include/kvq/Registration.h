@@ -13,6 +13,7 @@ namespace mlir::kvq {
 void registerDialects(DialectRegistry &registry);
 
 /// kvq's passes and pipelines, and the upstream passes that go with them.
+/// Later calls do nothing.
 void registerPasses();
 
 } // namespace mlir::kvq

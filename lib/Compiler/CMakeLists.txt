@@ -1,4 +1,5 @@
-kvq_add_mlir_library(KVQCompiler Backends.cpp Compiler.cpp LayerFormat.cpp LayerProgram.cpp
+kvq_add_mlir_library(KVQCompiler
+  Backends.cpp Compiler.cpp LayerFormat.cpp LayerProgram.cpp Pipelines.cpp
   LINK
   KVQBundle
   KVQSignature

@@ -27,10 +27,7 @@ add_library(kvq-emulator SHARED
   Opcodes/Table.cpp
   Opcodes/VectorUnit.cpp)
 target_include_directories(kvq-emulator PRIVATE .)
-target_link_libraries(kvq-emulator PRIVATE LLVM)
-# The standard library's templates ignore -fvisibility.
-target_link_options(kvq-emulator PRIVATE
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map")
+kvq_link_privately(kvq-emulator LLVMAMDGPUDisassembler LLVMMCDisassembler LLVMObject)
 
 add_library(KVQEmulatorOptions INTERFACE)
 target_link_libraries(kvq-emulator PRIVATE KVQEmulatorOptions)

@@ -65,6 +65,8 @@
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
 
+#include <mutex>
+
 namespace mlir::kvq {
 
 static void registerTensorInterfaces(DialectRegistry &registry) {
@@ -121,7 +123,7 @@ void registerDialects(DialectRegistry &registry) {
   registerLLVMInterfaces(registry);
 }
 
-void registerPasses() {
+static void registerEachPass() {
   registerKVQTransformsPasses();
   registerKVQToLinalgPasses();
   registerKVQToIREEPasses();
@@ -137,6 +139,12 @@ void registerPasses() {
   registerPass([] { return createConvertToLLVMPass(); });
   registerPass([] { return createReconcileUnrealizedCastsPass(); });
   registerPass([] { return createSCFToControlFlowPass(); });
+}
+
+void registerPasses() {
+  // MLIR refuses a pipeline that is registered twice.
+  static std::once_flag once;
+  std::call_once(once, registerEachPass);
 }
 
 } // namespace mlir::kvq

@@ -3,3 +3,4 @@ add_library(kvq-runtime SHARED
 target_link_libraries(kvq-runtime PRIVATE KVQBundle ${CMAKE_DL_LIBS})
 target_link_options(kvq-runtime PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(kvq-runtime PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+kvq_export_as(kvq-runtime RuntimeCAPI)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvq import capi
 from kvq.capi import check, library
-from kvq.tensors import NUMPY_DTYPES, Array, View, aligned_full, refusal, view_of
+from kvq.tensors import NUMPY_DTYPES, Array, View, aligned_full, host_array, refusal, view_of
 
 Tensors = Mapping[str, Any]
 # All ones is a NaN in every float type.
@@ -104,12 +104,14 @@ class Entry:
         arguments = (descriptors, len(descriptors), *self._scratch(scratch), handle)
         check(library().kvqLaunch(self._handle, *arguments))
 
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """Runs to the end on NumPy arrays, on any backend, and returns those that were written.
+    def run(self, tensors: Tensors) -> dict[str, Array]:
+        """Runs to the end on host memory, on any backend, and returns what was written as NumPy.
 
-        They are written in place. Scratch, and any output that is not given, starts as NaN.
+        Tensors are written in place. Scratch, and any output that is not given, starts as NaN.
         """
-        arrays = {name: tensors[name] for name in self._tensors if name in tensors}
+        arrays = {
+            name: host_array(name, tensors[name]) for name in self._tensors if name in tensors
+        }
         arrays |= self._missing_outputs(arrays)
         scratch = aligned_full([self.scratch_bytes(arrays)], np.uint8, _POISON)
         if self.bundle.on_gpu:

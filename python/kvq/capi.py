@@ -68,7 +68,7 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The runtime: KVQ_RUNTIME_LIBRARY, else this checkout's, else the system's."""
+    """The runtime: KVQ_RUNTIME_LIBRARY, else this package's, else the system's."""
     built = str(RUNTIME_LIBRARY) if RUNTIME_LIBRARY.exists() else RUNTIME_LIBRARY.name
     try:
         runtime = ctypes.CDLL(os.environ.get("KVQ_RUNTIME_LIBRARY") or built)

@@ -6,17 +6,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvq.cache import fill_once
 from kvq.config import Config
+from kvq.diagnostics import CompileError
 from kvq.paths import KVQ_COMPILE
 
 __all__ = ["CompileError", "Config", "cached_bundle", "compile_bundle"]
 
 # Linux refuses an argument of 128 KiB, which a rotation's matrix can pass.
 _LONGEST_ARGUMENT = 4096
-
-
-class CompileError(RuntimeError):
-    pass
 
 
 def compile_bundle(arguments: Sequence[str], chip: str, directory: Path) -> None:
@@ -32,15 +30,10 @@ def compile_bundle(arguments: Sequence[str], chip: str, directory: Path) -> None
 
 
 def cached_bundle(config: Config, chip: str, bundles: Path) -> Path:
-    """The configuration's folder in `bundles`, compiled unless it is there. Processes may race."""
-    folder = bundles / f"{config}-{chip}"
-    if not folder.exists():
-        bundles.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=bundles) as workspace:
-            compile_bundle(config.flags(), chip, Path(workspace, "bundle"))
-            try:
-                Path(workspace, "bundle").rename(folder)
-            except OSError:
-                if not folder.exists():
-                    raise
-    return folder
+    """The configuration's folder in `bundles`, compiled unless it is there. Processes may race.
+
+    The name says nothing of the compiler, so a filled folder also serves a machine without one.
+    """
+    return fill_once(
+        bundles / f"{config}-{chip}", lambda draft: compile_bundle(config.flags(), chip, draft)
+    )

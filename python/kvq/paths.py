@@ -1,9 +1,15 @@
-"""Where a checkout keeps what it builds."""
+"""Where the tools and libraries are: inside an installed package, or in a checkout's build."""
 
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parent
+# These two mean something only in a checkout.
+ROOT = _PACKAGE.parents[1]
 BUILD = ROOT / "build"
-KVQ_COMPILE = BUILD / "bin" / "kvq-compile"
-KVQ_RUN = BUILD / "bin" / "kvq-run"
-RUNTIME_LIBRARY = BUILD / "lib" / "libkvq-runtime.so"
+
+PREFIX = _PACKAGE / "prefix" if (_PACKAGE / "prefix").is_dir() else BUILD
+EXTENSIONS = PREFIX / "python"
+KVQ_COMPILE = PREFIX / "bin" / "kvq-compile"
+KVQ_OPT = PREFIX / "bin" / "kvq-opt"
+KVQ_RUN = PREFIX / "bin" / "kvq-run"
+RUNTIME_LIBRARY = PREFIX / "lib" / "libkvq-runtime.so"

@@ -1,2 +1,2 @@
-kvq_add_mlir_tool(kvq-compile kvq-compile.cpp LINK KVQCompiler KVQRegistration)
-target_compile_definitions(kvq-compile PRIVATE KVQ_VERSION="${PROJECT_VERSION}")
+add_executable(kvq-compile kvq-compile.cpp)
+target_link_libraries(kvq-compile PRIVATE kvq-compiler)

@@ -1,1 +1,2 @@
-kvq_add_mlir_tool(kvq-opt kvq-opt.cpp LINK KVQRegistration)
+add_executable(kvq-opt kvq-opt.cpp)
+target_link_libraries(kvq-opt PRIVATE kvq-compiler)

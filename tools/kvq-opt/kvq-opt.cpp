@@ -1,11 +1,3 @@
-#include "kvq/Registration.h"
-#include "mlir/IR/DialectRegistry.h"
-#include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "kvq/Compiler/kvq.h"
 
-int main(int argc, char **argv) {
-  mlir::DialectRegistry registry;
-  mlir::kvq::registerDialects(registry);
-  mlir::kvq::registerPasses();
-  return mlir::asMainReturnCode(
-      mlir::MlirOptMain(argc, argv, "Runs passes on kvq IR\n", registry));
-}
+int main(int argc, char **argv) { return kvqOptMain(argc, argv); }

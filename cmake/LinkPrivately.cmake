@@ -1,0 +1,41 @@
+# PyTorch, Triton and IREE each bring another LLVM. A shared library that may join them in a process
+# therefore holds its own copy, and exports only its C interface.
+
+# kvq_link_privately(<shared library> <library>...)
+# Links the archives of the libraries and of all that they need, which must be defined by now.
+function(kvq_link_privately target)
+  set(pending ${ARGN})
+  # The archives name these, even where they hold the same code.
+  set(seen MLIR LLVM)
+  set(archives)
+  set(others)
+  while(pending)
+    list(POP_FRONT pending library)
+    string(REGEX REPLACE "^\\$<LINK_ONLY:(.*)>$" "\\1" library "${library}")
+    if(library IN_LIST seen OR library MATCHES "^\\$<BUILD_INTERFACE:|^::@")
+      continue()
+    endif()
+    list(APPEND seen ${library})
+    set(type)
+    if(TARGET ${library})
+      get_target_property(type ${library} TYPE)
+    endif()
+    if(type STREQUAL STATIC_LIBRARY)
+      list(APPEND archives $<TARGET_FILE:${library}>)
+      add_dependencies(${target} ${library})
+      get_target_property(needs ${library} INTERFACE_LINK_LIBRARIES)
+      if(needs)
+        list(APPEND pending ${needs})
+      endif()
+    elseif(NOT library STREQUAL KVQMLIR)
+      list(APPEND others ${library})
+    endif()
+  endwhile()
+
+  list(JOIN archives , archives)
+  target_link_libraries(${target} PRIVATE "$<LINK_GROUP:RESCAN,${archives}>" ${others})
+  set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/Exports.map)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
+  target_link_options(${target} PRIVATE
+    LINKER:--as-needed,--gc-sections,--no-undefined LINKER:--version-script=${exports})
+endfunction()

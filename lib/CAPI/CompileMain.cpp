@@ -1,0 +1,98 @@
+// The command line of kvq-compile.
+
+#include "Request.h"
+#include "Session.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/InitLLVM.h"
+
+#include <deque>
+
+using namespace mlir;
+using namespace mlir::kvq;
+namespace cl = llvm::cl;
+
+namespace {
+
+template <typename Type>
+struct DeclaredFlag : cl::opt<Type> {
+  DeclaredFlag(const Flag &flag, cl::OptionCategory &category)
+      : cl::opt<Type>(flag.name, cl::cat(category), cl::desc(flag.help),
+                      cl::value_desc(flag.valueName)),
+        name(flag.name) {}
+
+  std::string name;
+};
+
+class CommandLine {
+public:
+  CommandLine(int argc, char **argv) {
+    Request unused;
+    for (const Flag &flag : getFlags(unused))
+      declare(flag);
+    cl::HideUnrelatedOptions({&general, &layer});
+    cl::SetVersionPrinter([](raw_ostream &os) {
+      os << "kvq-compile " << kvqCompilerVersion() << "\n";
+    });
+    cl::ParseCommandLineOptions(
+        argc, argv,
+        "Compiles kernels for a quantized KV cache into a bundle\n");
+  }
+
+  std::optional<std::string> getProgramPath() const {
+    return program.getNumOccurrences() ? std::optional(program.getValue())
+                                       : std::nullopt;
+  }
+
+  /// Valid until linking, which resets every flag.
+  std::vector<KvqOption> getOptions() {
+    std::vector<KvqOption> options;
+    for (DeclaredFlag<std::string> &flag : valued)
+      if (flag.getNumOccurrences())
+        options.push_back({flag.name.c_str(), flag.getValue().c_str()});
+    for (const DeclaredFlag<bool> &flag : switches)
+      if (flag.getNumOccurrences())
+        options.push_back({flag.name.c_str(), flag ? "true" : "false"});
+    return options;
+  }
+
+private:
+  void declare(const Flag &flag) {
+    cl::OptionCategory &category =
+        flag.role == Flag::Role::General ? general : layer;
+    if (std::holds_alternative<bool *>(flag.field))
+      switches.emplace_back(flag, category);
+    else
+      valued.emplace_back(flag, category);
+  }
+
+  cl::OptionCategory general{"Compiling"};
+  cl::OptionCategory layer{"The layer, in place of a program"};
+  cl::opt<std::string> program{cl::Positional, cl::desc("[program.mlir]"),
+                               cl::cat(general)};
+  std::deque<DeclaredFlag<std::string>> valued;
+  std::deque<DeclaredFlag<bool>> switches;
+};
+
+} // namespace
+
+static LogicalResult runCommand(CommandLine &commandLine) {
+  Session session(llvm::errs(), "kvq-compile");
+  const std::optional<std::string> path = commandLine.getProgramPath();
+  if (!path)
+    return session.compile(nullptr, commandLine.getOptions(), llvm::outs());
+
+  const auto file = llvm::MemoryBuffer::getFileOrSTDIN(*path);
+  if (!file)
+    return emitError(session.getLoc())
+           << "cannot read '" << *path << "': " << file.getError().message();
+  const std::string name = (*file)->getBufferIdentifier().str();
+  const KvqProgram program = {name.c_str(), (*file)->getBufferStart(),
+                              (*file)->getBufferSize()};
+  return session.compile(&program, commandLine.getOptions(), llvm::outs());
+}
+
+int kvqCompileMain(int argc, char **argv) {
+  const llvm::InitLLVM initLLVM(argc, argv);
+  CommandLine commandLine(argc, argv);
+  return succeeded(runCommand(commandLine)) ? 0 : 1;
+}

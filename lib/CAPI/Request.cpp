@@ -1,0 +1,151 @@
+#include "Request.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+
+namespace mlir::kvq {
+
+std::vector<Flag> getFlags(Request &request) {
+  constexpr auto general = Flag::Role::General;
+  constexpr auto required = Flag::Role::RequiredOfLayer;
+  constexpr auto optional = Flag::Role::OptionalOfLayer;
+  BackendOptions &backend = request.backend;
+  LayerConfig &layer = request.layer;
+  return {
+      {general, "chip", &backend.chip, "name", "The target; has no default"},
+      {general, "o", &request.output, "path",
+       "The bundle's directory, or the file for --emit"},
+      {general, "emit", &request.emit, "level",
+       "Print graph, fused, reference, or a level of the chip down to asm, "
+       "instead of writing a bundle"},
+      {general, "splits", &backend.splits, "N",
+       "Fix the number of parts for each sequence"},
+      {general, "pipeline-options", &backend.pipelineOptions,
+       "\"name=value ...\"", "Options of the chip's pipeline"},
+      {general, "explain", &request.explain, "",
+       "Say which lowerings were chosen, and why"},
+
+      {required, "preset", &layer.preset, "name",
+       "The cache's format, such as turboquant_4bit_nc"},
+      {required, "layout", &layer.layout, "aos|soa",
+       "The order of the bytes in a block"},
+      {required, "head-dim", &layer.headDim, "N", "Channels in a head"},
+      {required, "q-heads", &layer.queryHeads, "N", "Query heads"},
+      {required, "kv-heads", &layer.kvHeads, "N", "Key and value heads"},
+      {required, "block-size", &layer.blockSize, "N", "Tokens in a block"},
+      {required, "dtype", &layer.dtype, "bf16|f16",
+       "The type of keys, values, queries and outputs"},
+
+      {optional, "key", &layer.key, "encoding",
+       "Replaces the preset's key encoding: codebook3, uniform2, qjl4, mxfp4, "
+       "bf16, fp8, or an attribute"},
+      {optional, "value", &layer.value, "encoding",
+       "Replaces the preset's value encoding"},
+      {optional, "key-rotation", &layer.keyRotation, "rotation",
+       "Replaces the preset's: none, hadamard, hadamard<seed=N> or "
+       "orthogonal<seed=N>"},
+      {optional, "value-rotation", &layer.valueRotation, "rotation",
+       "The same for the values"},
+      {optional, "max-query-len", &layer.maxQueryLength, "N",
+       "The most query tokens of one sequence; above 1, attention takes "
+       "query_start_loc"},
+      {optional, "raw-chunk", &layer.rawChunk, "",
+       "Attention takes the query tokens' keys and values unquantized, as "
+       "chunk_key and chunk_value"},
+      {optional, "sinks", &layer.sinks, "",
+       "Attention takes a sink logit for each query head"},
+      {optional, "window", &layer.window, "N",
+       "A query token sees only the last N tokens"},
+      {optional, "soft-cap", &layer.softCap, "X",
+       "Each logit becomes X * tanh(logit / X)"},
+  };
+}
+
+// Each gives what it expected if `text` is not that, and otherwise nothing.
+
+static StringRef readValue(StringRef text, std::string &value) {
+  value = text.str();
+  return "";
+}
+
+static StringRef readValue(StringRef text, int64_t &value) {
+  return text.getAsInteger(10, value) ? "a 64-bit integer" : "";
+}
+
+static StringRef readValue(StringRef text, double &value) {
+  return text.getAsDouble(value) ? "a number" : "";
+}
+
+static StringRef readValue(StringRef text, bool &value) {
+  value = text == "true";
+  return value || text == "false" ? "" : "true or false";
+}
+
+template <typename Type>
+static StringRef readValue(StringRef text, std::optional<Type> &value) {
+  return readValue(text, value.emplace());
+}
+
+static LogicalResult readOption(Location loc, ArrayRef<Flag> flags,
+                                StringRef name, StringRef text) {
+  const auto names =
+      llvm::map_to_vector(flags, [](const Flag &flag) { return flag.name; });
+  const size_t index = llvm::find(names, name) - names.begin();
+  if (index == flags.size())
+    return emitError(loc) << "expected an option among "
+                          << llvm::join(names, ", ") << ", but got '" << name
+                          << "'";
+  const StringRef expected = std::visit(
+      [&](auto *field) { return readValue(text, *field); }, flags[index].field);
+  if (expected.empty())
+    return success();
+  return emitError(loc) << "expected --" << name << " to be " << expected
+                        << ", but got '" << text << "'";
+}
+
+static LogicalResult checkLayerFlags(Location loc, ArrayRef<Flag> flags,
+                                     const llvm::StringSet<> &given,
+                                     bool hasProgram) {
+  const bool hasEncodings = given.contains("key") && given.contains("value");
+  std::string wrong;
+  for (const Flag &flag : flags) {
+    const bool isRequired = flag.role == Flag::Role::RequiredOfLayer &&
+                            !(flag.name == "preset" && hasEncodings);
+    const bool isGiven = given.contains(flag.name);
+    if (hasProgram ? isGiven && flag.role != Flag::Role::General
+                   : isRequired && !isGiven)
+      wrong += (" --" + flag.name).str();
+  }
+  if (wrong.empty())
+    return success();
+  return emitError(loc) << (hasProgram
+                                ? "a program states its own layer; remove"
+                                : "expected a program, or else also")
+                        << wrong;
+}
+
+FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
+                                bool hasProgram) {
+  Request request;
+  const std::vector<Flag> flags = getFlags(request);
+  llvm::StringSet<> given;
+  for (const auto &[index, option] : llvm::enumerate(options)) {
+    if (!option.name || !option.value)
+      return emitError(loc) << "expected a name and a value in option " << index
+                            << ", but got null";
+    if (!given.insert(option.name).second)
+      return emitError(loc) << "expected --" << StringRef(option.name)
+                            << " once, but got it twice";
+    if (failed(readOption(loc, flags, option.name, option.value)))
+      return failure();
+  }
+  if (failed(checkLayerFlags(loc, flags, given, hasProgram)))
+    return failure();
+  if (request.output == "-")
+    request.output.clear();
+  if (!request.emit && request.output.empty())
+    return emitError(loc, "expected -o with a directory, or --emit");
+  return request;
+}
+
+} // namespace mlir::kvq

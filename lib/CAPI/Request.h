@@ -1,0 +1,43 @@
+// The options that kvq-compile and kvqCompile share.
+
+#ifndef KVQ_LIB_CAPI_REQUEST_H
+#define KVQ_LIB_CAPI_REQUEST_H
+
+#include "kvq/Compiler/Compiler.h"
+#include "kvq/Compiler/kvq.h"
+
+#include <variant>
+
+namespace mlir::kvq {
+
+struct Request {
+  std::string output;
+  std::optional<std::string> emit;
+  bool explain = false;
+  BackendOptions backend;
+  LayerConfig layer;
+};
+
+struct Flag {
+  /// A program states its own layer, and so takes only the general flags.
+  enum class Role : uint8_t { General, RequiredOfLayer, OptionalOfLayer };
+
+  Role role;
+  StringRef name;
+  std::variant<std::string *, std::optional<std::string> *, int64_t *,
+               std::optional<int64_t> *, std::optional<double> *, bool *>
+      field;
+  StringRef valueName;
+  StringRef help;
+};
+
+/// Every flag, each pointing into `request`.
+std::vector<Flag> getFlags(Request &request);
+
+/// Checks that the options exist, have values of their types and go together.
+FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
+                                bool hasProgram);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_LIB_CAPI_REQUEST_H

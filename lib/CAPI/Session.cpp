@@ -1,0 +1,130 @@
+#include "Session.h"
+
+#include "Request.h"
+#include "kvq/Registration.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassRegistry.h"
+#include "llvm/Support/WithColor.h"
+
+namespace mlir::kvq {
+
+Session::Session(raw_ostream &log, StringRef toolName)
+    : log(log), toolName(toolName) {
+  DialectRegistry registry;
+  registerDialects(registry);
+  context.appendDialectRegistry(registry);
+  context.printOpOnDiagnostic(false);
+}
+
+OwningOpRef<ModuleOp> Session::parse(const KvqProgram &program) {
+  if (!program.data && program.size) {
+    emitError(getLoc()) << "expected a program of " << program.size
+                        << " bytes, but got null";
+    return nullptr;
+  }
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(
+                                 StringRef(program.data, program.size),
+                                 program.name ? program.name : "<program>"),
+                             SMLoc());
+  return parseSourceFile<ModuleOp>(sources, &context);
+}
+
+LogicalResult Session::compile(const KvqProgram *program,
+                               ArrayRef<KvqOption> options, raw_ostream &os) {
+  const Location loc = getLoc();
+  const FailureOr<Request> request =
+      parseRequest(loc, options, program != nullptr);
+  if (failed(request))
+    return failure();
+  showRemarks = request->explain;
+  const std::unique_ptr<Backend> backend = createBackend(loc, request->backend);
+  if (!backend)
+    return failure();
+  const OwningOpRef<ModuleOp> module =
+      program ? parse(*program) : buildLayerProgram(loc, request->layer);
+  if (!module)
+    return failure();
+
+  if (!request->emit) {
+    const FailureOr<Bundle> bundle = kvq::compile(*module, *backend);
+    return failed(bundle) ? failure()
+                          : writeBundle(loc, request->output, *bundle);
+  }
+  std::string text;
+  llvm::raw_string_ostream buffer(text);
+  if (failed(emitLevel(*module, *backend, *request->emit, buffer)))
+    return failure();
+  if (!request->output.empty())
+    return writeFile(loc, request->output, text);
+  os << text;
+  return success();
+}
+
+LogicalResult Session::runPipeline(const KvqProgram &program,
+                                   StringRef pipeline, raw_ostream &os) {
+  registerPasses();
+  // Left on, the anchor would select the modules inside the program's own.
+  StringRef elements = pipeline.trim();
+  if (elements.ends_with(")") && elements.consume_front("builtin.module("))
+    elements = elements.drop_back();
+  PassManager passes(&context, ModuleOp::getOperationName());
+  std::string reason;
+  llvm::raw_string_ostream reasonStream(reason);
+  if (failed(parsePassPipeline(elements, passes, reasonStream)))
+    return emitError(getLoc()) << "cannot parse the pipeline '" << pipeline
+                               << "': " << StringRef(reason).trim();
+
+  OwningOpRef<ModuleOp> module = parse(program);
+  if (!module || failed(passes.run(*module)))
+    return failure();
+  module->print(os);
+  return success();
+}
+
+static KvqSeverity getSeverity(const Diagnostic &diagnostic) {
+  switch (diagnostic.getSeverity()) {
+  case DiagnosticSeverity::Error:
+    return KVQ_SEVERITY_ERROR;
+  case DiagnosticSeverity::Warning:
+    return KVQ_SEVERITY_WARNING;
+  case DiagnosticSeverity::Remark:
+    return KVQ_SEVERITY_REMARK;
+  case DiagnosticSeverity::Note:
+    return KVQ_SEVERITY_NOTE;
+  }
+  llvm_unreachable("a diagnostic has one of four severities");
+}
+
+void Session::record(const Diagnostic &diagnostic) {
+  Message message = {getSeverity(diagnostic), diagnostic.str()};
+  if (auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>()) {
+    message.file = place.getFilename().str();
+    message.line = place.getLine();
+    message.column = place.getColumn();
+  }
+  messages.push_back(std::move(message));
+  for (const Diagnostic &note : diagnostic.getNotes())
+    record(note);
+}
+
+/// Fails for a diagnostic that should be shown with its source line.
+LogicalResult Session::report(Diagnostic &diagnostic) {
+  const KvqSeverity severity = getSeverity(diagnostic);
+  if (severity == KVQ_SEVERITY_REMARK && !showRemarks)
+    return success();
+  record(diagnostic);
+  if (!isa<UnknownLoc>(diagnostic.getLocation()))
+    return failure();
+  if (severity == KVQ_SEVERITY_REMARK)
+    llvm::WithColor::remark(log, toolName);
+  else if (severity == KVQ_SEVERITY_WARNING)
+    llvm::WithColor::warning(log, toolName);
+  else
+    llvm::WithColor::error(log, toolName);
+  log << diagnostic << "\n";
+  for (const Diagnostic &note : diagnostic.getNotes())
+    llvm::WithColor::note(log, toolName) << note << "\n";
+  return success();
+}
+
+} // namespace mlir::kvq

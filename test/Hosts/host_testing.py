@@ -1,10 +1,35 @@
 """What the tests of the hosts share."""
 
 import importlib.util
+from dataclasses import replace
+
+import numpy as np
 
 import kvq.iree
 from kvq import reference
+from kvq.config import Config
+from kvq.formats import Hadamard, Orthogonal
 from kvq.paths import ROOT
+from kvq.workload import random_batch
+
+OPTIONAL_TENSORS = ("query_start_loc", "sinks", "chunk_key", "chunk_value")
+LENGTHS = [45, 3, 17]
+CONFIG = Config("turboquant_4bit_nc", "soa", head_dim=64, q_heads=8, kv_heads=2, block_size=16)
+VARIANT = replace(CONFIG, max_query_len=3, sinks=True, window=20, soft_cap=9.5)
+# The most launches, and a rotation whose matrix is constant data in the code object.
+PREFILL = replace(
+    CONFIG,
+    preset="turboquant_3bit_nc",
+    max_query_len=64,
+    raw_chunk=True,
+    key_rotation=Orthogonal(seed=1),
+    value_rotation=Hadamard(seed=2),
+)
+
+
+def batch_for(config, lengths=LENGTHS):
+    query_lengths = np.minimum([40, 1, 2], config.max_query_len or 1)[: len(lengths)]
+    return random_batch(config, lengths, query_lengths=query_lengths.tolist())
 
 
 def load_example(name):
@@ -29,7 +54,7 @@ def assert_stored(config, batch, after):
 
 def expected_attention(config, batch):
     inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
-    optional = {name: batch[name] for name in ("query_start_loc", "sinks") if name in batch}
+    optional = {name: batch[name] for name in OPTIONAL_TENSORS if name in batch}
     return reference.attention(
         config.format, *inputs, **optional, window=config.window, soft_cap=config.soft_cap
     )

@@ -4,21 +4,24 @@ import functools
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kvq.iree
 from host_testing import (
+    PREFILL,
+    VARIANT,
     assert_close_rows,
     assert_stored,
+    batch_for,
     expected_attention,
     load_example,
     load_in_iree,
     store_in_reference,
 )
 from kvq import Bundle
-from kvq.config import Config
 from kvq.paths import KVQ_COMPILE
 from kvq.text_tools import compile_text
 from kvq.workload import random_batch
@@ -101,18 +104,16 @@ def test_extents_are_checked_at_run_time(name, keep, message):
         step(*(batch[name] for name in STEP_INPUTS))
 
 
+@pytest.mark.parametrize("chip", ["cpu", "gfx942"])
 @pytest.mark.parametrize(
-    ("chip", "config"),
-    [
-        ("cpu", Config("ultraquant_4bit", "aos", 64, 8, 2, 16, "f16", None, 3, True, 20, 9.5)),
-        ("gfx942", Config("ultraquant_4bit", "aos", 64, 8, 2, 16, "f16", None, 3, True, 20, 9.5)),
-    ],
+    "config",
+    [replace(VARIANT, preset="ultraquant_4bit", layout="aos", dtype="f16"), PREFILL],
     ids=str,
 )
 def test_a_layer_from_flags(chip, config):
     graph = layer_program(config)
     module = kvq.iree.compile(graph, chip)
-    batch = random_batch(config, [45, 3, 17], query_lengths=[3, 1, 2])
+    batch = batch_for(config)
     entries = Bundle(compile_text(graph, "cpu")).manifest["entries"]
     inputs = {
         entry["name"]: [spec["name"] for spec in entry["tensors"] if spec["access"] != "write"]

@@ -1,6 +1,7 @@
 """From torch.export through torch-mlir, and on to a bundle or to IREE."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ import kvq.iree
 from host_testing import assert_close_rows, load_example, load_in_iree
 from kvq import Bundle
 from kvq.compiler import CompileError
+from kvq.formats import Hadamard
 from kvq.text_tools import compile_text
 from kvq.torch_mlir import import_program
 
 ops = torch.ops.kvq
 example = load_example("torch_mlir_decode")
-FORMAT = str(example.FORMAT)
+FORMAT = str(replace(example.FORMAT, value_rotation=Hadamard()))
 
 
 class Function(torch.nn.Module):
@@ -90,7 +92,8 @@ def every_op(cache, rows, slots, table, lens, starts, sinks):
     common = (rows, cache, table, lens, FORMAT, starts)
     options = {"max_query_len": 4, "out_dtype": torch.float32}
     first = ops.paged_attention_with_lse(*common, sinks, scale=1e-05, **options)
-    second = ops.paged_attention_with_lse(*common, window=2, soft_cap=3.0, **options)
+    chunk = {"chunk_key": rows, "chunk_value": -rows}
+    second = ops.paged_attention_with_lse(*common, **chunk, window=2, soft_cap=3.0, **options)
     output, lse = ops.merge_attention(*first, *second)
     return cache, ops.rotate(output, inverse=True), lse
 

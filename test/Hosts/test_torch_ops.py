@@ -13,18 +13,24 @@ import pytest
 import torch
 
 import kvq.torch
-from host_testing import assert_close_rows, assert_stored, expected_attention, store_in_reference
+from host_testing import (
+    CONFIG,
+    LENGTHS,
+    OPTIONAL_TENSORS,
+    PREFILL,
+    VARIANT,
+    assert_close_rows,
+    assert_stored,
+    batch_for,
+    expected_attention,
+    store_in_reference,
+)
 from kvq import KvqError
 from kvq.compiler import CompileError
-from kvq.config import Config
 from kvq.workload import random_batch
 
 ops = torch.ops.kvq
-CONFIG = Config("turboquant_4bit_nc", "soa", head_dim=64, q_heads=8, kv_heads=2, block_size=16)
 FORMAT = str(CONFIG.format)
-LENGTHS = [45, 3, 17]
-VARIANT = replace(CONFIG, max_query_len=3, sinks=True, window=20, soft_cap=9.5)
-QUERY_LENGTHS = [3, 1, 2]
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -59,15 +65,14 @@ def store_arguments(tensors, config=CONFIG):
 
 
 def attention_arguments(tensors, config=CONFIG):
-    names = ("query", "cache", "block_table", "seq_lens", "query_start_loc", "sinks")
+    names = ("query", "cache", "block_table", "seq_lens", *OPTIONAL_TENSORS)
     options = {name: getattr(config, name) for name in ("max_query_len", "window", "soft_cap")}
     given = {name: tensors[name] for name in names if name in tensors}
     return given | options | {"format": str(config.format)}
 
 
 def filled_batch(config=CONFIG, lengths=LENGTHS):
-    query_lengths = QUERY_LENGTHS if config.takes_query_starts else None
-    return store_in_reference(config, random_batch(config, lengths, query_lengths=query_lengths))
+    return store_in_reference(config, batch_for(config, lengths))
 
 
 def step(cache, key, value, slot_mapping, query, block_table, seq_lens):
@@ -86,7 +91,7 @@ def check_step(function, batch, device, config=CONFIG):
 
 @pytest.mark.parametrize(
     "config",
-    [CONFIG, VARIANT, replace(CONFIG, preset="ultraquant_4bit", layout="aos", dtype="f16")],
+    [CONFIG, VARIANT, PREFILL, replace(CONFIG, preset="fp8", layout="aos", dtype="f16")],
     ids=str,
 )
 def test_a_step_matches_the_reference(device, config):
@@ -94,8 +99,7 @@ def test_a_step_matches_the_reference(device, config):
         assert ops.store_(**store_arguments(tensors, config)) is None
         return ops.paged_attention(**attention_arguments(tensors, config))
 
-    query_lengths = QUERY_LENGTHS if config.takes_query_starts else None
-    check_step(eager, random_batch(config, LENGTHS, query_lengths=query_lengths), device, config)
+    check_step(eager, batch_for(config), device, config)
 
 
 def test_store_returns_a_new_cache(device):
@@ -122,13 +126,18 @@ def test_scale_and_out_dtype(device):
 
 
 def test_separate_rotations_equal_the_built_in_ones(device):
-    def unfused(key, query, **tensors):
-        rotated = tensors | {"key": ops.rotate(key), "query": ops.rotate(query)}
-        ops.store_(**store_arguments(rotated), rotate_key=False)
-        arguments = attention_arguments(rotated)
-        return ops.paged_attention(**arguments, rotate_query=False, out_dtype=query.dtype)
+    config = replace(CONFIG, value_rotation=PREFILL.value_rotation)
+    seeded = f"#kvq.{config.value_rotation}"
 
-    check_step(unfused, random_batch(CONFIG, LENGTHS), device)
+    def unfused(key, value, query, **tensors):
+        tensors |= {"key": ops.rotate(key), "query": ops.rotate(query)}
+        tensors["value"] = ops.rotate(value, seeded)
+        ops.store_(**store_arguments(tensors, config), rotate_key=False, rotate_value=False)
+        options = {"rotate_query": False, "unrotate_output": False}
+        output = ops.paged_attention(**attention_arguments(tensors, config), **options)
+        return ops.rotate(output, seeded, inverse=True, out_dtype=query.dtype)
+
+    check_step(unfused, batch_for(config), device, config)
 
 
 def test_rotate_multiplies_by_the_hadamard_matrix(device):

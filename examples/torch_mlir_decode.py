@@ -18,7 +18,6 @@ import kvq.torch
 import kvq.torch_mlir
 from kvq import reference
 from kvq.formats import Format
-from kvq.text_tools import compile_text, run_passes
 
 FORMAT = Format.preset("turboquant_4bit_nc", "soa")
 WIDTH, Q_HEADS, KV_HEADS, HEAD_DIM = 96, 4, 2, 64
@@ -101,12 +100,12 @@ def main() -> int:
         torch.export.export(model, (), steps[0] | empty_caches())
     )
     show_kvq_ops(f"Imported, among {program.count('= linalg.')} linalg ops:", program)
-    fused = show_kvq_ops("Fused:", run_passes(program, "kvq-fuse-rotation"))
+    fused = show_kvq_ops("Fused:", kvq.run_pipeline(program, "kvq-fuse-rotation"))
     if not all(re.search("rotate_key|rotate_query", line) for line in fused):
         print("A rotation was not fused.")
         return 1
 
-    entry = kvq.Bundle(compile_text(program, "cpu"))["main"]
+    entry = kvq.Bundle(kvq.compile(program, "cpu"))["main"]
     eager_caches, compiled_caches = empty_caches(), empty_caches()
     errors = []
     for step in steps:

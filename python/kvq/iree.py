@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from kvq.text_tools import run_passes
+import kvq
 
 
 def lower(program: str, chip: str) -> str:
     """The program as iree-compile takes it, with dispatches in place of its kvq ops."""
-    return run_passes(program, f"convert-kvq-to-iree-dispatch{{chip={chip}}}")
+    pipeline = f"convert-kvq-to-iree-dispatch{{chip={chip}}}"
+    return kvq.run_pipeline(program, pipeline, allow_unregistered_dialects=True)
 
 
 def driver(chip: str) -> str:

@@ -14,7 +14,7 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 from torch_mlir.passmanager import PassManager
 
-from kvq.text_tools import run_passes
+import kvq
 from kvq.torch import ops, programs
 from kvq.torch.programs import TensorType
 
@@ -54,7 +54,7 @@ def import_program(program: ExportedProgram, function_name: str = "main") -> str
         _refuse_torch_ops(importer.module)
         _name_tensors(function, program)
         text = _print_with_kvq_ops(importer.module, calls)
-    return run_passes(text, "canonicalize,cse")
+    return kvq.run_pipeline(text, "canonicalize,cse", allow_unregistered_dialects=True)
 
 
 def _check_inputs(program: ExportedProgram) -> None:

@@ -19,3 +19,8 @@ _NEEDS = {
     "test_torch_ops.py": ["torch"],
 }
 collect_ignore = [file for file, modules in _NEEDS.items() if not all(map(find_spec, modules))]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("KVQ_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "bundles"))

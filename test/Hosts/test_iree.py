@@ -2,7 +2,6 @@
 
 import functools
 import json
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -22,8 +21,6 @@ from host_testing import (
     store_in_reference,
 )
 from kvq import Bundle
-from kvq.paths import KVQ_COMPILE
-from kvq.text_tools import compile_text
 from kvq.workload import random_batch
 
 example = load_example("iree_decode")
@@ -56,7 +53,7 @@ def test_the_example_notices_a_mismatch(monkeypatch, capsys):
 
 def test_iree_passes_what_the_manifest_asks_for(monkeypatch, tmp_path):
     named = example.PROGRAM.replace("%cache: !cache", '%cache: !cache {kvq.name = "cache"}')
-    entry = Bundle(compile_text(named, "gfx950"), emulate=True)["step"].manifest
+    entry = Bundle(kvq.compile(named, "gfx950"), emulate=True)["step"].manifest
     alignments = {tensor["name"]: tensor["alignment"] for tensor in entry["tensors"]}
     batch = random_batch(example.CONFIG, [40, 7])
     batch["output"] = batch["query"]
@@ -111,10 +108,10 @@ def test_extents_are_checked_at_run_time(name, keep, message):
     ids=str,
 )
 def test_a_layer_from_flags(chip, config):
-    graph = layer_program(config)
+    graph = kvq.emit(config, chip, "graph")
     module = kvq.iree.compile(graph, chip)
     batch = batch_for(config)
-    entries = Bundle(compile_text(graph, "cpu")).manifest["entries"]
+    entries = Bundle(kvq.compile(graph, "cpu")).manifest["entries"]
     inputs = {
         entry["name"]: [spec["name"] for spec in entry["tensors"] if spec["access"] != "write"]
         for entry in entries
@@ -131,8 +128,3 @@ def test_a_layer_from_flags(chip, config):
     batch["query_start_loc"] = batch["query_start_loc"][1:]
     with pytest.raises(RuntimeError, match=r"'query_start_loc' to have batch \+ 1 elements"):
         attend(*(batch[name] for name in inputs["attention"]))
-
-
-def layer_program(config):
-    command = [KVQ_COMPILE, *config.flags(), "--chip=cpu", "--emit=graph"]
-    return subprocess.check_output(command, text=True)

@@ -8,10 +8,8 @@ import torch
 
 import kvq.iree
 from host_testing import assert_close_rows, load_example, load_in_iree
-from kvq import Bundle
-from kvq.compiler import CompileError
+from kvq import Bundle, CompileError
 from kvq.formats import Hadamard
-from kvq.text_tools import compile_text
 from kvq.torch_mlir import import_program
 
 ops = torch.ops.kvq
@@ -109,7 +107,7 @@ def test_every_op_and_option_with_dynamic_shapes():
     inputs = variant_inputs([2, 4])
     expected = every_op(**inputs)
     results = {"output": torch.empty_like(expected[1]), "output_2": torch.empty_like(expected[2])}
-    Bundle(compile_text(every_op_program(), "cpu"))["attend"].launch(inputs | results)
+    Bundle(kvq.compile(every_op_program(), "cpu"))["attend"].launch(inputs | results)
     torch.testing.assert_close((inputs["cache"], *results.values()), expected)
 
 

@@ -25,8 +25,7 @@ from host_testing import (
     expected_attention,
     store_in_reference,
 )
-from kvq import KvqError
-from kvq.compiler import CompileError
+from kvq import CompileError, KvqError
 from kvq.workload import random_batch
 
 ops = torch.ops.kvq

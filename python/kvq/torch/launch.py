@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from kvq.bundle import Bundle, Entry
-from kvq.text_tools import compile_text
+import kvq
 from kvq.torch import programs
 from kvq.torch.programs import TensorType
 
@@ -65,11 +64,11 @@ def _load(
     results: tuple[TensorType, ...],
     chip: str,
     device: torch.device,
-) -> Entry:
+) -> kvq.Entry:
     """Entries stay loaded, because a captured graph may hold their kernels."""
     program = programs.function(op, dict(arguments), results)
     emulated = device.type == "cpu" and chip != "cpu"
-    return Bundle(compile_text(program, chip), emulate=emulated)[op]
+    return kvq.Bundle(kvq.compile(program, chip), emulate=emulated)[op]
 
 
 def _readable(tensor: torch.Tensor, alignment: int) -> torch.Tensor:

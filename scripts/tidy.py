@@ -98,7 +98,7 @@ def check_joined(unit: Unit, *options: str) -> Result:
     with tempfile.NamedTemporaryFile("w", prefix="joined-", suffix=".cpp") as joined:
         joined.write("".join(texts))
         joined.flush()
-        result = run_tidy(*options, joined.name, "--", *unit.flags, "-fno-caret-diagnostics")
+        result = run_tidy(*options, joined.name, "--", *unit.flags)
     return Result(result.passed, re.sub(rf"{re.escape(joined.name)}:(\d+)", locate, result.output))
 
 

@@ -29,7 +29,7 @@ public:
     Request unused;
     for (const Flag &flag : getFlags(unused))
       declare(flag);
-    cl::HideUnrelatedOptions({&general, &layer});
+    cl::HideUnrelatedOptions({&general, &layer, &model});
     cl::SetVersionPrinter([](raw_ostream &os) {
       os << "kvq-compile " << kvqCompilerVersion() << "\n";
     });
@@ -56,9 +56,14 @@ public:
   }
 
 private:
+  cl::OptionCategory &getCategory(Flag::Role role) {
+    if (role == Flag::Role::General)
+      return general;
+    return role == Flag::Role::OfModel ? model : layer;
+  }
+
   void declare(const Flag &flag) {
-    cl::OptionCategory &category =
-        flag.role == Flag::Role::General ? general : layer;
+    cl::OptionCategory &category = getCategory(flag.role);
     if (std::holds_alternative<bool *>(flag.field))
       switches.emplace_back(flag, category);
     else
@@ -67,6 +72,7 @@ private:
 
   cl::OptionCategory general{"Compiling"};
   cl::OptionCategory layer{"The layer, in place of a program"};
+  cl::OptionCategory model{"The model, in place of a program"};
   cl::opt<std::string> program{cl::Positional, cl::desc("[program.mlir]"),
                                cl::cat(general)};
   std::deque<DeclaredFlag<std::string>> valued;

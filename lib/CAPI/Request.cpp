@@ -9,15 +9,17 @@ std::vector<Flag> getFlags(Request &request) {
   constexpr auto general = Flag::Role::General;
   constexpr auto required = Flag::Role::RequiredOfLayer;
   constexpr auto optional = Flag::Role::OptionalOfLayer;
+  constexpr auto ofModel = Flag::Role::OfModel;
   BackendOptions &backend = request.backend;
   LayerConfig &layer = request.layer;
+  ModelOptions &model = request.model;
   return {
       {general, "chip", &backend.chip, "name", "The target; has no default"},
       {general, "o", &request.output, "path",
        "The bundle's directory, or the file for --emit"},
       {general, "emit", &request.emit, "level",
        "Print graph, fused, reference, or a level of the chip down to asm, "
-       "instead of writing a bundle"},
+       "instead of writing a bundle; with --model, report or plan"},
       {general, "splits", &backend.splits, "N",
        "Fix the number of parts for each sequence"},
       {general, "pipeline-options", &backend.pipelineOptions,
@@ -58,6 +60,18 @@ std::vector<Flag> getFlags(Request &request) {
        "A query token sees only the last N tokens"},
       {optional, "soft-cap", &layer.softCap, "X",
        "Each logit becomes X * tanh(logit / X)"},
+      {optional, "scale", &layer.scale, "X",
+       "Multiplies each logit, in place of 1 / sqrt(head-dim)"},
+
+      {ofModel, "model", &model.config, "config.json",
+       "Compile every layer of this Hugging Face model, in its own shape"},
+      {ofModel, "tp", &model.ranks, "N", "The ranks of tensor parallelism"},
+      {ofModel, "skip-layers", &model.skipLayers, "none|I,J,...",
+       "The layers that stay unquantized, in place of the boundary layers"},
+      {ofModel, "memory", &model.memory, "size",
+       "Count what fits in this memory of each rank, such as 40GiB"},
+      {ofModel, "context", &model.context, "N",
+       "The tokens of one conversation, in place of the model's most"},
   };
 }
 
@@ -112,6 +126,8 @@ static LogicalResult checkLayerFlags(Location loc, ArrayRef<Flag> flags,
     const bool isRequired = flag.role == Flag::Role::RequiredOfLayer &&
                             !(flag.name == "preset" && hasEncodings);
     const bool isGiven = given.contains(flag.name);
+    if (isGiven && flag.role == Flag::Role::OfModel && !hasProgram)
+      return emitError(loc) << "expected --model with --" << flag.name;
     if (hasProgram ? isGiven && flag.role != Flag::Role::General
                    : isRequired && !isGiven)
       wrong += (" --" + flag.name).str();
@@ -122,6 +138,34 @@ static LogicalResult checkLayerFlags(Location loc, ArrayRef<Flag> flags,
                                 ? "a program states its own layer; remove"
                                 : "expected a program, or else also")
                         << wrong;
+}
+
+/// Checks the flags beside --model, and fills in those that it makes optional.
+static LogicalResult completeModelRequest(Location loc,
+                                          const llvm::StringSet<> &given,
+                                          Request &request) {
+  std::string wrong;
+  for (const StringRef name :
+       {"head-dim", "q-heads", "kv-heads", "window", "soft-cap", "scale"})
+    if (given.contains(name))
+      wrong += (" --" + name).str();
+  if (!wrong.empty())
+    return emitError(loc) << "a model states its own layers; remove" << wrong;
+  if (!given.contains("preset") &&
+      !(given.contains("key") && given.contains("value")))
+    return emitError(loc,
+                     "expected --preset, or --key and --value, with --model");
+  if (request.emit && request.emit != "report" && request.emit != "plan")
+    return emitError(loc)
+           << "expected --emit to be report or plan with --model, but got '"
+           << *request.emit << "'";
+  if (!given.contains("layout"))
+    request.layer.layout = "soa";
+  if (!given.contains("block-size"))
+    request.layer.blockSize = 32;
+  if (!given.contains("max-query-len"))
+    request.layer.maxQueryLength = 8192;
+  return success();
 }
 
 FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
@@ -139,7 +183,9 @@ FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
     if (failed(readOption(loc, flags, option.name, option.value)))
       return failure();
   }
-  if (failed(checkLayerFlags(loc, flags, given, hasProgram)))
+  request.hasModel = given.contains("model") && !hasProgram;
+  if (failed(request.hasModel ? completeModelRequest(loc, given, request)
+                              : checkLayerFlags(loc, flags, given, hasProgram)))
     return failure();
   if (request.output == "-")
     request.output.clear();

@@ -3,7 +3,7 @@
 #ifndef KVQ_LIB_CAPI_REQUEST_H
 #define KVQ_LIB_CAPI_REQUEST_H
 
-#include "kvq/Compiler/Compiler.h"
+#include "kvq/Compiler/Model.h"
 #include "kvq/Compiler/kvq.h"
 
 #include <variant>
@@ -16,11 +16,18 @@ struct Request {
   bool explain = false;
   BackendOptions backend;
   LayerConfig layer;
+  bool hasModel = false;
+  ModelOptions model;
 };
 
 struct Flag {
   /// A program states its own layer, and so takes only the general flags.
-  enum class Role : uint8_t { General, RequiredOfLayer, OptionalOfLayer };
+  enum class Role : uint8_t {
+    General,
+    RequiredOfLayer,
+    OptionalOfLayer,
+    OfModel
+  };
 
   Role role;
   StringRef name;

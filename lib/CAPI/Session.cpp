@@ -29,6 +29,37 @@ OwningOpRef<ModuleOp> Session::parse(const KvqProgram &program) {
   return parseSourceFile<ModuleOp>(sources, &context);
 }
 
+static LogicalResult deliver(Location loc, const Request &request,
+                             StringRef text, raw_ostream &os) {
+  if (!request.output.empty())
+    return writeFile(loc, request.output, text);
+  os << text;
+  return success();
+}
+
+LogicalResult Session::runModel(const Request &request, raw_ostream &os) {
+  const Location loc = getLoc();
+  // A plan is the same for every chip.
+  std::unique_ptr<Backend> backend;
+  if (!request.emit || !request.backend.chip.empty()) {
+    backend = createBackend(loc, request.backend);
+    if (!backend)
+      return failure();
+  }
+  const FailureOr<ModelPlan> plan =
+      planModel(loc, sources, request.model, request.layer);
+  if (failed(plan))
+    return failure();
+  if (request.emit)
+    return deliver(loc, request,
+                   request.emit == "plan" ? toJson(*plan) : toReport(*plan),
+                   os);
+  if (failed(compileModel(loc, *plan, *backend, request.output)))
+    return failure();
+  os << toReport(*plan);
+  return success();
+}
+
 LogicalResult Session::compile(const KvqProgram *program,
                                ArrayRef<KvqOption> options, raw_ostream &os) {
   const Location loc = getLoc();
@@ -37,6 +68,8 @@ LogicalResult Session::compile(const KvqProgram *program,
   if (failed(request))
     return failure();
   showRemarks = request->explain;
+  if (request->hasModel)
+    return runModel(*request, os);
   const std::unique_ptr<Backend> backend = createBackend(loc, request->backend);
   if (!backend)
     return failure();
@@ -54,10 +87,7 @@ LogicalResult Session::compile(const KvqProgram *program,
   llvm::raw_string_ostream buffer(text);
   if (failed(emitLevel(*module, *backend, *request->emit, buffer)))
     return failure();
-  if (!request->output.empty())
-    return writeFile(loc, request->output, text);
-  os << text;
-  return success();
+  return deliver(loc, *request, text, os);
 }
 
 LogicalResult Session::runPipeline(const KvqProgram &program,

@@ -10,6 +10,8 @@
 
 namespace mlir::kvq {
 
+struct Request;
+
 struct Message {
   KvqSeverity severity;
   std::string text;
@@ -34,6 +36,7 @@ public:
 
 private:
   OwningOpRef<ModuleOp> parse(const KvqProgram &program);
+  LogicalResult runModel(const Request &request, raw_ostream &os);
   LogicalResult report(Diagnostic &diagnostic);
   void record(const Diagnostic &diagnostic);
 

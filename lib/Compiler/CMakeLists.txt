@@ -1,5 +1,6 @@
 kvq_add_mlir_library(KVQCompiler
-  Backends.cpp Compiler.cpp LayerFormat.cpp LayerProgram.cpp Pipelines.cpp
+  Architecture.cpp Backends.cpp Compiler.cpp ConfigObject.cpp LayerFormat.cpp LayerProgram.cpp
+  ModelOutput.cpp ModelPlan.cpp Pipelines.cpp
   LINK
   KVQBundle
   KVQSignature

@@ -83,7 +83,8 @@ static void buildAttention(ImplicitLocOpBuilder &b, ModuleOp module,
       RankedTensorType::get(rows.getShape(), rotation ? b.getF32Type() : dtype),
       /*lse=*/Type(), query, in[1], in[2], in[3], isRagged ? in[4] : Value(),
       config.sinks ? in[firstOfChunk - 1] : Value(), chunkKey, chunkValue,
-      /*rotate_query=*/false, /*unrotate_output=*/false, /*scale=*/FloatAttr(),
+      /*rotate_query=*/false, /*unrotate_output=*/false,
+      config.scale ? b.getF64FloatAttr(*config.scale) : FloatAttr(),
       isRagged ? b.getI64IntegerAttr(config.maxQueryLength) : IntegerAttr(),
       config.window ? b.getI64IntegerAttr(*config.window) : IntegerAttr(),
       config.softCap ? b.getFloatAttr(b.getF32Type(), *config.softCap)
@@ -131,11 +132,12 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
       return refuse(flag, "from 1 to " + Twine(largest), Twine(count));
   if (config.rawChunk && config.maxQueryLength == 1)
     return refuse("max-query-len", "above 1 with --raw-chunk", "1");
-  const double cap = config.softCap.value_or(1);
-  if (const auto rounded = static_cast<float>(cap);
-      !std::isfinite(rounded) || rounded <= 0)
-    return refuse("soft-cap", "positive and finite in f32",
-                  llvm::to_string(cap));
+  for (auto [flag, number] : {std::pair("soft-cap", config.softCap.value_or(1)),
+                              std::pair("scale", config.scale.value_or(1))})
+    if (const auto rounded = static_cast<float>(number);
+        !std::isfinite(rounded) || rounded <= 0)
+      return refuse(flag, "positive and finite in f32",
+                    llvm::to_string(number));
 
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   buildStore(b, *module, cache, dtype);

@@ -1,6 +1,6 @@
 """Compile and launch kernels for quantized KV caches. Launching alone loads no compiler."""
 
-from kvq import formats
+from kvq import formats, models
 from kvq.bundle import Bundle, Entry
 from kvq.capi import KvqError, Status
 from kvq.config import Config
@@ -22,5 +22,6 @@ __all__ = [
     "compile",
     "emit",
     "formats",
+    "models",
     "run_pipeline",
 ]

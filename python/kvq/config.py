@@ -36,6 +36,7 @@ class Config:
     value: Encoding | None = None
     key_rotation: Rotation | None = None
     value_rotation: Rotation | None = None
+    scale: float | None = None
 
     @property
     def takes_query_starts(self) -> bool:
@@ -75,6 +76,7 @@ class Config:
             f"{self.layout}-d{self.head_dim}-q{self.q_heads}-kv{self.kv_heads}-b{self.block_size}",
             self.dtype,
             *(f"{name}{value}" for name, value in options.items() if value is not None),
+            *[f"x{self.scale}"] * (self.scale is not None),
             *["sinks"] * self.sinks,
             *["raw"] * self.raw_chunk,
         ]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 from kvq.cache import default_cache, fill_once
@@ -62,10 +63,18 @@ def run_pipeline(
     return _text_of(native.run_pipeline(source, _c_string(pipeline), allow_unregistered_dialects))
 
 
+def run_options(options: Mapping[str, str]) -> str:
+    """What kvq-compile prints for these flags, which are named without their dashes."""
+    from kvq import native
+
+    encoded = {name: _c_string(value) for name, value in options.items()}
+    return _text_of(native.compile(None, encoded), stacklevel=4)
+
+
 def _c_string(text: str) -> bytes:
     if "\0" in text:
         raise ValueError(f"expected no null character, got {text!r}")
-    return text.encode()
+    return text.encode(errors="surrogateescape")
 
 
 def _read(program: Program) -> _Source:

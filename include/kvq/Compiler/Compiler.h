@@ -27,6 +27,8 @@ struct LayerConfig {
   std::string key, value, keyRotation, valueRotation;
   /// Attention takes the query tokens' own keys and values, unquantized.
   bool rawChunk = false;
+  /// Multiplies each logit, in place of 1/sqrt(headDim).
+  std::optional<double> scale;
 };
 
 /// Unfused graph IR with the entries @store and @attention; null on failure.

@@ -64,8 +64,8 @@ typedef struct {
 } KvqResult;
 
 /// Does what kvq-compile does: writes a bundle to the directory "o", or prints
-/// the level "emit". `program` is null if the options describe a layer.
-/// The result is never null.
+/// the level "emit". `program` is null if the options describe a layer or
+/// name a model. The result is never null.
 const KvqResult *kvqCompile(const KvqProgram *program, const KvqOption *options,
                             size_t optionCount);
 

@@ -1,0 +1,252 @@
+#include "ConfigObject.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Regex.h"
+#include "llvm/Support/YAMLParser.h"
+
+namespace mlir::kvq {
+
+namespace json = llvm::json;
+namespace yaml = llvm::yaml;
+
+/// Windows tools save UTF-8 or UTF-16, after a byte-order mark.
+static std::string decodeConfig(StringRef bytes) {
+  const ArrayRef<char> units(bytes.data(), bytes.size());
+  std::string text;
+  if (bytes.size() % 2 == 0 && llvm::hasUTF16ByteOrderMark(units) &&
+      llvm::convertUTF16ToUTF8String(units, text))
+    return text;
+  bytes.consume_front("\xEF\xBB\xBF");
+  return bytes.str();
+}
+
+/// Python writes the bare words Infinity and NaN, which JSON lacks. Each
+/// becomes a string of its length, so that no column moves. Gives the deepest
+/// nesting.
+static int64_t quoteNonFiniteNumbers(std::string &text) {
+  bool isInString = false;
+  int64_t depth = 0;
+  int64_t deepest = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    isInString ^= c == '"';
+    if (isInString) {
+      i += c == '\\';
+      continue;
+    }
+    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    deepest = std::max(deepest, depth);
+    for (const auto &[word, quoted] :
+         {std::pair<StringRef, StringRef>("-Infinity", "\"-inf\"   "),
+          {"Infinity", "\"inf\"   "},
+          {"NaN", "\"?\""}})
+      if (StringRef(text).substr(i).starts_with(word)) {
+        text.replace(i, word.size(), quoted.str());
+        i += word.size() - 1;
+        break;
+      }
+  }
+  return deepest;
+}
+
+static LogicalResult refuseSyntax(StringAttr name, llvm::Error error) {
+  // The error tells its place only in its text.
+  const std::string message = toString(std::move(error));
+  SmallVector<StringRef> parts;
+  unsigned line = 1;
+  unsigned column = 1;
+  const bool hasPlace =
+      llvm::Regex(R"(^\[([0-9]+):([0-9]+), byte=[0-9]+\]: (.*))")
+          .match(message, &parts) &&
+      llvm::to_integer(parts[1], line) && llvm::to_integer(parts[2], column);
+  return emitError(FileLineColLoc::get(name, line, std::max(column, 1U)))
+         << "expected JSON: " << (hasPlace ? parts[3] : StringRef(message));
+}
+
+FailureOr<ConfigObject>
+ConfigObject::load(Location loc, llvm::SourceMgr &sources, StringRef config) {
+  auto file = std::make_shared<File>();
+  std::string name = "<config>";
+  if (config.ltrim().starts_with("{")) {
+    file->text = config.str();
+  } else {
+    name = llvm::sys::fs::is_directory(config)
+               ? (config.rtrim('/') + "/config.json").str()
+               : config.str();
+    const auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(name);
+    if (!buffer)
+      return emitError(loc)
+             << "cannot read '" << name << "': " << buffer.getError().message()
+             << "; expected --model to be a config.json or its folder (for a "
+                "hub name, use Python's kvq.models)";
+    file->text = decodeConfig((*buffer)->getBuffer());
+  }
+  file->name = StringAttr::get(loc.getContext(), name);
+  // Diagnostics would otherwise quote a file of weights, given by mistake.
+  if (const size_t offset = file->text.find('\0'); offset != std::string::npos)
+    return emitError(loc) << "expected JSON in '" << name
+                          << "', but got a null byte at offset " << offset;
+  sources.AddNewSourceBuffer(
+      llvm::MemoryBuffer::getMemBufferCopy(file->text, name), SMLoc());
+
+  const Location start = FileLineColLoc::get(file->name, 1, 1);
+  // LLVM's parser recurses without a limit.
+  constexpr int64_t deepestNesting = 100;
+  if (const int64_t depth = quoteNonFiniteNumbers(file->text);
+      depth > deepestNesting)
+    return emitError(start) << "expected JSON nested at most " << deepestNesting
+                            << " deep, but got " << depth;
+  llvm::Expected<json::Value> root = json::parse(file->text);
+  if (!root)
+    return refuseSyntax(file->name, root.takeError());
+  file->root = std::move(*root);
+  const json::Object *object = file->root.getAsObject();
+  if (!object)
+    return emitError(start)
+           << "expected a JSON object, but got "
+           << llvm::formatv("{0}", file->root).str().substr(0, 60);
+  return ConfigObject(std::move(file), *object);
+}
+
+const json::Value *ConfigObject::get(StringRef key) const {
+  const json::Value *value = object->get(key);
+  return value && !value->getAsNull() && !hasFailed() ? value : nullptr;
+}
+
+StringRef ConfigObject::pickKey(ArrayRef<StringRef> keys) const {
+  for (const StringRef key : keys)
+    if (get(key))
+      return key;
+  return keys.front();
+}
+
+SmallVector<StringRef> ConfigObject::getKeys() const {
+  SmallVector<StringRef> keys;
+  for (const auto &field : *object)
+    keys.push_back(field.first);
+  llvm::sort(keys);
+  return keys;
+}
+
+bool ConfigObject::isSet(StringRef key) const {
+  const json::Value *value = get(key);
+  return value && value->getAsBoolean() != false &&
+         value->getAsNumber() != 0.0 && *value != json::Array() &&
+         *value != json::Object();
+}
+
+std::optional<int64_t> ConfigObject::getInteger(StringRef key, int64_t least,
+                                                int64_t most) {
+  const json::Value *value = get(key);
+  if (!value)
+    return {};
+  if (const auto integer = value->getAsInteger();
+      integer && least <= *integer && *integer <= most)
+    return integer;
+  refuse(key, "an integer from " + Twine(least) + " to " + Twine(most));
+  return {};
+}
+
+std::optional<double> ConfigObject::getPositiveNumber(StringRef key) {
+  const json::Value *value = get(key);
+  if (value && value->getAsNumber() > 0.0)
+    return value->getAsNumber();
+  if (value)
+    refuse(key, "a positive number");
+  return {};
+}
+
+std::optional<bool> ConfigObject::getBoolean(StringRef key) {
+  const json::Value *value = get(key);
+  if (value && !value->getAsBoolean())
+    refuse(key, "true or false");
+  return value ? value->getAsBoolean() : std::nullopt;
+}
+
+std::optional<StringRef> ConfigObject::getString(StringRef key) {
+  const json::Value *value = get(key);
+  if (value && !value->getAsString())
+    refuse(key, "a string");
+  return value ? value->getAsString() : std::nullopt;
+}
+
+const json::Array *ConfigObject::getArray(StringRef key) {
+  const json::Value *value = get(key);
+  if (value && !value->getAsArray())
+    refuse(key, "a list");
+  return value ? value->getAsArray() : nullptr;
+}
+
+std::optional<ConfigObject> ConfigObject::getObject(StringRef key) {
+  const json::Value *value = get(key);
+  if (value && !value->getAsObject())
+    refuse(key, "an object");
+  if (!value || hasFailed())
+    return {};
+  ConfigObject inner(file, *value->getAsObject());
+  inner.path = path;
+  inner.path.push_back(key.str());
+  return inner;
+}
+
+/// Where the value at `keys` and `index` starts, or the nearest one around it.
+static SMLoc findValue(yaml::Node &node, ArrayRef<std::string> keys,
+                       std::optional<size_t> index) {
+  const SMLoc start = node.getSourceRange().Start;
+  if (auto *list = dyn_cast<yaml::SequenceNode>(&node); list && index)
+    for (yaml::Node &element : *list)
+      if ((*index)-- == 0)
+        return element.getSourceRange().Start;
+  if (auto *fields = dyn_cast<yaml::MappingNode>(&node);
+      fields && !keys.empty())
+    for (yaml::KeyValueNode &field : *fields) {
+      SmallString<32> storage;
+      auto *key = dyn_cast_if_present<yaml::ScalarNode>(field.getKey());
+      if (key && key->getValue(storage) == keys.front() && field.getValue())
+        return findValue(*field.getValue(), keys.drop_front(), index);
+    }
+  return start;
+}
+
+Location ConfigObject::locate(StringRef key,
+                              std::optional<size_t> index) const {
+  // JSON is also YAML, and only LLVM's parser of the latter keeps places.
+  llvm::SourceMgr sources;
+  sources.setDiagHandler([](const llvm::SMDiagnostic &, void *) {});
+  yaml::Stream stream(file->text, sources);
+  SmallVector<std::string> keys = path;
+  keys.push_back(key.str());
+  yaml::Node *root = stream.begin()->getRoot();
+  const SMLoc place = root ? findValue(*root, keys, index) : SMLoc();
+  const auto [line, column] = sources.FindBufferContainingLoc(place)
+                                  ? sources.getLineAndColumn(place)
+                                  : std::pair(1U, 1U);
+  return FileLineColLoc::get(file->name, line, column);
+}
+
+void ConfigObject::refuse(StringRef key, const Twine &expected,
+                          const Twine &reason, std::optional<size_t> index) {
+  if (std::exchange(file->hasFailed, true))
+    return;
+  InFlightDiagnostic error = emitError(locate(key, index)) << "expected ";
+  for (const std::string &outer : path)
+    error << outer << ".";
+  error << key;
+  const json::Value *value = object->get(key);
+  if (index) {
+    error << "[" << *index << "]";
+    value = &(*value->getAsArray())[*index];
+  }
+  constexpr size_t longestQuote = 60;
+  std::string actual = value ? llvm::formatv("{0}", *value).str() : "nothing";
+  if (actual.size() > longestQuote)
+    actual = actual.substr(0, longestQuote) + "...";
+  error << " to be " << expected << ", but got " << actual;
+  if (!reason.isTriviallyEmpty())
+    error << ": " << reason;
+}
+
+} // namespace mlir::kvq

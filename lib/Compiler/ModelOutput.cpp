@@ -1,0 +1,230 @@
+// What becomes of a plan: its bundles, model.json and the report.
+
+#include "kvq/Compiler/Model.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+
+namespace mlir::kvq {
+
+using Row = std::vector<std::string>;
+
+LogicalResult compileModel(Location loc, const ModelPlan &plan,
+                           const Backend &backend, StringRef directory) {
+  std::map<std::string, Bundle> bundles;
+  for (const auto &[name, config] : plan.bundles) {
+    // Kernels have the same names in every bundle.
+    const ScopedDiagnosticHandler nameBundle(
+        loc.getContext(), [&](Diagnostic &diagnostic) {
+          if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
+            diagnostic << " (in " << name << ")";
+          return failure();
+        });
+    const OwningOpRef<ModuleOp> module = buildLayerProgram(loc, config);
+    FailureOr<Bundle> bundle =
+        module ? compile(*module, backend) : FailureOr<Bundle>();
+    if (failed(bundle))
+      return emitError(loc)
+             << "cannot compile " << name << ", with " << config.queryHeads
+             << " query and " << config.kvHeads << " KV heads of size "
+             << config.headDim;
+    bundles.emplace(name, std::move(*bundle));
+  }
+  // An earlier map must never name these bundles.
+  const std::string map = (directory + "/model.json").str();
+  if (const std::error_code error = llvm::sys::fs::remove(map))
+    return emitError(loc) << "cannot write to the directory '" << directory
+                          << "': " << error.message();
+  for (const auto &[name, bundle] : bundles)
+    if (failed(writeBundle(loc, (directory + "/" + name).str(), bundle)))
+      return failure();
+  return writeFile(loc, map, toJson(plan));
+}
+
+static StringRef getKindName(LayerKind kind) {
+  if (kind == LayerKind::NoCache)
+    return "none";
+  return kind == LayerKind::Full ? "full" : "sliding";
+}
+
+static llvm::json::Value orNull(const std::string &text) {
+  return text.empty() ? llvm::json::Value(nullptr) : text;
+}
+
+static llvm::json::Object describeBundle(const LayerConfig &config) {
+  return llvm::json::Object{{"preset", orNull(config.preset)},
+                            {"key", orNull(config.key)},
+                            {"value", orNull(config.value)},
+                            {"key_rotation", orNull(config.keyRotation)},
+                            {"value_rotation", orNull(config.valueRotation)},
+                            {"layout", config.layout},
+                            {"dtype", config.dtype},
+                            {"head_dim", config.headDim},
+                            {"q_heads", config.queryHeads},
+                            {"kv_heads", config.kvHeads},
+                            {"block_size", config.blockSize},
+                            {"max_query_len", config.maxQueryLength},
+                            {"raw_chunk", config.rawChunk},
+                            {"sinks", config.sinks},
+                            {"window", config.window},
+                            {"soft_cap", config.softCap},
+                            {"scale", config.scale}};
+}
+
+std::string toJson(const ModelPlan &plan) {
+  using llvm::json::Object;
+  llvm::json::Array layers;
+  for (const PlannedLayer &layer : plan.layers)
+    layers.push_back(Object{{"attention", getKindName(layer.kind)},
+                            {"skipped", layer.isSkipped},
+                            {"format", orNull(layer.format)},
+                            {"bytes_per_token", layer.bytesPerToken},
+                            {"decode", orNull(layer.decode)},
+                            {"prefill", orNull(layer.prefill)}});
+  Object bundles;
+  for (const auto &[name, config] : plan.bundles)
+    bundles[name] = describeBundle(config);
+  llvm::json::Array capacities;
+  for (const Capacity &capacity : plan.capacities)
+    capacities.push_back(
+        Object{{"format", capacity.format},
+               {"bytes_per_token", capacity.bytesPerToken},
+               {"bytes_per_conversation", capacity.bytesPerConversation},
+               {"tokens", capacity.tokens},
+               {"conversations", capacity.conversations}});
+  const llvm::json::Value whole = Object{{"version", 1},
+                                         {"model_type", orNull(plan.modelType)},
+                                         {"tp", plan.ranks},
+                                         {"kv_head_copies", plan.kvHeadCopies},
+                                         {"memory", plan.memory},
+                                         {"context", plan.context},
+                                         {"layers", std::move(layers)},
+                                         {"bundles", std::move(bundles)},
+                                         {"capacities", std::move(capacities)}};
+  return llvm::formatv("{0:2}\n", whole);
+}
+
+static std::string groupDigits(std::optional<int64_t> count) {
+  return count ? llvm::formatv("{0:N}", *count).str() : "-";
+}
+
+/// Ascending indices, with each evenly spaced run shortened.
+static std::string listIndices(ArrayRef<size_t> indices) {
+  Row runs;
+  while (!indices.empty()) {
+    const size_t step = indices.size() > 1 ? indices[1] - indices[0] : 0;
+    size_t length = 1;
+    while (length < indices.size() &&
+           indices[length] - indices[length - 1] == step)
+      ++length;
+    if (step != 1 && length < 4)
+      length = 1;
+    const size_t last = indices[length - 1];
+    if (length == 1)
+      runs.push_back(llvm::utostr(last));
+    else if (step == 1)
+      runs.push_back(llvm::formatv("{0}-{1}", indices[0], last));
+    else
+      runs.push_back(
+          llvm::formatv("{0}, {1} ... {2}", indices[0], indices[1], last));
+    indices = indices.drop_front(length);
+  }
+  return llvm::join(runs, ", ");
+}
+
+/// The first `textColumns` keep to the left, and the numbers to the right.
+static void printTable(ArrayRef<Row> rows, size_t textColumns,
+                       raw_ostream &os) {
+  SmallVector<size_t> widths(rows.front().size());
+  for (const Row &row : rows)
+    for (auto [width, cell] : llvm::zip_equal(widths, row))
+      width = std::max(width, cell.size());
+  for (const Row &row : rows) {
+    for (const auto &[column, cell] : llvm::enumerate(row))
+      os << (column ? "  " : "")
+         << (column < textColumns ? llvm::left_justify(cell, widths[column])
+                                  : llvm::right_justify(cell, widths[column]));
+    os << "\n";
+  }
+}
+
+static void printHeads(const ModelPlan &plan, raw_ostream &os) {
+  // Bundles differ only in their formats, windows and query lengths.
+  const LayerConfig &config = plan.bundles.begin()->second;
+  os << llvm::formatv(
+      "{0}: {1} layers, {2}, layout {3}, blocks of {4} tokens\n"
+      "Each rank of {5}: {6} query and {7} KV heads of size {8}",
+      plan.modelType.empty() ? "model" : plan.modelType, plan.layers.size(),
+      config.dtype, config.layout, config.blockSize, plan.ranks,
+      config.queryHeads, config.kvHeads, config.headDim);
+  if (config.sinks)
+    os << ", sinks";
+  if (config.softCap)
+    os << llvm::format(", soft cap %g", *config.softCap);
+  if (config.scale)
+    os << llvm::format(", scale %g", *config.scale);
+  if (plan.kvHeadCopies > 1)
+    os << "; " << plan.kvHeadCopies << " ranks hold each KV head";
+  os << "\n";
+  if (plan.capacities.front().format == "custom")
+    os << "custom is " << StringRef(plan.format).take_front(300) << "\n";
+}
+
+static void printLayers(const ModelPlan &plan, raw_ostream &os) {
+  llvm::MapVector<StringRef, SmallVector<size_t>> groups;
+  for (const bool withCache : {true, false})
+    for (const auto &[index, layer] : llvm::enumerate(plan.layers))
+      if (withCache == (layer.kind != LayerKind::NoCache))
+        groups[layer.decode].push_back(index);
+  std::vector<Row> rows = {
+      {"Layers", "Attention", "Format", "Count", "Bytes/token"}};
+  for (const auto &[bundle, indices] : groups) {
+    const PlannedLayer &layer = plan.layers[indices.front()];
+    std::string attention = getKindName(layer.kind).str();
+    if (layer.kind == LayerKind::Sliding)
+      attention += " " + groupDigits(plan.bundles.at(layer.decode).window);
+    const bool hasCache = layer.kind != LayerKind::NoCache;
+    rows.push_back({hasCache ? listIndices(indices) : "all others", attention,
+                    hasCache ? layer.format : "no KV cache",
+                    groupDigits(indices.size()),
+                    groupDigits(layer.bytesPerToken)});
+  }
+  printTable(rows, 3, os);
+}
+
+static void printCapacities(const ModelPlan &plan, raw_ostream &os) {
+  if (plan.memory)
+    os << "Memory of each rank: " << groupDigits(plan.memory) << " bytes. ";
+  else
+    os << "Give --memory to see what fits. ";
+  if (plan.context)
+    os << "A conversation: " << groupDigits(plan.context) << " tokens.\n";
+  else
+    os << "Give --context to count conversations.\n";
+  std::vector<Row> rows = {{"Cache", "Bytes/token", "Bytes/conversation",
+                            "Tokens", "Conversations"}};
+  for (const Capacity &capacity : plan.capacities)
+    rows.push_back({rows.size() == 1 ? "as above" : "all " + capacity.format,
+                    groupDigits(capacity.bytesPerToken),
+                    groupDigits(capacity.bytesPerConversation),
+                    groupDigits(capacity.tokens),
+                    groupDigits(capacity.conversations)});
+  printTable(rows, 1, os);
+  if (llvm::any_of(plan.layers, [](const PlannedLayer &layer) {
+        return layer.kind == LayerKind::NoCache;
+      }))
+    os << "The state of layers with no KV cache is not counted.\n";
+}
+
+std::string toReport(const ModelPlan &plan) {
+  std::string text;
+  llvm::raw_string_ostream os(text);
+  printHeads(plan, os);
+  printLayers(plan, os << "\n");
+  printCapacities(plan, os << "\n");
+  return text;
+}
+
+} // namespace mlir::kvq

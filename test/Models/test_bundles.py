@@ -1,0 +1,94 @@
+"""kvq-compile --model: the folder that it writes, and the kernels in it."""
+
+import json
+import subprocess
+
+import pytest
+from geometries import QWEN3_8, TURBOQUANT, heads
+
+import kvq
+from kvq import reference
+from kvq.paths import KVQ_COMPILE
+from kvq.workload import random_batch
+from kvq_testing import assert_refused, assert_succeeded
+
+# Every variant at once, in layers that are cheap to compile.
+SMALL = heads(
+    "gpt_oss", 6, 8, 1, sliding_window=20, attn_logit_softcapping=9.5, query_pre_attn_scalar=144
+)
+
+
+def compile_model(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    command = [KVQ_COMPILE, "--model", folder, "--preset", TURBOQUANT, "-o", folder / "out", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def assert_attends(folder, config, scale, **variant):
+    bundle = kvq.Bundle(folder, emulate=True)
+    queries = [3, 1] if config.takes_query_starts else None
+    batch = random_batch(config, [45, 7], query_lengths=queries)
+    bundle["store"].run(batch)
+    output = bundle["attention"].run(batch)["output"]
+    # The reference always divides by √D.
+    query = batch["query"].astype(float) * scale * config.head_dim**0.5
+    inputs = (query, *(batch[name] for name in ("cache", "block_table", "seq_lens")))
+    optional = {name: batch[name] for name in ("query_start_loc", "sinks") if name in batch}
+    expected = reference.attention(config.format, *inputs, **optional, **variant)
+    assert max(map(reference.relative_error, output, expected)) <= reference.attention_bound()
+
+
+def test_the_map_leads_each_layer_to_kernels_that_compute_it(tmp_path):
+    flags = ("--chip=gfx950", "--tp=2", "--skip-layers=0", "--max-query-len=3")
+    result = compile_model(tmp_path, SMALL, *flags)
+    assert_succeeded(result)
+    planned = kvq.models.plan(SMALL, TURBOQUANT, tp=2, skip_layers=[0], max_query_len=3)
+    assert result.stdout == f"{planned}\n"
+    assert "4 query and 1 KV heads of size 64, sinks, soft cap 9.5, scale 0.08333" in result.stdout
+    assert "2 ranks hold each KV head" in result.stdout
+
+    layers = json.loads((tmp_path / "out" / "model.json").read_text())["layers"]
+    full, sliding = f"full-{TURBOQUANT}", f"sliding-{TURBOQUANT}"
+    stems = ["sliding-bf16", full, sliding, full, sliding, full]
+    names = [[f"{stem}-decode", f"{stem}-prefill"] for stem in stems]
+    assert [[layer["decode"], layer["prefill"]] for layer in layers] == names
+    written = {path.name for path in (tmp_path / "out").iterdir()}
+    assert written == {"model.json", *names[0], *names[1], *names[2]}
+    for index, window in enumerate([20, None, 20]):
+        for phase in ("decode", "prefill"):
+            folder = tmp_path / "out" / layers[index][phase]
+            config = getattr(planned.layers[index], phase)
+            assert_attends(folder, config, window=window, soft_cap=9.5, scale=1 / 12)
+
+
+def test_python_compiles_the_same_bytes(tmp_path):
+    config = heads("llama", 1, 2, 1, head_dim=64)
+    assert_succeeded(compile_model(tmp_path, config, "--chip=gfx942"))
+    planned = kvq.models.plan(tmp_path, TURBOQUANT)
+    folders = planned.compile("gfx942", cache=tmp_path / "cache")
+    assert len(folders) == 2
+    for name, config in planned.bundles.items():
+        for file in (tmp_path / "out" / name).iterdir():
+            assert file.read_bytes() == (folders[config] / file.name).read_bytes()
+
+
+def test_a_failure_leaves_the_folder_as_it_was(tmp_path):
+    earlier = tmp_path / "out" / "model.json"
+    earlier.parent.mkdir()
+    earlier.write_text("{}")
+    result = compile_model(tmp_path, QWEN3_8 | {"head_dim": 512}, "--chip=gfx950")
+    assert_refused(result, f"cannot compile full-{TURBOQUANT}-decode, with 64 query and 4 KV heads")
+    assert (list(earlier.parent.iterdir()), earlier.read_text()) == ([earlier], "{}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "expected --chip to be one of"),
+        (["--window=8", "--head-dim=64"], "states its own layers; remove --head-dim --window"),
+        (["--emit=asm"], "expected --emit to be report or plan with --model, but got 'asm'"),
+    ],
+)
+def test_refused_flags(flags, message, tmp_path):
+    assert_refused(compile_model(tmp_path, QWEN3_8, *flags), message)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,146 @@
+"""Configs as people save them, and the errors for those that kvq cannot serve."""
+
+import json
+import math
+import sys
+
+import pytest
+from geometries import LLAMA_3_1_8B, MINIMAX_M2_5, QWEN3_8, TURBOQUANT
+
+from kvq import CompileError
+from kvq.models import plan
+
+EXTRAS = {"time_step_limit": [-math.inf, math.inf, math.nan], "note": 'é "NaN [\\', "id": 2**70}
+STYLES = {
+    "plain": lambda config: json.dumps(config, indent=2).encode(),
+    "one line": lambda config: json.dumps(config, separators=(",", ":")).encode(),
+    "tabs": lambda config: json.dumps(config, indent="\t", ensure_ascii=False).encode(),
+    "utf-8-sig": lambda config: with_crlf(config).encode("utf-8-sig"),
+    "utf-16": lambda config: with_crlf(config).encode("utf-16"),
+}
+
+
+def with_crlf(config):
+    return json.dumps(config, indent=4).replace("\n", "\r\n") + "\r\n"
+
+
+def refusal(model, preset=TURBOQUANT, **options):
+    with pytest.raises(CompileError) as caught:
+        plan(model, preset, **options)
+    (diagnostic,) = caught.value.diagnostics
+    return diagnostic
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_ways_of_saving(style, tmp_path):
+    path = tmp_path / "config.json"
+    path.write_bytes(STYLES[style](EXTRAS | LLAMA_3_1_8B))
+    assert plan(path, TURBOQUANT) == plan(LLAMA_3_1_8B, TURBOQUANT)
+    assert plan(str(tmp_path), TURBOQUANT) == plan(LLAMA_3_1_8B, TURBOQUANT)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_an_error_points_at_the_nested_value(style, tmp_path):
+    text_config = LLAMA_3_1_8B | {"num_key_value_heads": -77}
+    config = {"vision_config": LLAMA_3_1_8B, **EXTRAS, "text_config": text_config}
+    path = tmp_path / "config.json"
+    path.write_bytes(STYLES[style](config))
+    error = refusal(path)
+    assert error.message == (
+        "expected text_config.num_key_value_heads to be an integer from 1 to 65536, but got -77"
+    )
+    lines = path.read_text(style if style.startswith("utf") else "utf-8").splitlines()
+    assert error.file == str(path)
+    assert lines[error.line - 1].encode()[error.column - 1 :].startswith(b"-77")
+
+
+def test_an_error_points_at_the_element():
+    types = ["full_attention"] * 32
+    types[5] = "chunked_attention"
+    error = refusal({"layer_types": types} | LLAMA_3_1_8B)
+    assert error.message.startswith("expected layer_types[5] to be full_attention, sliding_")
+    assert (error.file, error.line, error.column) == ("<config>", 8, 5)
+
+
+@pytest.mark.parametrize(
+    ("contents", "line", "message"),
+    [
+        (b"", 1, "expected JSON: Unexpected EOF"),
+        (b'{\r\n"a": 1,\r\n}', 3, "expected JSON: Expected object key"),
+        (b'{"a": "\xff"}', 1, "expected JSON: Invalid UTF-8"),
+        (b"[1, 2]", 1, "expected a JSON object, but got [1,2]"),
+        (b"[" * 500, 1, "expected JSON nested at most 100 deep, but got 500"),
+        (b"{}", 1, "expected num_hidden_layers to be an integer from 1 to 4096, but got nothing"),
+        (b"\x08\0\0\0", 0, "but got a null byte at offset 1"),
+    ],
+    ids=["empty", "comma", "encoding", "list", "deep", "no fields", "binary"],
+)
+def test_files_that_are_no_config(contents, line, message, tmp_path):
+    (tmp_path / "config.json").write_bytes(contents)
+    error = refusal(tmp_path)
+    assert message in error.message
+    assert error.line == line
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"kv_lora_rank": 512}, "got 512: this model uses multi-head latent attention (MLA), "),
+        ({"is_encoder_decoder": True}, "kvq's attention is causal self-attention"),
+        ({"architectures": ["BertForMaskedLM"]}, "architectures[0] to be a decoder"),
+        ({"alibi": True}, "no ALiBi bias"),
+        ({"num_kv_shared_layers": 15}, "no cache that layers share"),
+        ({"v_head_dim": 64}, "v_head_dim to be the keys' head size, 128, but got 64"),
+        ({"num_attention_heads": "32"}, 'an integer from 1 to 65536, but got "32"'),
+        ({"num_attention_heads": None}, "an integer from 1 to 65536, but got null"),
+        ({"num_hidden_layers": 2.5}, "an integer from 1 to 4096, but got 2.5"),
+        ({"num_key_value_heads": 5}, "a divisor of the 32 query heads, but got 5"),
+        ({"hidden_size": 4100}, "a multiple of the 32 query heads, but got 4100"),
+        ({"head_dim": 80}, "a head size that is a multiple of 32"),
+        ({"layer_types": ["full_attention"]}, 'of 32 layers, but got ["full_attention"]: it has 1'),
+        ({"layer_types": "full_attention"}, "layer_types to be a list"),
+        ({"layer_types": ["mamba"] * 32}, "no layer has a cache"),
+        ({"layer_types": ["sliding_attention"] * 32}, "sliding_window to be an integer from 1"),
+        ({"sliding_window": 64}, "sliding_window suggests that layers differ"),
+        ({"attn_layer_period": 8}, "attn_layer_period suggests that layers differ"),
+        ({"text_config": []}, "text_config to be an object, but got []"),
+        ({"attn_logit_softcapping": -1}, "a positive number, but got -1"),
+        ({"torch_dtype": "float32"}, 'but got "float32": choose one with --dtype'),
+    ],
+)
+def test_refused_fields(fields, message):
+    error = refusal(LLAMA_3_1_8B | fields, "ultraquant_4bit")
+    assert message in error.message
+    assert error.line > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp": 0}, "--tp to be a divisor of the model's 48 query heads, but got '0'"),
+        ({"tp": 32}, "--tp to be a divisor of the model's 48 query heads, but got '32'"),
+        ({"tp": 12}, "--tp to be a divisor or a multiple of the model's 8 KV heads, but got '12'"),
+        ({"skip_layers": [3, 62]}, "layers from 0 to 61 with commas between, but got '3,62'"),
+        ({"memory": "40G"}, "MiB, GiB or TiB, but got '40G'"),
+        ({"memory": -1}, "--memory to be from 1 byte"),
+        ({"context": 0}, "--context to be at least 1, but got '0'"),
+        ({"context": 2**63 - 1}, "--context to be short enough"),
+        ({"block_size": 0}, "block_size"),
+        ({"max_query_len": 1, "raw_chunk": True}, "above 1 with --raw-chunk"),
+        ({"preset": None}, "expected --preset, or --key and --value"),
+    ],
+)
+def test_refused_options(options, message):
+    assert message in refusal(MINIMAX_M2_5, **options).message
+
+
+def test_what_is_no_model(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "config.json': No such file or directory" in refusal("models/config.json").message
+    with pytest.raises(ImportError, match=r"'owner/name' is no file or folder.* huggingface_hub"):
+        plan("owner/name", TURBOQUANT)
+    with pytest.raises(ValueError, match="expected a hub name with revision='main'"):
+        plan(QWEN3_8, TURBOQUANT, revision="main")
+    with pytest.raises(TypeError, match="or a config, got int"):
+        plan(7, TURBOQUANT)

@@ -17,6 +17,8 @@ _NEEDS = {
     "test_iree.py": ["iree"],
     "test_torch_mlir.py": ["iree", "torch", "torch_mlir"],
     "test_torch_ops.py": ["torch"],
+    "test_transformers.py": ["transformers"],
+    "test_transformers_pretrained.py": ["transformers"],
 }
 collect_ignore = [file for file, modules in _NEEDS.items() if not all(map(find_spec, modules))]
 

@@ -1,0 +1,145 @@
+"""A trained model from the Hugging Face hub: its logits, its rows on the emulator, its accuracy."""
+
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import kvq.accuracy.__main__ as command
+import kvq.torch
+from host_testing import assert_close_rows, assert_stored, expected_attention, load_example
+from kvq import Config
+from kvq.accuracy.measure import Predictions, spread_windows
+from kvq.accuracy.scores import STOCK, Score
+from kvq.paths import ROOT
+from kvq.transformers import PagedCache
+from kvq.transformers.layer import PagedLayer
+
+example = load_example("generate")
+TEXT = ROOT / "LICENSE"
+
+
+@pytest.fixture(scope="module")
+def model():
+    loaded = AutoModelForCausalLM.from_pretrained(example.MODEL, dtype=torch.float32)
+    return loaded.requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    return AutoTokenizer.from_pretrained(example.MODEL)(TEXT.read_text()).input_ids
+
+
+@pytest.fixture(scope="module")
+def bf16_pass(model, tokens):
+    """The logits for 40 tokens through a BF16 cache, and each layer's queries, keys and values."""
+    rows, attend = [], PagedLayer.attend
+
+    def record(layer, *arguments, **options):
+        rows.append([states[0].transpose(0, 1).bfloat16() for states in arguments[:3]])
+        return attend(layer, *arguments, **options)
+
+    model.set_attn_implementation("kvq")
+    cache = PagedCache(model.config, "bf16", raw_prefill=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PagedLayer, "attend", record)
+        logits = model(torch.tensor([tokens[200:240]]), cache=cache).logits
+    model.set_attn_implementation("eager")
+    return logits, rows
+
+
+def test_bf16_gives_the_stock_logits(model, tokens, bf16_pass):
+    logits, _ = bf16_pass
+    model.set_attn_implementation("eager")
+    expected = model(torch.tensor([tokens[200:240]])).logits
+    assert (logits - expected).norm() / expected.norm() <= 2**-8
+    # Rounding may break a near tie the other way, so the best token is compared by its logit.
+    chosen = expected.gather(-1, logits.argmax(-1, keepdim=True)).squeeze(-1)
+    torch.testing.assert_close(chosen, expected.amax(-1), rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("preset", ["turboquant_4bit_nc", "ultraquant_4bit"])
+def test_gfx950_kernels_take_the_real_rows_of_every_layer(preset, bf16_pass):
+    config = Config(preset, "soa", head_dim=64, q_heads=9, kv_heads=3, block_size=16)
+    slots, table = torch.arange(40), torch.tensor([[0, 1, 2]] * 2, dtype=torch.int32)
+    lengths = torch.tensor([40, 17], dtype=torch.int32)
+    _, layers = bf16_pass
+    assert len(layers) == 30
+    for queries, key, value in layers:
+        query = queries[lengths - 1]
+        cache = torch.zeros(config.cache_shape(3), dtype=torch.uint8)
+        with kvq.torch.emulate("gfx950"):
+            torch.ops.kvq.store_(cache, key, value, slots, str(config.format))
+            output = torch.ops.kvq.paged_attention(query, cache, table, lengths, str(config.format))
+        rows = {"query": query, "key": key, "value": value}
+        batch = {name: tensor.float().numpy() for name, tensor in rows.items()} | {
+            "slot_mapping": slots.numpy(),
+            "block_table": table.numpy(),
+            "seq_lens": lengths.numpy(),
+            "cache": cache.numpy(),
+        }
+        assert_stored(config, batch | {"cache": np.zeros_like(batch["cache"])}, batch["cache"])
+        assert_close_rows(output.double().numpy(), expected_attention(config, batch))
+
+
+def test_the_example_answers(capsys):
+    example.main(["--new-tokens", "8"])
+    printed = capsys.readouterr().out
+    assert "Paris" in printed
+    # 30 layers of 16-token blocks, with 3 heads of 70 bytes.
+    assert int(re.search(r"([\d,]+) bytes", printed)[1].replace(",", "")) % (30 * 16 * 3 * 70) == 0
+
+
+def test_accuracy_of_presets(model, tokens, tmp_path):
+    sizes = ["--windows=2", "--window-tokens=20", f"--output={tmp_path}"]
+    command.main([example.MODEL, str(TEXT), "--preset=bf16", "--preset=turboquant_4bit_nc", *sizes])
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    model.set_attn_implementation("eager")
+    losses = [model(w[None], labels=w[None]).loss.item() for w in spread_windows(tokens, 2, 20)]
+    assert [score["loss"] for score in scores[STOCK]] == pytest.approx(losses, rel=1e-4)
+    assert f"| {STOCK} | {math.exp(np.mean(losses)):.2f} |" in (tmp_path / "report.md").read_text()
+    for plain, packed in zip(scores["bf16"], scores["turboquant_4bit_nc"], strict=True):
+        assert 0 < plain["divergence"] < 1e-3 < packed["divergence"] < 1
+
+
+def test_a_score_by_hand():
+    stock, own = (
+        Predictions(torch.tensor(probabilities).log(), torch.tensor([0, 1]))
+        for probabilities in ([[0.75, 0.25], [0.2, 0.8]], [[0.25, 0.75], [0.2, 0.8]])
+    )
+    expected = {"loss": math.log(5) / 2, "divergence": math.log(3) / 4, "agreement": 0.5}
+    assert vars(own.score(stock)) == pytest.approx(expected)
+
+
+def test_the_findings_are_paired_by_window(monkeypatch, tmp_path, capsys):
+    def measure(_, window, cases):
+        yield STOCK, Score(window, 0, 1)
+        for case in cases:
+            yield case.name, Score(window, window * case.format.slot_bytes(64) / 100, 0.5)
+
+    monkeypatch.setattr(command, "_load", lambda _: (None, [1, 3]))
+    monkeypatch.setattr(command, "measure", measure)
+    command.main(["model", "text", "--findings", f"--output={tmp_path}"])
+    printed = capsys.readouterr()
+    # Slots of 68 and 70 bytes.
+    assert "| UltraQuant | ultraquant_4bit | K4 V4 | -0.0400 ± 0.0200 | +0.0 ± 0.0 |" in printed.out
+    assert "| K4 V4 | 7.39 | +0.0 ± 0.0 | 1.4000 ± 0.7000 | 50.0 ± 0.0 |" in printed.out
+    assert "100%" in printed.err
+    assert imread(tmp_path / "heat-map.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.txt"], "No such file.*missing.txt"),
+        ([str(TEXT), "--windows=1000"], r"at least 129000 tokens for 1000 windows of 128, got \d+"),
+    ],
+)
+def test_refusals_of_the_command(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        command.main([example.MODEL, *arguments])

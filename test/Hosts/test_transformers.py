@@ -36,6 +36,8 @@ FEATURES = {
     "qwen3_next": {
         "layer_types": ["linear_attention", "full_attention"],
         "mlp_only_layers": [0, 1],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
     },
 }
 LENGTHS = [37, 5, 16]

@@ -40,6 +40,7 @@ static Family getFamily(StringRef modelType) {
   constexpr int64_t never = mostLayers + 1;
   static const Family families[] = {{"cohere2", 4},
                                     {"exaone4", 4},
+                                    {"flint", 0, sliding, 0, true},
                                     {"gemma", 0, sliding, 256},
                                     {"gemma2", 2, sliding, 256, false, 256},
                                     {"gemma3", 6, sliding, 256, false, 256},
@@ -125,19 +126,23 @@ static void readHeads(ConfigObject &config, const Family &family,
                       Architecture &model) {
   model.queryHeads = requireCount(
       config, {"num_attention_heads", "n_head", "n_heads"}, mostHeads);
-  const StringRef kvKey =
-      config.pickKey({"num_key_value_heads", "num_kv_heads", "n_head_kv",
-                      "multi_query_group_num", "num_attention_groups"});
+  // DBRX has an object for its attention.
+  ConfigObject attention =
+      config.get("num_key_value_heads")
+          ? config
+          : config.getObject("attn_config").value_or(config);
+  const StringRef kvKey = attention.pickKey(
+      {"num_key_value_heads", "kv_n_heads", "num_kv_heads", "n_head_kv",
+       "multi_query_group_num", "num_attention_groups"});
   // Falcon's newer decoder ignores multi_query, and its older one the count.
   const bool isMultiQuery =
       config.isSet("multi_query") && !config.isSet("new_decoder_architecture");
-  model.kvHeads =
-      isMultiQuery
-          ? 1
-          : config.getInteger(kvKey, 1, mostHeads).value_or(model.queryHeads);
+  model.kvHeads = isMultiQuery ? 1
+                               : attention.getInteger(kvKey, 1, mostHeads)
+                                     .value_or(model.queryHeads);
   if (model.queryHeads % model.kvHeads)
-    config.refuse(kvKey, "a divisor of the " + Twine(model.queryHeads) +
-                             " query heads");
+    attention.refuse(kvKey, "a divisor of the " + Twine(model.queryHeads) +
+                                " query heads");
 
   StringRef sizeKey =
       config.pickKey({"head_dim", "attention_head_dim", "kv_channels"});

@@ -142,6 +142,7 @@ def test_patterns_of_layers(model_type, fields, pattern):
     [
         ({"head_dim": None, "num_key_value_heads": None}, {"head_dim": 128, "kv_heads": 32}),
         ({"head_dim": 64.0}, {"head_dim": 64}),
+        ({"num_key_value_heads": None, "attn_config": {"kv_n_heads": 4}}, {"kv_heads": 4}),
         ({"multi_query": True}, {"kv_heads": 1}),
         ({"model_type": "gemma"}, {"head_dim": 256}),
         ({"model_type": "gemma2", "head_dim": 128}, {"scale": 1 / 16}),

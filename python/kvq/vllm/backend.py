@@ -1,0 +1,108 @@
+"""What kvq tells vLLM that it can serve. The base class denies whatever is not claimed here."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from vllm import platforms
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, get_kv_quant_mode
+
+from kvq.formats import PRESETS, Format
+from kvq.vllm.attention import BLOCK_SIZES, KvqAttentionImpl
+from kvq.vllm.metadata import KvqMetadataBuilder
+from kvq.vllm.plugin import chip_with
+
+
+class _KvqBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar[list[str]]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_impl_cls() -> type[KvqAttentionImpl]:
+        return KvqAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[KvqMetadataBuilder]:
+        return KvqMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return list(BLOCK_SIZES)
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        # At other sizes, vLLM's rotation is undefined.
+        return [32, 64, 128, 256]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBNHC,)
+
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return kv_cache_dtype in cls.supported_kv_cache_dtypes
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return chip_with(capability) is not None
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(cls, head_size: int, *_: Any, **__: Any) -> str | None:
+        """vLLM's own kernels take more head sizes, so say how to get them back."""
+        if cls.supports_head_size(head_size):
+            return None
+        return (
+            f"kvq expected a head size in {cls.get_supported_head_sizes()}, got {head_size}; "
+            "omit kvq from VLLM_PLUGINS for vLLM's own kernels"
+        )
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        presets = {get_kv_quant_mode(n): n for n in PRESETS if cls.supports_kv_cache_dtype(n)}
+        if spec.state_content_bytes is not None or spec.kv_quant_mode not in presets:
+            return spec
+        if spec.head_size_v != spec.head_size:
+            raise ValueError(
+                f"kvq expected values of the keys' size {spec.head_size}, got {spec.head_size_v}"
+            )
+        slot_bytes = Format.preset(presets[spec.kv_quant_mode], "aos").slot_bytes(spec.head_size)
+        return replace(spec, state_content_bytes=slot_bytes)
+
+
+class KvqTurboQuantBackend(_KvqBackend):
+    supported_kv_cache_dtypes: ClassVar = [name for name in PRESETS if "turboquant" in name]
+
+    @staticmethod
+    def get_name() -> str:
+        # vLLM looks this up among the registry's members.
+        return "TURBOQUANT"
+
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        if KvqUltraQuantBackend.supports_kv_cache_dtype(kv_cache_dtype):
+            # On NVIDIA GPUs, vLLM never asks the ULTRAQUANT backend.
+            return bool(platforms.current_platform.is_cuda())
+        return super().supports_kv_cache_dtype(kv_cache_dtype)
+
+
+class KvqUltraQuantBackend(_KvqBackend):
+    supported_kv_cache_dtypes: ClassVar = [name for name in PRESETS if "ultraquant" in name]
+
+    @staticmethod
+    def get_name() -> str:
+        return "ULTRAQUANT"
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        # As without kvq, so that the two can exchange blocks.
+        return 64

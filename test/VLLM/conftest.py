@@ -1,0 +1,67 @@
+"""These tests need scripts/install-vllm and the Python of scripts/install-hosts.
+
+vLLM patches PyTorch, so they share no process with other tests.
+"""
+
+import os
+import sys
+import tempfile
+import tomllib
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from kvq.paths import BUILD, ROOT
+
+pytest.register_assert_rewrite("vllm_testing")
+
+
+def _announce(folder, name, entry_points):
+    """Writes what installing a package would, since a checkout is not installed."""
+    info = folder / f"{name}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    lines = []
+    for group, entries in entry_points.items():
+        lines += [f"[{group}]", *(f"{key} = {target}" for key, target in entries.items())]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+
+
+def _set_up(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    _announce(folder, "kvq", project["entry-points"])
+    _announce(folder, "host_platform", {"vllm.platform_plugins": {"host": "host_platform:name"}})
+    sys.path[:0] = [str(folder), str(BUILD / "vllm")]
+    for name in ("VLLM_PLUGINS", "VLLM_TARGET_DEVICE", "KVQ_VLLM_LAYOUT"):
+        os.environ.pop(name, None)
+    os.environ.update(
+        # Nothing leaves this machine, and nothing stays in the home folder.
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_DO_NOT_TRACK="1",
+        HF_HUB_OFFLINE="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_CACHE_ROOT=str(folder),
+        VLLM_CONFIG_ROOT=str(folder),
+        KVQ_CACHE_DIR=str(folder / "bundles"),
+        # Only with an empty list of GPUs does vLLM accept a Triton that has no driver.
+        CUDA_VISIBLE_DEVICES="",
+        TRITON_INTERPRET="1",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        OMP_NUM_THREADS="1",
+    )
+
+
+if find_spec("torch") and (BUILD / "vllm").is_dir():
+    _folder = tempfile.TemporaryDirectory()
+    _set_up(Path(_folder.name))
+else:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def vllm_as_installed():
+    from vllm_testing import forget_plugins
+
+    forget_plugins()

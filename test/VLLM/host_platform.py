@@ -1,0 +1,27 @@
+"""A platform on which vLLM's GPU wheel runs without a GPU, and without its compiled CPU ops.
+
+The model runs in PyTorch's own ops, and vLLM's kernels in Triton's interpreter.
+"""
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import PlatformEnum
+
+
+class HostPlatform(CpuPlatform):
+    _enum = PlatformEnum.OOT
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """The registry's choice for each layer's cache type, as on a GPU."""
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        family = attn_selector_config.kv_cache_dtype.partition("_")[0].upper()
+        return AttentionBackendEnum["TRITON_ATTN" if family == "AUTO" else family].get_path()
+
+
+def name():
+    return f"{__name__}.{HostPlatform.__name__}"

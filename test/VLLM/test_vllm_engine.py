@@ -1,0 +1,95 @@
+"""A whole engine generates, and the reference judges each step of its quantized layer."""
+
+import pytest
+import torch
+import vllm_testing as testing
+from triton.runtime import interpreter
+from vllm import LLM, SamplingParams
+
+import kvq.torch
+from kvq.formats import Format
+from kvq.vllm.metadata import KvqMetadataBuilder
+
+PRESET, DRAFTS, NEW_TOKENS = "turboquant_4bit_nc", 2, 3
+FORMAT = Format.preset(PRESET, "soa")
+
+
+@pytest.fixture
+def interpreted_loops(monkeypatch):
+    """Triton's interpreter calls int() on a vector of one element, which NumPy now refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch, interpreted_loops):
+    monkeypatch.setenv("KVQ_VLLM_LAYOUT", FORMAT.layout)
+    # The boundary layers' Triton backend asks this to choose a tile size.
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    testing.load_plugins_as_on_an_mi355x()
+    options = testing.engine_options(
+        tmp_path,
+        layers=3,
+        kv_cache_dtype=PRESET,
+        # Triton's interpreter has no bfloat16 arithmetic.
+        dtype="float16",
+        max_num_batched_tokens=32,
+        # vLLM hands the kernels each of these as three blocks of 16.
+        block_size=48,
+        speculative_config={
+            "method": "ngram",
+            "num_speculative_tokens": DRAFTS,
+            "prompt_lookup_max": 1,
+        },
+    )
+    with kvq.torch.emulate("gfx950"):
+        yield LLM(**options)
+
+
+def test_an_engine_generates_with_chunked_prefill_and_speculation(engine, monkeypatch):
+    config = engine.llm_engine.vllm_config
+    layers = list(config.compilation_config.static_forward_context.values())
+    served = [type(layer.impl).__module__.startswith("kvq.") for layer in layers]
+    assert served == [False, True, False], "vLLM keeps its boundary layers unquantized"
+
+    batches, steps, caches = [], [], []
+    build = KvqMetadataBuilder.build
+
+    def record(builder, common_prefix_len, common_attn_metadata, **options):
+        batches.append(common_attn_metadata)
+        return build(builder, common_prefix_len, common_attn_metadata, **options)
+
+    def judge(layer, inputs, output):
+        batch = batches[-1]
+        counts = torch.diff(batch.query_start_loc).tolist()
+        steps.append(counts)
+        query, key, value, output = (t.unflatten(1, (-1, 64)) for t in (*inputs, output))
+        after = testing.cache_of(layer)
+        testing.assert_stored(FORMAT, key, value, batch.slot_mapping, caches.pop(), after)
+        raw = [i for i in range(len(counts)) if max(counts[: i + 1]) > DRAFTS + 1]
+        testing.assert_attended(FORMAT, layer, batch, query, key, value, output, raw)
+
+    monkeypatch.setattr(KvqMetadataBuilder, "build", record)
+    layers[1].register_forward_pre_hook(lambda layer, _: caches.append(testing.cache_of(layer)))
+    layers[1].register_forward_hook(judge)
+    torch.manual_seed(0)
+    for weight in engine.apply_model(lambda model: list(model.parameters()))[0]:
+        # vLLM's random weights are so small that every softmax would be flat.
+        weight.data.normal_(*((1, 0.1) if weight.dim() == 1 else (0, 0.15)))
+
+    # Whichever token follows has been seen before, so there is always a draft.
+    prompts = [{"prompt_token_ids": tokens} for tokens in ([*range(8)], [*range(8)][::-1] * 5)]
+    sampling = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, allowed_token_ids=[*range(8)], detokenize=False
+    )
+    results = engine.generate(prompts, sampling, use_tqdm=False)
+
+    assert [len(result.outputs[0].token_ids) for result in results] == [NEW_TOKENS] * 2
+    assert steps[0] == [8, 24]
+    assert any(min(counts) <= DRAFTS + 1 < max(counts) for counts in steps), steps
+    assert any(max(counts) == DRAFTS + 1 for counts in steps), steps

@@ -1,0 +1,179 @@
+"""vLLM finds the plugin by its entry point, and learns what the backends serve."""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import vllm
+from vllm.platforms.interface import DeviceCapability
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.registry import register_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm_testing import MEMBERS, load_plugins_as_on_an_mi355x, machine, spec_of
+
+from kvq.formats import Format
+from kvq.vllm import plugin
+from kvq.vllm.backend import KvqTurboQuantBackend, KvqUltraQuantBackend
+from kvq.vllm.layout import layout_for
+
+BACKENDS = [KvqTurboQuantBackend, KvqUltraQuantBackend]
+
+
+@pytest.fixture
+def log(monkeypatch):
+    lines = []
+    for level in ("info", "warning"):
+        monkeypatch.setattr(plugin.logger, level, lambda text, *parts: lines.append(text % parts))
+    return lines
+
+
+def assert_untouched():
+    assert [member.get_path() for member in MEMBERS] == [member.value for member in MEMBERS]
+
+
+@pytest.mark.parametrize("gpus", [("CUDA", (9, 0)), ("ROCM", (9, 4), (9, 4)), ("ROCM", (9, 5))])
+def test_it_replaces_both_backends_and_says_so(gpus, log):
+    with machine(*gpus):
+        load_general_plugins()
+    assert [member.get_class() for member in MEMBERS] == BACKENDS
+    assert [backend.get_name() for backend in BACKENDS] == [member.name for member in MEMBERS]
+    assert len(log) == 2
+    assert all(line.startswith("kvq serves") for line in log)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "reason"),
+    [
+        (("CUDA", (8, 0)), "major=8, minor=0"),
+        (("CUDA", (10, 0)), "major=10, minor=0"),
+        (("CUDA", (9, 0), (8, 9)), "major=8, minor=9"),
+        # An MI250 has an H100's numbers.
+        (("ROCM", (9, 0)), "major=9, minor=0"),
+        (("CUDA", None), "[None]"),
+        (("CUDA",), "[]"),
+        (("CUDA", OSError("no driver")), "no driver"),
+        (("XPU", (9, 0)), "the platform Machine"),
+        (("CPU",), "the platform Machine"),
+    ],
+)
+def test_it_leaves_other_machines_alone(gpus, reason, log):
+    with machine(*gpus):
+        load_general_plugins()
+    assert_untouched()
+    assert reason in log[0]
+
+
+def test_it_leaves_another_release_alone(monkeypatch, log):
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    load_plugins_as_on_an_mi355x()
+    assert_untouched()
+    assert "expected vLLM 0.35, got 0.36.0" in log[0]
+
+
+def test_it_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    load_plugins_as_on_an_mi355x()
+    assert_untouched()
+
+
+def test_it_yields_to_another_plugin(log):
+    register_backend(MEMBERS[0], "other.Backend")
+    load_plugins_as_on_an_mi355x()
+    assert [m.get_path() for m in MEMBERS] == ["other.Backend", plugin.BACKENDS["ULTRAQUANT"]]
+    assert "other.Backend" in log[0]
+
+
+@pytest.mark.parametrize("preset", ["turboquant_3bit_nc", "ultraquant_4bit"])
+def test_the_cuda_platform_selects_it_on_an_h100(preset, monkeypatch):
+    # The selection needs none of the CUDA kernels that its module loads.
+    monkeypatch.setitem(sys.modules, "vllm._C_stable_libtorch", mock.Mock())
+    from vllm.platforms.cuda import CudaPlatformBase
+
+    monkeypatch.setattr(CudaPlatformBase, "get_device_capability", lambda: DeviceCapability(9, 0))
+    wishes = AttentionSelectorConfig(128, torch.bfloat16, preset, block_size=None, has_sink=True)
+    with machine("CUDA", (9, 0)):
+        load_general_plugins()
+        assert CudaPlatformBase.get_attn_backend_cls(None, wishes) == plugin.BACKENDS["TURBOQUANT"]
+        spec = KvqTurboQuantBackend.customize_spec(spec_of(preset, 128))
+    assert spec.state_content_bytes == Format.preset(preset, "aos").slot_bytes(128)
+
+
+def objections(backend, **changes):
+    wishes = {
+        "head_size": 128,
+        "dtype": torch.bfloat16,
+        "kv_cache_dtype": backend.supported_kv_cache_dtypes[0],
+        "block_size": 32,
+        "device_capability": DeviceCapability(9, 5),
+        "attn_type": "decoder",
+        **dict.fromkeys(("use_mla", "has_sink", "use_sparse", "use_mm_prefix"), False),
+        "use_per_head_quant_scales": False,
+    }
+    with machine("ROCM", (9, 5)):
+        return backend.validate_configuration(**wishes | changes)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_accepts_what_it_serves(backend):
+    assert objections(backend) == []
+    assert objections(backend, has_sink=True, has_sliding_window=True, dtype=torch.float16) == []
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"kv_cache_dtype": name} for name in (None, "auto", "fp8")),
+        *({"head_size": size} for size in (96, 512)),
+        {"dtype": torch.float32},
+        {"block_size": 8},
+        {"device_capability": DeviceCapability(9, 0)},
+        {"attn_type": "encoder_only"},
+        *({f"use_{name}": True} for name in ("mla", "sparse", "mm_prefix", "non_causal", "rswa")),
+        *({f"use_{name}": True} for name in ("batch_invariant", "dcp", "pcp")),
+        {"use_per_head_quant_scales": True},
+    ],
+    ids=str,
+)
+def test_it_declines_the_rest(backend, change):
+    assert objections(backend, **change) != []
+
+
+def test_a_declined_head_size_names_the_way_out():
+    assert "got 512; omit kvq from VLLM_PLUGINS" in objections(BACKENDS[0], head_size=512)[-1]
+
+
+def test_values_of_another_size_are_refused():
+    spec = replace(spec_of("turboquant_4bit_nc", 128), head_size_v=64)
+    with pytest.raises(ValueError, match="the keys' size 128, got 64"):
+        KvqTurboQuantBackend.customize_spec(spec)
+
+
+@pytest.mark.parametrize(("member", "ours"), list(zip(MEMBERS, BACKENDS, strict=True)))
+def test_its_pages_are_those_of_the_backend_that_it_replaces(member, ours):
+    theirs = member.get_class()
+    assert theirs is not ours
+    assert sorted(ours.supported_kv_cache_dtypes) == sorted(theirs.supported_kv_cache_dtypes)
+    assert ours.supported_kv_cache_layouts() == theirs.supported_kv_cache_layouts()
+    assert ours.get_supported_kernel_block_sizes() == theirs.get_supported_kernel_block_sizes()
+    assert ours.get_preferred_block_size(16) == theirs.get_preferred_block_size(16)
+    for name in ("auto", *ours.supported_kv_cache_dtypes):
+        for size in ours.get_supported_head_sizes():
+            spec = spec_of(name, size)
+            assert ours.customize_spec(spec) == theirs.customize_spec(spec)
+
+
+@pytest.mark.parametrize(("has_flydsl", "layout"), [(False, "aos"), (True, "soa")])
+def test_the_layout_is_the_one_that_vllm_would_write(has_flydsl, layout):
+    probe = "vllm.v1.attention.ops.flydsl_turboquant_decode.is_flydsl_available"
+    with mock.patch(probe, return_value=has_flydsl), machine("ROCM", (9, 5)):
+        assert layout_for("turboquant_4bit_nc") == layout
+        assert layout_for("ultraquant_4bit") == "aos"
+
+
+def test_an_unknown_layout_is_refused(monkeypatch):
+    monkeypatch.setenv("KVQ_VLLM_LAYOUT", "rows")
+    with pytest.raises(ValueError, match=r"one of \('aos', 'soa'\), got 'rows'"):
+        layout_for("ultraquant_4bit")

@@ -1,0 +1,133 @@
+"""What the tests of the vLLM backend share."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import torch
+import vllm.plugins
+import vllm.v1.worker.cpu.shm  # Turns PyTorch's calls to an accelerator into no-ops.
+from vllm import ModelRegistry
+from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+
+from kvq import reference
+from kvq.tensors import host_array
+
+MEMBERS = (AttentionBackendEnum.TURBOQUANT, AttentionBackendEnum.ULTRAQUANT)
+
+# The one such call that vLLM leaves; an engine makes it at exit.
+torch.accelerator.empty_host_cache = lambda: None
+# Given only the name, vLLM would start a process to inspect the class.
+ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+
+
+def machine(vendor, *capabilities):
+    """Within this, vLLM's platform reports GPUs of those compute capabilities."""
+
+    class Machine(Platform):
+        _enum = PlatformEnum[vendor]
+
+        def device_count(self):
+            return len(capabilities)
+
+        def get_device_capability(self, device_id=0):
+            if isinstance(capability := capabilities[device_id], Exception):
+                raise capability
+            return capability and DeviceCapability(*capability)
+
+    return mock.patch("vllm.platforms._current_platform", Machine())
+
+
+def forget_plugins():
+    vllm.plugins.plugins_loaded = False
+    for member in MEMBERS:
+        member.clear_override()
+
+
+def load_plugins_as_on_an_mi355x():
+    with machine("ROCM", (9, 5)):
+        vllm.plugins.load_general_plugins()
+
+
+def engine_options(folder, layers, **options):
+    """A small Llama with random weights."""
+    model = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "vocab_size": 128,
+        "max_position_embeddings": 128,
+    }
+    (folder / "config.json").write_text(json.dumps(model))
+    return {
+        "model": str(folder),
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "block_size": 16,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 64,
+        "kv_cache_memory_bytes": 1 << 19,
+        "worker_cls": "host_worker.HostWorker",
+        "kernel_config": {"enable_jit_warmup": False},
+        **options,
+    }
+
+
+def spec_of(preset, head_size, block_size=16, kv_heads=2):
+    """A layer's cache, before its backend says how it is packed."""
+    return AttentionSpec(
+        block_size=block_size,
+        num_kv_heads=kv_heads,
+        head_size=head_size,
+        dtype=torch.uint8,
+        kv_quant_mode=get_kv_quant_mode(preset),
+    )
+
+
+def copy_of(tensor):
+    return host_array("tensor", tensor.detach().contiguous()).copy()
+
+
+def cache_of(layer):
+    return copy_of(layer.kv_cache.transpose(1, 2))
+
+
+def assert_stored(cache_format, key, value, slots, before, after):
+    tokens = map(copy_of, (key, value, slots))
+    assert reference.store_mismatches(cache_format, *tokens, before=before, after=after) == []
+
+
+def assert_attended(cache_format, layer, batch, query, key, value, output, raw, soft_cap=None):
+    """Judges each request's rows. `raw` lists the requests that see their chunk unquantized."""
+    starts, table, lengths = map(
+        copy_of, (batch.query_start_loc, batch.block_table_tensor, batch.seq_lens)
+    )
+    # The reference has the usual scale.
+    scaled = copy_of(query).astype(np.float64) * layer.impl.scale * layer.head_size**0.5
+    sinks = layer.impl.sinks
+    for request in range(batch.num_reqs):
+        chunk = {"chunk_key": copy_of(key), "chunk_value": copy_of(value)}
+        expected = reference.attention(
+            cache_format,
+            scaled,
+            cache_of(layer),
+            table[request : request + 1],
+            lengths[request : request + 1],
+            query_start_loc=starts[request : request + 2],
+            sinks=None if sinks is None else copy_of(sinks.to(torch.float32)),
+            window=layer.sliding_window,
+            soft_cap=soft_cap,
+            **(chunk if request in raw else {}),
+        )
+        rows = slice(starts[request], starts[request + 1])
+        errors = list(map(reference.relative_error, copy_of(output)[rows], expected[rows]))
+        assert max(errors, default=0) <= reference.attention_bound(), (request, errors)

@@ -95,6 +95,12 @@ def test_the_example_answers(capsys):
     assert int(re.search(r"([\d,]+) bytes", printed)[1].replace(",", "")) % (30 * 16 * 3 * 70) == 0
 
 
+def test_the_page_runs():
+    page, names = (ROOT / "docs" / "transformers.md").read_text(), {}
+    exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names)
+    assert "Paris" in AutoTokenizer.from_pretrained(names["name"]).decode(names["output"][0])
+
+
 def test_accuracy_of_presets(model, tokens, tmp_path):
     sizes = ["--windows=2", "--window-tokens=20", f"--output={tmp_path}"]
     command.main([example.MODEL, str(TEXT), "--preset=bf16", "--preset=turboquant_4bit_nc", *sizes])

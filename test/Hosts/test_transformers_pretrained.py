@@ -36,7 +36,7 @@ def tokens():
 
 
 @pytest.fixture(scope="module")
-def bf16_pass(model, tokens):
+def bf16_pass(model, tokens, tmp_path_factory):
     """The logits for 40 tokens through a BF16 cache, and each layer's queries, keys and values."""
     rows, attend = [], PagedLayer.attend
 
@@ -47,6 +47,7 @@ def bf16_pass(model, tokens):
     model.set_attn_implementation("kvq")
     cache = PagedCache(model.config, "bf16", raw_prefill=False)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVQ_CACHE_DIR", str(tmp_path_factory.mktemp("bundles")))
         patch.setattr(PagedLayer, "attend", record)
         logits = model(torch.tensor([tokens[200:240]]), cache=cache).logits
     model.set_attn_implementation("eager")

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
         "--chip",
         action="append",
         choices=CHIPS + HARDWARE_ONLY_CHIPS,
-        help="run the end-to-end tests for this chip only; may be repeated",
+        help="run the end-to-end tests for this chip only, in every configuration; may be repeated",
     )
     group.addoption(
         "--hardware",
@@ -31,11 +31,29 @@ def pytest_addoption(parser):
         type=Path,
         help="keep compiled bundles in this folder, and reuse those that it holds",
     )
+    group.addoption(
+        "--compile-only",
+        action="store_true",
+        help="fill --bundles with all that the end-to-end tests need, and run no kernel",
+    )
 
 
 def pytest_configure(config):
-    if config.option.hardware and not config.option.chip:
+    option = config.option
+    config.addinivalue_line(
+        "markers",
+        "configs(list, start=0, on_every_chip=False): the values of an end-to-end test's `config`. "
+        "A slice of a list gives its `start` there, so that each keeps its chip and its bundle",
+    )
+    if option.hardware and not option.chip:
         raise pytest.UsageError("--hardware needs --chip, naming the GPU's chip")
-    if not config.option.hardware and set(config.option.chip or ()) & set(HARDWARE_ONLY_CHIPS):
+    if option.compile_only and not option.bundles:
+        raise pytest.UsageError("--compile-only needs --bundles")
+    emulates = not (option.hardware or option.compile_only)
+    if emulates and set(option.chip or ()) & set(HARDWARE_ONLY_CHIPS):
         raise pytest.UsageError(f"{', '.join(HARDWARE_ONLY_CHIPS)} has no emulator; add --hardware")
-    config.option.chip = config.option.chip or list(CHIPS)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.compile_only:
+        items[:] = [item for item in items if "target_for" in item.fixturenames]

@@ -1,5 +1,6 @@
 """One attention layer, as kvq-compile's flags describe it."""
 
+import functools
 import hashlib
 import re
 from dataclasses import dataclass, fields, replace
@@ -86,10 +87,12 @@ class Config:
         return {name: part for name in _PART_TAGS if (part := getattr(self, name)) is not None}
 
 
+@functools.lru_cache
 def _label(part: Encoding | Rotation) -> str:
     """The part's name and parameters, or a digest of them if they include a table."""
     text = str(part)
-    words = re.findall(r"[\w.]+", re.sub(r"\w+ = ", "", text))
-    if "[" in text or len("_".join(words)) > _LONGEST_LABEL:
+    before_table = text.partition("[")[0]
+    words = re.findall(r"[\w.]+", re.sub(r"\w+ = ", "", before_table))
+    if before_table != text or len("_".join(words)) > _LONGEST_LABEL:
         words[1:] = [hashlib.sha256(text.encode()).hexdigest()[:12]]
     return "_".join(words)

@@ -37,7 +37,7 @@ def _check_seed(seed: int | None) -> None:
 
 
 def _as_f32(values: Iterable[float]) -> tuple[float, ...]:
-    return tuple(float(np.float32(value)) for value in values)
+    return tuple(np.fromiter(values, np.float32).tolist())
 
 
 def _literal(value: float) -> str:
@@ -196,7 +196,9 @@ class Orthogonal:
     def __str__(self) -> str:
         if self.matrix is None:
             return f"orthogonal<seed = {self.seed}>"
-        rows, size = ", ".join(map(_literals, self.matrix)), len(self.matrix)
+        # Nine digits name any f32, and are much quicker to find than the fewest that do.
+        rows = ", ".join(f"[{', '.join(f'{x:.8e}' for x in row)}]" for row in self.matrix)
+        size = len(self.matrix)
         return f"orthogonal<matrix = dense<[{rows}]> : tensor<{size}x{size}xf32>>"
 
 

@@ -1,34 +1,124 @@
 """Configurations that cover the supported range without its cross product."""
 
-import itertools
+import functools
 import random
+from dataclasses import replace
 
-from harness import FORMATS
+import numpy as np
+
+from harness import FOUR_BIT_FORMATS
 from kvq.config import Config
+from kvq.formats import (
+    LAYOUTS,
+    MXFP4,
+    QJL,
+    Codebook,
+    Float,
+    Hadamard,
+    NoRotation,
+    Orthogonal,
+    Uniform,
+)
 
-HEAD_DIMS = (64, 128, 256)
-# Kernels change shape with the group, so every format and head size meets each band.
-GROUP_BANDS = (range(1, 5), range(5, 9), range(9, 17))
+BITS = (2, 3, 4)
+NORMS = ("corrected", "folded", "plain")
+PROJECTIONS = ("gaussian", "orthogonal", "hadamard")
+ROTATIONS = ("none", "hadamard", "signed", "seeded", "supplied")
+HEAD_DIMS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 240, 256)
+GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 17, 24, 32)
 KV_HEADS = (1, 2, 3, 4, 8)
-BLOCK_SIZES = (16, 32, 48, 64, 128)
+BLOCK_SIZES = (16, 32, 48, 64, 128, 256, 2768)
 DTYPES = ("bf16", "f16")
 SPLITS = (None, None, None, 1, 3, 8)
+MOST_QUERY_HEADS = 64
+
+# The 4-bit presets have lowerings of their own, which change with the head size and the group.
+PRESET_HEAD_DIMS = (64, 128, 256)
+PRESET_GROUP_BANDS = (range(1, 5), range(5, 9), range(9, 17))
 
 
+def _dealt(rng, values):
+    """Every value once, again and again, in a fresh order each time."""
+    while True:
+        yield from rng.sample(values, len(values))
+
+
+def _own_codebook(rng):
+    """Neither symmetric nor evenly spaced."""
+    bits = rng.choice(BITS)
+    points = np.cumsum([rng.uniform(1, 3) for _ in range(1 << bits)])
+    return Codebook(bits, rng.choice(NORMS), np.interp(points, points[[0, -1]], (-0.21, 0.26)))
+
+
+def _value_encodings(rng):
+    return [
+        *map(Codebook, BITS, rng.sample(NORMS, 3)),
+        _own_codebook(rng),
+        *map(Uniform, BITS),
+        MXFP4(),
+        Float("bf16"),
+        Float("f16"),
+        Float("f8E4M3FN"),
+        Float("f8E4M3FN", rng.choice((0.03, 0.5, 3))),
+    ]
+
+
+def _key_encodings(rng):
+    seeds = (0, rng.getrandbits(16), rng.getrandbits(63))
+    return [*_value_encodings(rng), *map(QJL, BITS, rng.sample(PROJECTIONS, 3), seeds)]
+
+
+def _rotation(rng, kind, head_dim):
+    seed = rng.getrandbits(rng.choice((8, 63)))
+    if kind == "supplied":
+        gaussian = np.random.default_rng(seed).standard_normal((head_dim, head_dim))
+        # Rounded, so that every machine's QR gives the same matrix and so the same bundle's name.
+        return Orthogonal(matrix=np.linalg.qr(gaussian)[0].round(7))
+    plain = {"none": NoRotation(), "hadamard": Hadamard()}
+    return (plain | {"signed": Hadamard(seed), "seeded": Orthogonal(seed)})[kind]
+
+
+def _layers(rng):
+    """Everything about a layer but its format and head size."""
+    axes = (LAYOUTS, GROUPS, KV_HEADS, BLOCK_SIZES, DTYPES, SPLITS)
+    draws = zip(*(_dealt(rng, axis) for axis in axes), strict=True)
+    for layout, group, kv_heads, block_size, dtype, splits in draws:
+        kv_heads = min(kv_heads, MOST_QUERY_HEADS // group)
+        yield Config(None, layout, 0, group * kv_heads, kv_heads, block_size, dtype, splits)
+
+
+def _free_combinations(rng):
+    keys = _key_encodings(rng)
+    values = _dealt(rng, _value_encodings(rng))
+    pairs = [(key, next(values)) for key in rng.sample(keys, len(keys))]
+    # Those with MXFP4 choose first, as only some head sizes suit them.
+    pairs.sort(key=lambda pair: MXFP4() not in pair)
+    head_dims = rng.sample(HEAD_DIMS, len(HEAD_DIMS)) + rng.sample(HEAD_DIMS, len(HEAD_DIMS))
+    key_kinds, value_kinds = _dealt(rng, ROTATIONS), _dealt(rng, ROTATIONS)
+    for (key, value), layer in zip(pairs, _layers(rng), strict=False):
+        head_dim = next(d for d in head_dims if d % 32 == 0 or MXFP4() not in (key, value))
+        head_dims.remove(head_dim)
+        yield replace(
+            layer,
+            head_dim=head_dim,
+            key=key,
+            value=value,
+            key_rotation=_rotation(rng, next(key_kinds), head_dim),
+            value_rotation=_rotation(rng, next(value_kinds), head_dim),
+        )
+
+
+def _four_bit_presets(rng):
+    head_dims, bands = _dealt(rng, PRESET_HEAD_DIMS), _dealt(rng, PRESET_GROUP_BANDS)
+    for (preset, layout), layer in zip(2 * FOUR_BIT_FORMATS, _layers(rng), strict=False):
+        q_heads = rng.choice(next(bands)) * layer.kv_heads
+        yield replace(
+            layer, preset=preset, layout=layout, head_dim=next(head_dims), q_heads=q_heads
+        )
+
+
+@functools.cache
 def covering_set(chip):
-    """Each chip gets its own draw. The CPU has no tiling, so one group per cell serves it."""
+    """Each chip gets its own draw. The cpu treats the presets like any other combination."""
     rng = random.Random(chip)
-
-    def dealt(values):
-        while True:
-            yield from rng.sample(values, len(values))
-
-    bands = [range(1, 17)] if chip == "cpu" else GROUP_BANDS
-    groups = [dealt(band) for band in bands]
-    kv_heads, blocks, dtypes, splits = map(dealt, (KV_HEADS, BLOCK_SIZES, DTYPES, SPLITS))
-    configs = []
-    for cache_format, head_dim, group in itertools.product(FORMATS, HEAD_DIMS, groups):
-        heads = next(kv_heads)
-        shape = (head_dim, next(group) * heads, heads, next(blocks))
-        configs.append(Config(*cache_format, *shape, next(dtypes), next(splits)))
-    return configs
+    return [*_free_combinations(rng), *(_four_bit_presets(rng) if chip != "cpu" else ())]

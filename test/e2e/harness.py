@@ -1,55 +1,36 @@
-"""Compiles configurations for a chip, and judges what their kernels do."""
+"""The standard configurations, and the checks that judge what kernels do."""
+
+import re
+import subprocess
 
 import numpy as np
 
-from kvq import Bundle, reference
-from kvq.compiler import Config, cached_bundle
+from kvq import aligned_full, reference
+from kvq.config import Config
+from kvq.formats import LAYOUTS, QJL, Codebook, Hadamard, Orthogonal, Uniform
 from kvq.workload import random_batch
-from kvq_testing import aligned_copy, assert_succeeded, kvq_run, load_file
+from kvq_testing import aligned_copy, llvm_tool
 
-FORMATS = [
-    (preset, layout)
-    for preset in ("turboquant_4bit_nc", "ultraquant_4bit")
-    for layout in ("aos", "soa")
+FOUR_BIT_FORMATS = [
+    (preset, layout) for preset in ("turboquant_4bit_nc", "ultraquant_4bit") for layout in LAYOUTS
 ]
-# One configuration of each format, for the tests that vary only the data.
-STANDARD_CONFIGS = [Config(preset, layout, 128, 12, 2, 16) for preset, layout in FORMATS]
+# For the tests that vary only the data: every kind of encoding and of rotation. The heads are
+# those of vLLM's files, whose bundles they share.
+STANDARD_CONFIGS = [
+    *(Config(preset, layout, 128, 12, 2, 16) for preset, layout in FOUR_BIT_FORMATS),
+    Config("turboquant_3bit_nc", "aos", 128, 12, 2, 16),
+    Config("turboquant_k8v4", "soa", 128, 12, 2, 16),
+    Config("fp8", "aos", 64, 12, 2, 16, key=Uniform(2), key_rotation=Hadamard(1)),
+    Config("bf16", "soa", 96, 12, 2, 16),
+    Config(
+        *(None, "aos", 80, 12, 2, 16),
+        key=QJL(4),
+        value=Codebook(3),
+        key_rotation=Hadamard(),
+        value_rotation=Orthogonal(1),
+    ),
+]
 INT32_MAX = 2**31 - 1
-
-
-class Target:
-    """A chip, real or emulated. `bundles` is a folder that every test process shares."""
-
-    def __init__(self, chip, hardware, bundles):
-        self.chip = chip
-        self.on_gpu = hardware and chip != "cpu"
-        self.emulated = not hardware and chip != "cpu"
-        self._bundles = bundles
-        self._loaded = {}
-
-    def compile(self, config):
-        return cached_bundle(config, self.chip, self._bundles)
-
-    def load(self, config):
-        if config not in self._loaded:
-            self._loaded[config] = Bundle(self.compile(config), emulate=self.emulated)
-        return self._loaded[config]
-
-    def store(self, config, batch):
-        return self.load(config)["store"].run(batch)["cache"]
-
-    def attend(self, config, batch):
-        return self.load(config)["attention"].run(batch)["output"]
-
-    def try_file(self, config, entry, source, result, *options):
-        flags = ["--emulate"] * self.emulated
-        return kvq_run(self.compile(config), entry, source, result, *flags, *options)
-
-    def run_file(self, config, entry, source, folder, *options):
-        """The tensors that kvq-run writes."""
-        result = folder / "result.safetensors"
-        assert_succeeded(self.try_file(config, entry, source, result, *options))
-        return load_file(result)[0]
 
 
 def fill_cache(config, batch):
@@ -104,3 +85,48 @@ def check_attention(target, config, batch, largest_logit=0):
 def assert_same_bits(actual, expected):
     actual, expected = (np.ascontiguousarray(array).view(np.uint8) for array in (actual, expected))
     np.testing.assert_array_equal(actual, expected)
+
+
+def assert_no_spills_and_matrix_cores(bundle):
+    (code_object,) = bundle.glob("*.hsaco")
+    notes = subprocess.check_output([llvm_tool("llvm-readelf"), "--notes", code_object], text=True)
+    for field in ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"):
+        assert set(re.findall(rf"\.{field}:\s+(\d+)", notes)) == {"0"}, field
+    assembly = subprocess.check_output([llvm_tool("llvm-objdump"), "-d", code_object], text=True)
+    assert "v_mfma" in assembly
+
+
+def check_launches_of_one_shape(target, config, batch, steps):
+    """As under a captured graph: the same shapes and scratch, for steps of (lengths, queries)."""
+    entry = target.load(config)["attention"]
+    batch["output"] = aligned_copy(batch["query"])
+    place = entry.bundle.upload if target.on_gpu else lambda array: array
+    resident = {name: place(array) for name, array in batch.items()}
+    scratch = place(aligned_full([entry.scratch_bytes(batch)], np.uint8, 0xFF))
+    for lengths, queries in steps:
+        batch["seq_lens"][:] = lengths
+        resident["seq_lens"] = place(batch["seq_lens"])
+        if config.takes_query_starts:
+            batch["query_start_loc"][1:] = np.cumsum(queries)
+            resident["query_start_loc"] = place(batch["query_start_loc"])
+        entry.launch(resident, scratch, stream=0)
+        output = entry.bundle.download(resident["output"]) if target.on_gpu else batch["output"]
+        owned = slice(sum(queries))
+        expected = expected_attention(config, batch)
+        assert_within(output[owned], expected[owned], reference.attention_bound())
+
+
+def check_wild_query_starts(target, config, batch, starts, clamped, specified):
+    """The `specified` rows are those of the `clamped` starts, and nothing else is touched."""
+    expected = expected_attention(config, batch | {"query_start_loc": np.array(clamped)})
+    batch["query_start_loc"][:] = starts
+    # NaN lies around every tensor of rows, and must still lie around the output.
+    margined = {}
+    for name in batch.keys() & {"query", "chunk_key", "chunk_value"}:
+        rows = batch[name]
+        margined[name] = aligned_full((len(rows) + 16, *rows.shape[1:]), rows.dtype, 0xFF)
+        margined[name][8:-8] = rows
+    margined["output"] = aligned_full(margined["query"].shape, batch["query"].dtype, 0xFF)
+    output = target.attend(config, batch | {name: rows[8:-8] for name, rows in margined.items()})
+    assert_within(output[specified], expected[specified], reference.attention_bound())
+    assert (margined["output"][np.r_[:8, -8:0]].view(np.uint8) == 0xFF).all()

@@ -7,18 +7,17 @@ import pytest
 
 from harness import (
     INT32_MAX,
+    STANDARD_CONFIGS,
     assert_same_bits,
-    assert_within,
     check_attention,
+    check_launches_of_one_shape,
     check_store,
-    expected_attention,
     fill_cache,
     filled_batch,
 )
-from kvq import aligned_full, reference
+from kvq.benchmark import FOUR_BIT_PRESETS
 from kvq.config import Config
 from kvq.workload import random_batch
-from kvq_testing import aligned_copy
 
 
 def test_lengths_around_a_block(target, config):
@@ -35,8 +34,8 @@ def test_more_sequences_than_lanes(target, config):
     check_attention(target, config, filled_batch(config, lengths))
 
 
+@pytest.mark.configs([replace(config, splits=16) for config in STANDARD_CONFIGS[::3]])
 def test_more_splits_than_blocks(target, config):
-    config = replace(config, splits=16)
     check_attention(target, config, filled_batch(config, [1, 0, 40, 300]))
 
 
@@ -79,23 +78,15 @@ def test_skipped_and_neighbouring_slots_change_no_other_byte(target, config):
 
 
 def test_one_launch_shape_serves_every_length(target, config):
-    """As under a captured graph: the same shapes and scratch, and only the lengths change."""
-    batch = filled_batch(config, [200, 200, 200])
-    entry = target.load(config)["attention"]
-    batch["output"] = aligned_copy(batch["query"])
-    place = entry.bundle.upload if target.on_gpu else lambda array: array
-    resident = {name: place(array) for name, array in batch.items()}
-    scratch = place(aligned_full([entry.scratch_bytes(batch)], np.uint8, 0xFF))
-    for lengths in ([1, 1, 1], [200, 17, 133], [0, 200, 2], [5, 0, 0]):
-        batch["seq_lens"][:] = lengths
-        resident["seq_lens"] = place(batch["seq_lens"])
-        entry.launch(resident, scratch, stream=0)
-        output = entry.bundle.download(resident["output"]) if target.on_gpu else batch["output"]
-        assert_within(output, expected_attention(config, batch), reference.attention_bound())
+    lengths = ([1, 1, 1], [200, 17, 133], [0, 200, 2], [5, 0, 0])
+    steps = [(step, [1, 1, 1]) for step in lengths]
+    check_launches_of_one_shape(target, config, filled_batch(config, [200, 200, 200]), steps)
 
 
-@pytest.mark.parametrize("preset", ["turboquant_4bit_nc", "ultraquant_4bit"])
-def test_one_part_of_64k_tokens(target, preset):
+@pytest.mark.configs(
+    [Config(preset, "soa", 64, 4, 1, 32, splits=1) for preset in FOUR_BIT_PRESETS],
+    on_every_chip=True,
+)
+def test_one_part_of_64k_tokens(target, config):
     """Rounding that leans one way adds up over a wave's steps, while the output shrinks."""
-    config = Config(preset, "soa", 64, 4, 1, 32, splits=1)
     check_attention(target, config, filled_batch(config, [1 << 16]))

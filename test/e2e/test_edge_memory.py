@@ -7,6 +7,11 @@ import mmap
 import numpy as np
 import pytest
 
+from batch_edits import (
+    padded,
+    renumbered,
+    sparse_zeros,
+)
 from harness import (
     INT32_MAX,
     assert_same_bits,
@@ -23,11 +28,6 @@ GIB = 1 << 30
 LENGTHS = [37, 50]
 
 
-def sparse_zeros(shape):
-    memory = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE)
-    return np.frombuffer(memory, np.uint8).reshape(shape)
-
-
 def stored_and_attended(target, config):
     """A plain batch after both kernels, with its output."""
     batch = random_batch(config, LENGTHS)
@@ -41,16 +41,6 @@ def far_blocks(config, count):
     lines = [2 * GIB // block_bytes, 4 * GIB // block_bytes]
     near_lines = [line + step for line in lines for step in (-1, 0, 1)]
     return np.array([0, *near_lines, *range(lines[1] + 2, lines[1] + count - 5)])
-
-
-def renumbered(config, batch, blocks):
-    """The batch with block i moved to blocks[i]."""
-    block, position = np.divmod(batch["slot_mapping"], config.block_size)
-    table = np.where(batch["block_table"] < 0, -1, blocks[batch["block_table"]])
-    return batch | {
-        "slot_mapping": aligned_copy(blocks[block] * config.block_size + position),
-        "block_table": aligned_copy(table.astype(np.int32)),
-    }
 
 
 def test_blocks_past_2_and_4_gib(target, config):
@@ -145,16 +135,6 @@ def test_blocks_beyond_the_cache_are_not_read(target, config):
     ]
     assert_same_bits(outputs[0], outputs[1])
     assert_same_bits(outputs[0][[0, 2]], clean[[0, 2]])
-
-
-def padded(array, axis, extra):
-    """A copy of `array` as a slice of a wider one, whose other bytes are 0xFF."""
-    shape = list(array.shape)
-    shape[axis] += extra
-    whole = aligned_full(shape, array.dtype, 0xFF)
-    view, gap = np.split(whole, [array.shape[axis]], axis)
-    view[...] = array
-    return view, gap
 
 
 def test_slices_of_a_fused_tensor(target, config):

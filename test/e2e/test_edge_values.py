@@ -5,15 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness import assert_same_bits, check_attention, check_store, fill_cache
+from batch_edits import (
+    scale,
+)
+from harness import (
+    assert_same_bits,
+    check_attention,
+    check_store,
+    fill_cache,
+    filled_batch,
+)
 from kvq import KvqError, reference
+from kvq.config import Config
+from kvq.formats import Float
 from kvq.workload import random_batch
 
 LENGTHS = [150, 37]
-
-
-def scale(array, factor, offset=0):
-    array[...] = array.astype(np.float64) * factor + offset
 
 
 def check_both(target, config, batch, largest_logit=0):
@@ -76,7 +83,7 @@ def test_one_token_far_above_the_rest(target, config, token):
     batch = random_batch(config, LENGTHS)
     # The first query head of each group finds its own direction in that token's key.
     batch["key"][token] = batch["query"][0, :: config.q_heads // config.kv_heads]
-    scale(batch["key"][token], 2.7)
+    scale(batch["key"][token], 30.5 / np.sqrt(config.head_dim))
     assert 25 <= logit_ranges(config, batch).max() <= 40
     check_attention(target, config, fill_cache(config, batch))
 
@@ -106,3 +113,33 @@ def test_f16_is_not_taken_for_bf16(target, config):
     for launch in (target.store, target.attend):
         with pytest.raises(KvqError, match="expected dtype bf16, got f16"):
             launch(config, batch)
+
+
+def test_every_code_decodes(target, config):
+    """Random rows leave some out, and a store never writes E4M3's two spare bytes or MXFP4's −0."""
+    batch = filled_batch(config, LENGTHS)
+    fields = reference.CacheCodec(config.format, config.head_dim).fields(batch["cache"])
+    rng = np.random.default_rng(0)
+    for codes in (fields["k_codes"], fields["v_codes"]):
+        # Random 16-bit floats would hold NaN.
+        if codes.shape[-1] <= config.head_dim:
+            codes[...] = rng.integers(0, 256, codes.shape)
+    keys, _ = reference.load(config.format, config.head_dim, batch["cache"], batch["slot_mapping"])
+    scale(batch["query"], 2 / keys.std())
+    check_attention(target, config, batch)
+
+
+@pytest.mark.configs(
+    [
+        Config("fp8", "aos", 128, 2, 2, 16, value=Float("f16")),
+        Config("bf16", "soa", 128, 2, 2, 16, "f16", key=Float("f8E4M3FN", 0.3)),
+    ],
+    on_every_chip=True,
+)
+def test_plain_caches_round_and_saturate_every_input(target, config):
+    batch = random_batch(config, [256])
+    numbers = np.arange(1 << 16, dtype=np.uint16).view(batch["key"].dtype)
+    with np.errstate(invalid="ignore"):
+        numbers[np.isnan(numbers)] = 0
+    batch["key"][...] = batch["value"][...] = numbers.reshape(batch["key"].shape)
+    check_store(target, config, batch)

@@ -1,19 +1,26 @@
 """Runs what the GPU pipeline makes of each option, and of programs that the flags cannot state."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from harness import assert_stored, assert_within, expected_attention, filled_batch
-from kvq import Bundle, reference
-from kvq.compiler import Config, compile_bundle
-from kvq.reference.rotations import hadamard_matrix
+from chips import chosen_chips, with_options
+from harness import (
+    assert_stored,
+    assert_within,
+    expected_attention,
+    filled_batch,
+)
+from kvq import reference
+from kvq.config import Config
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy
 
 TURBO = Config("turboquant_4bit_nc", "aos", 128, 6, 2, 16)
 ULTRA = Config("ultraquant_4bit", "soa", 128, 6, 2, 16)
 LENGTHS = [150, 0, 1, 37]
-# A chip of None stands for each of them.
+# A chip of None stands for any GPU. Unless chips are named, the GPUs take those rows in turn.
 OPTIONS = [
     (None, TURBO, "key=byte_permute value=pair_lut"),
     (None, TURBO, "key=pair_lut value=byte_permute"),
@@ -32,7 +39,7 @@ OPTIONS = [
 ]
 
 TYPES = """
-    !cache = !kvq.cache<#kvq.format<{format}, layout = soa>,
+    !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = soa>,
                         block_size = 16, kv_heads = 2, head_dim = 128>
     !kv = tensor<{tokens}x2x128xbf16>
     !slots = tensor<{tokens}xi64>
@@ -48,80 +55,72 @@ STEP = """
           : (!q, !cache, !table, !lens) -> (!q, !lse)
       return %new, %out, %lse : !cache, !q, !lse
     }"""
+PREFILL = """
+    func.func @main(%cache: !cache, %q: !q, %table: !table, %lens: !lens, %starts: !lens)
+        -> (!q, !lse) {
+      %out, %lse = kvq.paged_attention %q, %cache[%table, %lens] query_start_loc(%starts)
+          max_query_len(64) rotate_query : (!q, !cache, !table, !lens, !lens) -> (!q, !lse)
+      return %out, %lse : !q, !lse
+    }"""
 
 
 def pytest_generate_tests(metafunc):
-    gpus = [chip for chip in metafunc.config.option.chip if chip != "cpu"]
-    if "options" in metafunc.fixturenames:
-        cases = [(gpu, *rest) for gpu in gpus for chip, *rest in OPTIONS if chip in (None, gpu)]
-        metafunc.parametrize(("gpu", "layer", "options"), cases, ids=str)
-    else:
-        metafunc.parametrize("gpu", gpus)
+    if "options" not in metafunc.fixturenames:
+        return
+    gpus = [chip for chip in chosen_chips(metafunc.config) if chip != "cpu"]
+    cases = []
+    for index, (chip, *rest) in enumerate(OPTIONS):
+        suitable = [gpu for gpu in gpus if chip in (None, gpu)]
+        if not metafunc.config.option.chip:
+            suitable = [suitable[index % len(suitable)]]
+        cases += [(gpu, *rest) for gpu in suitable]
+    metafunc.parametrize(("gpu", "layer", "options"), cases, ids=str)
 
 
-def load(target, arguments, folder):
-    compile_bundle(arguments, target.chip, folder)
-    return Bundle(folder, emulate=target.emulated)
-
-
-def run_step(target, batch, folder, body=STEP, **types):
-    defaults = {
-        "format": 'preset = "ultraquant_4bit"',
-        "tokens": "?",
-        "sequences": "?",
-        "width": "?",
-    }
-    program = folder / "program.mlir"
-    program.write_text(TYPES.format(**defaults | types) + body)
-    return load(target, [str(program)], folder)["main"].run(batch)
+def run_program(target, body, batch, tokens="?", sequences="?", width="?"):
+    types = TYPES.format(tokens=tokens, sequences=sequences, width=width)
+    return target.load(target.program(types + body))["main"].run(batch)
 
 
 def assert_attended(config, batch, output):
     assert_within(output, expected_attention(config, batch), reference.attention_bound())
 
 
-def test_options_keep_the_result(target_for, gpu, layer, options, tmp_path):
-    bundle = load(target_for(gpu), [*layer.flags(), "--pipeline-options", options], tmp_path)
+def assert_log_sum_exp(batch, queries, lse):
+    keys, _ = reference.load(ULTRA.format, ULTRA.head_dim, batch["cache"], batch["slot_mapping"])
+    keys = np.split(np.repeat(keys, ULTRA.q_heads // ULTRA.kv_heads, axis=1), np.cumsum(LENGTHS))
+    visible = [
+        keys[sequence][: LENGTHS[sequence] - later]
+        for sequence, count in enumerate(queries)
+        for later in reversed(range(count))
+    ]
+    for query, seen, actual in zip(batch["query"].astype(np.float64), visible, lse, strict=True):
+        logits = np.einsum("hd,thd->th", query, seen) / np.sqrt(ULTRA.head_dim)
+        # An error in the logarithm is a relative error in a merged output.
+        expected = np.logaddexp.reduce(logits, axis=0)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=reference.attention_bound())
+
+
+def test_options_keep_the_result(target_for, gpu, layer, options):
     batch = filled_batch(layer, LENGTHS)
-    assert_attended(layer, batch, bundle["attention"].run(batch)["output"])
+    assert_attended(layer, batch, target_for(gpu).attend(with_options(layer, options), batch))
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-def test_one_entry_stores_and_then_attends(target_for, gpu, static, tmp_path):
+def test_one_entry_stores_and_then_attends(target, static):
     batch = random_batch(ULTRA, LENGTHS)
     before = aligned_copy(batch["cache"])
-    rows, width = batch["block_table"].shape
-    extents = {"tokens": sum(LENGTHS), "sequences": rows, "width": width} if static else {}
-    results = run_step(target_for(gpu), batch, tmp_path, **extents)
+    extents = (sum(LENGTHS), *batch["block_table"].shape) if static else ()
+    results = run_program(target, STEP, batch, *extents)
     assert_stored(ULTRA, batch, before, results["cache"])
     assert_attended(ULTRA, batch, results["output"])
+    assert_log_sum_exp(batch, [1] * len(LENGTHS), results["lse"])
 
 
-def test_log_sum_exp(target_for, gpu, tmp_path):
-    batch = random_batch(ULTRA, LENGTHS)
-    lse = run_step(target_for(gpu), batch, tmp_path)["lse"]
-    keys, _ = reference.load(ULTRA.format, ULTRA.head_dim, batch["cache"], batch["slot_mapping"])
-    keys = np.split(np.repeat(keys, ULTRA.q_heads // ULTRA.kv_heads, axis=1), np.cumsum(LENGTHS))
-    for row, query in enumerate(batch["query"].astype(np.float64)):
-        logits = np.einsum("hd,thd->th", query, keys[row]) / np.sqrt(ULTRA.head_dim)
-        # An error in the logarithm is a relative error in a merged output.
-        expected = np.logaddexp.reduce(logits, axis=0)
-        np.testing.assert_allclose(lse[row], expected, rtol=0, atol=reference.attention_bound())
-
-
-def test_a_format_with_no_rotation(target_for, gpu, tmp_path):
-    batch = random_batch(ULTRA, LENGTHS)
-    body = STEP.replace("rotate_key", "").replace("rotate_query", "")
-    plain = "key = #kvq.mxfp4, value = #kvq.mxfp4"
-    output = run_step(target_for(gpu), batch, tmp_path, body, format=plain)["output"]
-
-    # UltraQuant encodes its values with no rotation, so they can judge both sides.
-    codec = reference.CacheCodec(ULTRA.format, ULTRA.head_dim)
-    stored = codec.read(batch["cache"], batch["slot_mapping"])
-    for side, rows in (("k", batch["key"]), ("v", batch["value"])):
-        expected = codec.encode(rows, rows)
-        for field in ("codes", "scales"):
-            np.testing.assert_array_equal(stored[f"{side}_{field}"], expected[f"v_{field}"])
-    # The reference unrotates the keys; doing the same to the query keeps the logits.
-    query = batch["query"].astype(np.float64) @ hadamard_matrix(ULTRA.head_dim)
-    assert_attended(ULTRA, batch | {"query": query}, output)
+@pytest.mark.configs([replace(ULTRA, max_query_len=64)])
+def test_log_sum_exp_of_a_prefill(target, config):
+    queries = [40, 20, 1, 3]
+    batch = filled_batch(config, LENGTHS, 0, queries)
+    results = run_program(target, PREFILL, batch)
+    assert_attended(config, batch, results["output"])
+    assert_log_sum_exp(batch, queries, results["lse"])

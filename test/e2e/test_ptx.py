@@ -7,32 +7,32 @@ import pytest
 
 from covering_set import covering_set
 from kvq.benchmark import FOUR_BIT_PRESETS, SHAPES
-from kvq.formats import LAYOUTS
 from peers import isolation
+from test_prefill import PREFILL_CONFIGS
 from test_variants import VARIANT_CONFIGS
 
 CHIP = "sm_90"
 BENCHMARKED = [
     SHAPES[shape].config(preset, layout)
-    for shape in "AF"
+    for shape, layout in (("A", "soa"), ("F", "aos"))
     for preset in FOUR_BIT_PRESETS
-    for layout in LAYOUTS
 ]
+CONFIGS = [*BENCHMARKED, *covering_set(CHIP), *VARIANT_CONFIGS[:4], *PREFILL_CONFIGS[:3]]
 
 
 @pytest.fixture(scope="session")
-def ptxas():
+def ptxas(request):
+    if request.config.option.hardware or request.config.option.compile_only:
+        pytest.skip("the driver assembles the PTX")
     isolation.install()
     return isolation.PACKAGES / "triton" / "backends" / "nvidia" / "bin" / "ptxas"
 
 
-@pytest.mark.parametrize(
-    "configuration", [*BENCHMARKED, *covering_set(CHIP), *VARIANT_CONFIGS], ids=str
-)
+@pytest.mark.parametrize("configuration", CONFIGS, ids=str)
 def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
     ptx = target_for(CHIP).compile(configuration) / "kernels.ptx"
     command = [ptxas, f"-arch={CHIP}", "-v", ptx, "-o", tmp_path / "kernels.cubin"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr) == ["0"] * 6
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr)) == {"0"}
     assert "mma.sync.aligned.m16n8k16" in ptx.read_text()

@@ -13,7 +13,7 @@ from kvq.paths import KVQ_COMPILE
 from kvq.workload import random_batch
 from kvq_testing import assert_refused, save_file
 
-TURBOQUANT_AOS, TURBOQUANT_SOA, ULTRAQUANT_AOS, _ = STANDARD_CONFIGS
+TURBOQUANT_AOS, TURBOQUANT_SOA, ULTRAQUANT_AOS = STANDARD_CONFIGS[:3]
 
 
 @pytest.mark.parametrize("entry", ["store", "attention"])
@@ -35,13 +35,21 @@ def test_cache_of_another_format(target, entry, other, labelled, phrases, tmp_pa
     assert not result.exists()
 
 
+@pytest.mark.configs([c for c in STANDARD_CONFIGS if c.preset == "bf16"], on_every_chip=True)
+def test_cache_of_another_type_with_slots_as_large(target, config, tmp_path):
+    metadata = {"preset": "f16", "layout": config.layout}
+    source = save_file(tmp_path / "in.safetensors", random_batch(config, [5]), metadata)
+    result = target.try_file(config, "attention", source, tmp_path / "out.safetensors")
+    assert_refused(result, "'cache'", "bf16, got f16")
+
+
 def assert_compile_fails(options, phrase, folder):
     command = [KVQ_COMPILE, *options, "-o", folder]
     assert_refused(subprocess.run(command, capture_output=True, text=True), phrase)
     assert not (folder / "manifest.json").exists()
 
 
-def test_chip_has_no_default(tmp_path):
+def test_chip_has_no_default(compiler, tmp_path):
     assert_compile_fails(TURBOQUANT_AOS.flags(), "--chip", tmp_path)
     assert_compile_fails([*TURBOQUANT_AOS.flags(), "--chip=gfx90a"], "gfx90a", tmp_path)
 
@@ -50,12 +58,28 @@ def test_chip_has_no_default(tmp_path):
     ("field", "value"),
     [("preset", "turboquant_5bit"), ("dtype", "f64"), ("q_heads", 13), ("head_dim", 80)],
 )
-def test_impossible_configuration_is_a_diagnostic(chip, field, value, tmp_path):
+def test_impossible_configuration_is_a_diagnostic(compiler, chip, field, value, tmp_path):
     flags = replace(ULTRAQUANT_AOS, **{field: value}).flags()
     assert_compile_fails([*flags, f"--chip={chip}"], str(value), tmp_path)
 
 
+@pytest.mark.parametrize("gpu", ["gfx950", "gfx942", "sm_90"])
+@pytest.mark.parametrize(
+    ("field", "value"), [("head_dim", 72), ("head_dim", 272), ("block_size", 8)]
+)
+def test_a_shape_that_only_the_cpu_takes_is_a_diagnostic(compiler, gpu, field, value, tmp_path):
+    flags = replace(TURBOQUANT_AOS, **{field: value}).flags()
+    assert_compile_fails([*flags, f"--chip={gpu}"], f"got {value}", tmp_path)
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_90"])
+def test_an_instruction_that_the_chip_lacks_is_a_diagnostic(compiler, gpu, tmp_path):
+    flags = [*ULTRAQUANT_AOS.flags(), f"--chip={gpu}", "--pipeline-options=key=scaled_mfma"]
+    assert_compile_fails(flags, f"{gpu} has no scaled matrix instruction", tmp_path)
+
+
 def test_slot_strides_may_need_less_alignment_than_blocks(target_for, tmp_path):
+    assert target_for("cpu").store(TURBOQUANT_AOS, random_batch(TURBOQUANT_AOS, [5])).any()
     folder = shutil.copytree(target_for("cpu").compile(TURBOQUANT_AOS), tmp_path / "bundle")
     manifest = json.loads((folder / "manifest.json").read_text())
     (cache,) = (tensor for tensor in manifest["entries"][0]["tensors"] if "cache" in tensor)

@@ -6,13 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from batch_edits import (
+    free_unseen_blocks,
+    with_free_outer_blocks,
+)
 from harness import (
-    FORMATS,
+    FOUR_BIT_FORMATS,
     INT32_MAX,
     STANDARD_CONFIGS,
     assert_same_bits,
     assert_within,
     check_attention,
+    check_launches_of_one_shape,
+    check_wild_query_starts,
     expected_attention,
     fill_cache,
     filled_batch,
@@ -20,31 +26,33 @@ from harness import (
 from kvq import KvqError, aligned_full, reference
 from kvq.config import Config
 from kvq.workload import random_batch
-from kvq_testing import aligned_copy, assert_refused, save_file
+from kvq_testing import assert_refused, save_file
 
-TURBO_AOS, TURBO_SOA, ULTRA_AOS, ULTRA_SOA = FORMATS
+TURBO_AOS, TURBO_SOA, ULTRA_AOS, ULTRA_SOA = FOUR_BIT_FORMATS
 # After the format: head size, query heads, KV heads, block size.
 VARIANT_CONFIGS = [
     Config(*TURBO_AOS, 64, 3, 3, 16, max_query_len=8, window=5),
-    Config(*TURBO_AOS, 128, 32, 1, 32, "f16", sinks=True, soft_cap=2.5),
+    Config(*TURBO_SOA, 128, 24, 4, 32, max_query_len=3),
+    Config(*ULTRA_AOS, 256, 8, 1, 64, max_query_len=3, soft_cap=50.0),
     Config(*TURBO_AOS, 256, 6, 2, 48, splits=3, max_query_len=5, sinks=True, soft_cap=30.0),
     Config(*TURBO_SOA, 64, 16, 2, 64, sinks=True, window=128),
-    Config(*TURBO_SOA, 128, 24, 4, 32, max_query_len=3),
-    Config(*TURBO_SOA, 256, 8, 1, 16, "f16", 8, max_query_len=4, window=70, soft_cap=1.0),
     Config(*ULTRA_AOS, 64, 32, 1, 32, splits=1, max_query_len=2, sinks=True, window=33),
-    Config(*ULTRA_AOS, 128, 2, 2, 128, "f16", window=1),
-    Config(*ULTRA_AOS, 256, 8, 1, 64, max_query_len=3, soft_cap=50.0),
-    Config(*ULTRA_SOA, 64, 12, 2, 16, "f16", 3, max_query_len=7, sinks=True),
     Config(*ULTRA_SOA, 128, 8, 1, 32, max_query_len=8, sinks=True, window=100, soft_cap=4.0),
     Config(*ULTRA_SOA, 256, 9, 3, 16, splits=8, window=2**30 - 1, soft_cap=0.5),
+    Config("turboquant_k3v4_nc", "aos", 96, 32, 1, 32, "f16", sinks=True, soft_cap=2.5),
+    Config("turboquant_k8v4", "soa", 192, 8, 1, 16, "f16", 8, 4, window=70, soft_cap=1.0),
+    Config("f16", "aos", 128, 2, 2, 128, "f16", window=1),
+    replace(STANDARD_CONFIGS[-1], dtype="f16", splits=3, max_query_len=16, sinks=True),
 ]
-# Two more of each format, for the tests that vary only the data.
-RAGGED_CONFIGS = [replace(c, max_query_len=4, window=40) for c in STANDARD_CONFIGS]
-SINK_CONFIGS = [replace(c, splits=5, sinks=True, soft_cap=8.0) for c in STANDARD_CONFIGS]
+# For the tests that vary only the data.
+_BASES = [STANDARD_CONFIGS[index] for index in (2, 1, 4, 7)]
+RAGGED_CONFIGS = [replace(c, max_query_len=4, window=40) for c in _BASES]
+SINK_CONFIGS = [replace(c, splits=5, sinks=True, soft_cap=8.0) for c in reversed(_BASES)]
 
-each_variant = pytest.mark.parametrize("config", VARIANT_CONFIGS, ids=str)
-each_ragged = pytest.mark.parametrize("config", RAGGED_CONFIGS, ids=str)
-each_with_sinks = pytest.mark.parametrize("config", SINK_CONFIGS, ids=str)
+each_variant = pytest.mark.configs(VARIANT_CONFIGS)
+each_ragged = pytest.mark.configs(RAGGED_CONFIGS)
+each_with_sinks = pytest.mark.configs(SINK_CONFIGS)
+one_ragged = pytest.mark.configs(RAGGED_CONFIGS[:1])
 
 
 def seeded_batch(config):
@@ -89,15 +97,6 @@ def test_batch_without_query_tokens(target, config):
         assert target.attend(config, batch).shape == (0, config.q_heads, config.head_dim)
 
 
-def free_unseen_blocks(config, batch):
-    """Takes the blocks that no row sees out of the table, and fills every free one with NaN."""
-    table = batch["block_table"]
-    for sequence, queries in enumerate(np.diff(batch["query_start_loc"])):
-        first = max(batch["seq_lens"][sequence] - queries + 1 - config.window, 0)
-        table[sequence, : first // config.block_size if queries else None] = -1
-    batch["cache"][np.setdiff1d(np.arange(len(batch["cache"])), table)] = 0xFF
-
-
 @each_ragged
 @pytest.mark.parametrize("queries", [[4] * 6, [1, 2, 3, 1, 0, 2]], ids=["full", "short"])
 def test_blocks_before_the_window_may_be_freed(target, config, queries):
@@ -105,10 +104,7 @@ def test_blocks_before_the_window_may_be_freed(target, config, queries):
     firsts = [37, 48, 64, 79, 90, 273]
     lengths = [first + config.window + m - 1 for first, m in zip(firsts, queries, strict=True)]
     batch = filled_batch(config, lengths, 0, queries)
-    # An entry of −1 that is followed ends up in the first or the last block, so both are free.
-    batch["cache"] = aligned_copy(np.pad(batch["cache"], [(1, 1), (0, 0), (0, 0), (0, 0)]))
-    batch["block_table"][batch["block_table"] >= 0] += 1
-    expected = check_attention(target, config, batch)
+    expected = check_attention(target, config, with_free_outer_blocks(batch))
     free_unseen_blocks(config, batch)
     assert (batch["block_table"][:, :2] == -1).all()
     assert_same_bits(target.attend(config, batch), expected)
@@ -145,28 +141,15 @@ def test_logits_far_beyond_the_cap(target, config):
 
 @each_ragged
 def test_one_launch_shape_serves_every_length(target, config):
-    """As under a captured graph: only the lengths and the queries' starts change."""
     batch = filled_batch(config, [200, 200, 200], 0, [4, 4, 4])
-    entry = target.load(config)["attention"]
-    batch["output"] = aligned_copy(batch["query"])
-    place = entry.bundle.upload if target.on_gpu else lambda array: array
-    resident = {name: place(array) for name, array in batch.items()}
-    scratch = place(aligned_full([entry.scratch_bytes(batch)], np.uint8, 0xFF))
-    for lengths, queries in (
+    steps = [
         ([1, 1, 1], [1, 1, 1]),
         ([200, 17, 133], [4, 4, 4]),
         ([0, 200, 2], [0, 3, 2]),
         ([41, 43, 44], [2, 4, 4]),
         ([5, 0, 0], [4, 0, 0]),
-    ):
-        batch["seq_lens"][:] = lengths
-        batch["query_start_loc"][1:] = np.cumsum(queries)
-        resident |= {name: place(batch[name]) for name in ("seq_lens", "query_start_loc")}
-        entry.launch(resident, scratch, stream=0)
-        output = entry.bundle.download(resident["output"]) if target.on_gpu else batch["output"]
-        owned = slice(sum(queries))
-        expected = expected_attention(config, batch)
-        assert_within(output[owned], expected[owned], reference.attention_bound())
+    ]
+    check_launches_of_one_shape(target, config, batch, steps)
 
 
 @each_ragged
@@ -183,28 +166,21 @@ def test_one_launch_shape_serves_every_length(target, config):
 )
 def test_wild_query_starts_stay_inside_the_tensors(target, config, starts, clamped, specified):
     batch = filled_batch(config, [20, 70, 33], 0, [3, 3, 3])
-    expected = expected_attention(config, batch | {"query_start_loc": np.array(clamped)})
-    batch["query_start_loc"][:] = starts
-    # NaN lies around the query, and must still lie around the output.
-    queries, outputs = aligned_full((2, 25, *expected.shape[1:]), batch["query"].dtype, 0xFF)
-    queries[8:-8] = batch["query"]
-    output = target.attend(config, batch | {"query": queries[8:-8], "output": outputs[8:-8]})
-    assert_within(output[specified], expected[specified], reference.attention_bound())
-    assert (outputs[np.r_[:8, -8:0]].view(np.uint8) == 0xFF).all()
+    check_wild_query_starts(target, config, batch, starts, clamped, specified)
 
 
+@one_ragged
 @pytest.mark.parametrize("extent", [0, 2, 4])
-def test_query_starts_of_another_extent_are_refused(target, extent):
-    config = RAGGED_CONFIGS[0]
+def test_query_starts_of_another_extent_are_refused(target, config, extent):
     batch = random_batch(config, [5, 9]) | {"query_start_loc": aligned_full([extent], np.int32)}
     message = rf"'query_start_loc': expected batch \+ 1 = 3 in dimension 0, got {extent}"
     with pytest.raises(KvqError, match=message):
         target.attend(config, batch)
 
 
+@one_ragged
 @pytest.mark.parametrize(("starts", "length"), [([0, 1, 6], 5), ([0, 4, 3], -1)])
-def test_kvq_run_refuses_a_query_that_the_bundle_cannot_take(target, starts, length, tmp_path):
-    config = RAGGED_CONFIGS[0]
+def test_kvq_run_refuses_a_query_of_another_length(target, config, starts, length, tmp_path):
     batch = random_batch(config, [5, 9], 0, [3, 3])
     batch["query_start_loc"][:] = starts
     source, result = save_file(tmp_path / "in.safetensors", batch), tmp_path / "out.safetensors"

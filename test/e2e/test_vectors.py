@@ -8,10 +8,9 @@ from kvq import reference
 from kvq_testing import VECTOR_NAMES, load_vector, save_file
 
 VLLM_OUTPUT_BOUND = 1e-2
-FOUR_BIT_NAMES = [name for name in VECTOR_NAMES if "4bit" in name]
 
 
-@pytest.mark.parametrize("name", FOUR_BIT_NAMES)
+@pytest.mark.parametrize("name", VECTOR_NAMES)
 def test_store_writes_vllms_bytes(target, name, tmp_path):
     _, config, tensors = load_vector(name)
     empty = np.zeros_like(tensors["cache"])
@@ -23,7 +22,7 @@ def test_store_writes_vllms_bytes(target, name, tmp_path):
         np.testing.assert_array_equal(cache, tensors["cache"])
 
 
-@pytest.mark.parametrize("name", FOUR_BIT_NAMES)
+@pytest.mark.parametrize("name", VECTOR_NAMES)
 def test_attention_over_vllms_bytes(target, name, tmp_path):
     path, config, tensors = load_vector(name)
     output = target.run_file(config, "attention", path, tmp_path)["output"]

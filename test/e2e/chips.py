@@ -1,0 +1,90 @@
+"""Compiles for a chip, and runs on it or on its emulator."""
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+import pytest
+
+from kvq import Bundle
+from kvq.compiler import cached_bundle
+from kvq_testing import assert_succeeded, kvq_run, load_file
+
+EMULATED_GPUS = ("gfx950", "gfx942")
+
+
+def chosen_chips(pytest_config):
+    return pytest_config.option.chip or [*EMULATED_GPUS, "cpu"]
+
+
+class Arguments(NamedTuple):
+    """Arguments of kvq-compile that no Config states. A Target takes them in place of one."""
+
+    name: str
+    arguments: tuple
+
+    def flags(self):
+        return list(self.arguments)
+
+    def __str__(self):
+        return self.name
+
+
+def with_options(config, options):
+    name = f"{config}-{re.sub('[ =]', '_', options)}"
+    return Arguments(name, (*config.flags(), f"--pipeline-options={options}"))
+
+
+class Target:
+    """A chip, real or emulated. `bundles` is a folder that every test process shares.
+
+    With `compile_only`, a test ends where it would load its bundle. So each test runs one bundle.
+    """
+
+    def __init__(self, chip, hardware, bundles, compile_only=False):
+        self.chip = chip
+        self.on_gpu = hardware and chip != "cpu"
+        self.emulated = not hardware and chip != "cpu"
+        self._bundles = bundles
+        self._compile_only = compile_only
+        self._loaded = {}
+
+    def program(self, text):
+        name = f"program-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        # A file for each process, so that none reads what another is writing.
+        source = self._bundles / f"{name}-{os.getpid()}.mlir"
+        if not (self._bundles / f"{name}-{self.chip}").exists():
+            self._bundles.mkdir(parents=True, exist_ok=True)
+            source.write_text(text)
+        return Arguments(name, (str(source),))
+
+    def compile(self, config):
+        return cached_bundle(config, self.chip, self._bundles)
+
+    def _runnable(self, config):
+        folder = self.compile(config)
+        if self._compile_only:
+            pytest.skip("compiled")
+        return folder
+
+    def load(self, config):
+        if config not in self._loaded:
+            self._loaded[config] = Bundle(self._runnable(config), emulate=self.emulated)
+        return self._loaded[config]
+
+    def store(self, config, batch):
+        return self.load(config)["store"].run(batch)["cache"]
+
+    def attend(self, config, batch):
+        return self.load(config)["attention"].run(batch)["output"]
+
+    def try_file(self, config, entry, source, result, *options):
+        flags = ["--emulate"] * self.emulated
+        return kvq_run(self._runnable(config), entry, source, result, *flags, *options)
+
+    def run_file(self, config, entry, source, folder, *options):
+        """The tensors that kvq-run writes."""
+        result = folder / "result.safetensors"
+        assert_succeeded(self.try_file(config, entry, source, result, *options))
+        return load_file(result)[0]

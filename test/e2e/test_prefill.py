@@ -295,7 +295,9 @@ def test_scratch_does_not_grow_with_the_prefix(target, config):
     entry = target.load(config)["attention"]
     short, long = (over_repeated_blocks(config, prefix, LONGEST) for prefix in (100, 200_000))
     long["cache"] = sparse_zeros(config.cache_shape(long["block_table"].size))
-    sizes = [entry.scratch_bytes(batch | {"output": batch["query"].copy()}) for batch in (short, long)]
+    sizes = [
+        entry.scratch_bytes(batch | {"output": batch["query"].copy()}) for batch in (short, long)
+    ]
     assert sizes[0] == sizes[1]
 
 

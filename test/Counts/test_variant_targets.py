@@ -1,0 +1,40 @@
+"""Several query tokens and other formats meet their targets, in a case or two of each."""
+
+from dataclasses import replace
+
+import pytest
+from test_targets import assert_met
+
+from cdna import count_kvq, targets
+from cdna.cases import AGAINST_FP8, FP8, SPECULATIVE_TOKENS, TURBOQUANT, ULTRAQUANT, Case
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        Case("gfx942", TURBOQUANT, "soa", group=6),
+        Case("gfx950", ULTRAQUANT, "aos").with_heads_of("G"),
+    ],
+    ids=str,
+)
+def test_query_tokens_share_one_read(plain):
+    case = replace(plain, query_tokens=SPECULATIVE_TOKENS)
+    counts = count_kvq.decode(case), count_kvq.decode(plain)
+    assert_met(targets.speculative_slots(case, *counts), targets.speculative_reads(case, *counts))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("gfx942", TURBOQUANT, "soa", group=6, bits=(3, 3)),
+        Case("gfx950", TURBOQUANT, "aos", group=6, bits=(2, 2)),
+    ],
+    ids=str,
+)
+def test_fewer_bits_cost_little_more(case):
+    assert_met(targets.low_bit_slots(case, count_kvq.decode(case), count_kvq.decode(case.plain)))
+
+
+def test_ultraquant_against_fp8():
+    case = AGAINST_FP8[-1]
+    assert_met(targets.against_fp8(case, count_kvq.decode(case), count_kvq.decode(FP8)))

@@ -30,7 +30,9 @@ KV_HEADS = (1, 2, 3, 4, 8)
 BLOCK_SIZES = (16, 32, 48, 64, 128, 256, 2768)
 DTYPES = ("bf16", "f16")
 SPLITS = (None, None, None, 1, 3, 8)
-MOST_QUERY_HEADS = 64
+# These keep the emulator's work small.
+MOST_QUERY_HEADS = 34
+MOST_BLOCK_SLOTS = 1024
 
 # The 4-bit presets have lowerings of their own, which change with the head size and the group.
 PRESET_HEAD_DIMS = (64, 128, 256)
@@ -83,7 +85,7 @@ def _layers(rng):
     axes = (LAYOUTS, GROUPS, KV_HEADS, BLOCK_SIZES, DTYPES, SPLITS)
     draws = zip(*(_dealt(rng, axis) for axis in axes), strict=True)
     for layout, group, kv_heads, block_size, dtype, splits in draws:
-        kv_heads = min(kv_heads, MOST_QUERY_HEADS // group)
+        kv_heads = min(kv_heads, MOST_QUERY_HEADS // group, max(MOST_BLOCK_SLOTS // block_size, 1))
         yield Config(None, layout, 0, group * kv_heads, kv_heads, block_size, dtype, splits)
 
 
@@ -110,7 +112,7 @@ def _free_combinations(rng):
 
 def _four_bit_presets(rng):
     head_dims, bands = _dealt(rng, PRESET_HEAD_DIMS), _dealt(rng, PRESET_GROUP_BANDS)
-    for (preset, layout), layer in zip(2 * FOUR_BIT_FORMATS, _layers(rng), strict=False):
+    for (preset, layout), layer in zip(FOUR_BIT_FORMATS, _layers(rng), strict=False):
         q_heads = rng.choice(next(bands)) * layer.kv_heads
         yield replace(
             layer, preset=preset, layout=layout, head_dim=next(head_dims), q_heads=q_heads

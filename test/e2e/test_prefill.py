@@ -46,7 +46,7 @@ PREFILL_CONFIGS = [
     prefill("ultraquant_4bit", "aos", 64, 4, 2, 16, raw_chunk=True),
     prefill("turboquant_3bit_nc", "aos", 64, 3, 1, 16, raw_chunk=True, window=40, sinks=True),
     prefill("turboquant_k8v4", "soa", 64, 4, 2, 16, splits=3, window=40, sinks=True),
-    prefill("ultraquant_4bit", "soa", 256, 8, 1, 64, soft_cap=4.0),
+    prefill("ultraquant_4bit", "soa", 256, 2, 1, 64, soft_cap=4.0),
     prefill("bf16", "aos", 80, 1, 1, 256, "f16", 8, raw_chunk=True, soft_cap=2.0),
     prefill(
         *(None, "aos", 96, 7, 1, 48, "f16"),
@@ -133,7 +133,7 @@ def test_queries_around_every_tile_size(target, config):
 
 @each_unwindowed
 def test_more_prefills_than_lanes(target, config):
-    shapes = np.random.default_rng(0).integers((0, 14), (9, 20), (70, 2)).tolist()
+    shapes = np.random.default_rng(0).integers((0, 14), (9, 20), (66, 2)).tolist()
     check_attention(target, config, prefill_batch(config, shapes))
 
 

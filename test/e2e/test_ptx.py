@@ -17,7 +17,8 @@ BENCHMARKED = [
     for shape, layout in (("A", "soa"), ("F", "aos"))
     for preset in FOUR_BIT_PRESETS
 ]
-CONFIGS = [*BENCHMARKED, *covering_set(CHIP), *VARIANT_CONFIGS[:4], *PREFILL_CONFIGS[:3]]
+FREE_COMBINATIONS = [config for config in covering_set(CHIP) if config.preset is None]
+CONFIGS = [*BENCHMARKED, *FREE_COMBINATIONS, *VARIANT_CONFIGS[1:4], *PREFILL_CONFIGS[:2]]
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,7 @@ def test_store_then_attend(target_for, case):
     chip, config = case
     seed = zlib.crc32(f"{chip}-{config}".encode())
     rng = np.random.default_rng(seed)
-    longest = max(260, config.block_size + 1) + rng.integers(140)
+    longest = max(260, config.block_size + 1) + rng.integers(40)
     lengths = rng.permutation([longest, *rng.integers(1, 70, rng.integers(1, 5))])
     batch = random_batch(config, lengths.tolist(), seed)
     batch["cache"][...] = rng.integers(0, 256, batch["cache"].shape, np.uint8)

@@ -10,12 +10,12 @@ using llvm::Log2_64;
 
 /// Up to here, all of a sequence's query tokens are one segment.
 static constexpr int64_t longestSpeculation = 16;
-/// Of a wave, in units of a matrix instruction's.
-static constexpr int64_t mostQueryBlocks = 4;
+/// More would gain less from sharing a decode than they lose to registers.
+static constexpr int64_t mostQueriesPerWave = 32;
 static constexpr int64_t usualRegisters = 256;
 /// What addresses, sums and decoded operands take.
 static constexpr int64_t workingRegisters = 84;
-static constexpr int64_t crowdedRegisters = 24;
+static constexpr int64_t registersPerBurden = 24;
 /// With the usual registers; more would spill.
 static constexpr int64_t mostScoresPerLane = 16;
 /// More, over all units, would push warmed lines out of L2 before their use.
@@ -106,12 +106,21 @@ static bool realignsRows(const AttentionPlan &plan) {
          (values.offset | values.headStride) % 4 != 0;
 }
 
-/// Padded rows take an address for each load, a sketch a second product, and
-/// values with a norm are decoded before the softmax for use after it.
-static bool isCrowded(const AttentionPlan &plan) {
-  return plan.headDim != paddedChannels(plan.headDim) ||
-         plan.encoding(Side::Key).hasSketch() ||
-         plan.encoding(Side::Value).normalizesLevels();
+static bool hasDenseMap(const AttentionPlan &plan) {
+  return plan.encoding(Side::Key).hasSketch() ||
+         isa_and_present<OrthogonalAttr>(plan.rotation(Side::Key)) ||
+         isa_and_present<OrthogonalAttr>(plan.rotation(Side::Value));
+}
+
+/// Padded rows take an address for each load, a sketch a second product, and a
+/// dense map a row of its matrix. Values with a norm are decoded before the
+/// softmax for use after it.
+static int64_t countBurdens(const AttentionPlan &plan) {
+  return llvm::count(std::array{plan.headDim != paddedChannels(plan.headDim),
+                                plan.encoding(Side::Key).hasSketch(),
+                                hasDenseMap(plan),
+                                plan.encoding(Side::Value).normalizesLevels()},
+                     true);
 }
 
 /// An estimate for one lane, fitted to where the back ends begin to spill.
@@ -126,21 +135,26 @@ static int64_t countRegisters(const AttentionPlan &plan, int64_t queries,
   // Loading ahead keeps half a step more, and realigning the words around it.
   int64_t loaded = stepTokens * tokenBytes(plan, channels) *
                    (realignsRows(plan) ? 4 : 3) / 2;
-  return workingRegisters + (isCrowded(plan) ? crowdedRegisters : 0) +
-         (held + scores + loaded) / (4 * plan.target->lanes);
+  int64_t lanes = plan.target->lanes;
+  int64_t ownTokens = stepTokens * plan.keyInstruction->n() / lanes;
+  int64_t masks = plan.queryTokens > 1 ? 2 * ownTokens : 0;
+  int64_t capped = plan.op.getSoftCap() ? ownTokens : 0;
+  return masks + capped + workingRegisters +
+         countBurdens(plan) * registersPerBurden +
+         (held + scores + loaded) / (4 * lanes);
 }
 
-static bool hasDenseMap(const AttentionPlan &plan) {
-  return plan.encoding(Side::Key).hasSketch() ||
-         isa_and_present<OrthogonalAttr>(plan.rotation(Side::Key)) ||
-         isa_and_present<OrthogonalAttr>(plan.rotation(Side::Value));
+/// Without a burden, the back ends fit a little more than the estimate.
+static bool fitsSmallestStep(const AttentionPlan &plan, int64_t registers) {
+  return countRegisters(plan, plan.keyInstruction->n(), shortestStep(plan)) <=
+         registers + (countBurdens(plan) == 0 ? registersPerBurden : 0);
 }
 
 /// The most queries that a wave with `registers` can take. A dense map holds
 /// them twice in f32, before the loop or after it.
 static int64_t fitQueries(const AttentionPlan &plan, int64_t registers) {
   int64_t block = plan.keyInstruction->n();
-  int64_t queries = block * (hasDenseMap(plan) ? 1 : mostQueryBlocks);
+  int64_t queries = hasDenseMap(plan) ? block : mostQueriesPerWave;
   while (queries > block &&
          countRegisters(plan, queries, shortestStep(plan)) > registers)
     queries -= block;
@@ -152,9 +166,10 @@ static int64_t fitQueries(const AttentionPlan &plan, int64_t registers) {
 static bool isLight(const AttentionPlan &plan, int64_t queries) {
   bool hasOwnTable = plan.decoder(Side::Value) == Decoder::PairLut &&
                      plan.encoding(Side::Key) != plan.encoding(Side::Value);
-  return plan.headDim == paddedChannels(1) && !isCrowded(plan) &&
-         queries <= plan.keyInstruction->n() && !hasDenseMap(plan) &&
-         !hasOwnTable && tokenBytes(plan, plan.headDim) < 2 * plan.headDim;
+  return plan.headDim == paddedChannels(1) && countBurdens(plan) == 0 &&
+         !plan.op.getQueryStartLoc() && !plan.op.getWindow() &&
+         queries <= plan.keyInstruction->n() && !hasOwnTable &&
+         tokenBytes(plan, plan.headDim) < 2 * plan.headDim;
 }
 
 static int64_t wavesPerUnit(const Target &target, int64_t registers) {
@@ -172,14 +187,15 @@ static int64_t chooseQueries(AttentionPlan &plan,
   if (most == 0) {
     most = fitQueries(plan, registers);
     int64_t larger = fitQueries(plan, plan.target->maxRegistersPerLane);
-    bool fitsNone = countRegisters(plan, most, shortestStep(plan)) > registers;
-    if ((fitsNone || (queries > most && larger > most)) && options.waves == 0)
+    bool fitsNone = !fitsSmallestStep(plan, registers);
+    if ((fitsNone ||
+         (queries > most && larger > most && !plan.cutsSequences())) &&
+        options.waves == 0)
       std::tie(most, registers) =
           std::pair(larger, plan.target->maxRegistersPerLane);
   }
   // Once L2 is warmed, twice the waves do more than a step twice as long.
-  if (plan.target->warmsRanges && options.waves == 0 && !plan.cutsSequences() &&
-      isLight(plan, queries))
+  if (plan.target->warmsRanges && options.waves == 0 && isLight(plan, queries))
     registers /= 2;
   if (plan.cutsSequences()) {
     // A workgroup shares a KV head, so its waves find each other's loads in L1.
@@ -208,7 +224,7 @@ static LogicalResult chooseStep(AttentionPlan &plan, int64_t registers,
                        wavesPerUnit(target, registers) * bytes));
   int64_t scores = mostScoresPerLane * lanes *
                    std::min(registers, usualRegisters) / usualRegisters /
-                   (isCrowded(plan) ? 2 : 1);
+                   (countBurdens(plan) > 0 ? 2 : 1);
   int64_t shortest = shortestStep(plan);
   wanted = std::max(
       std::min<int64_t>(wanted, llvm::bit_floor<uint64_t>(scores / queries)),
@@ -224,8 +240,7 @@ static LogicalResult chooseStep(AttentionPlan &plan, int64_t registers,
            << " to " << 2 * lanes << ", but got " << plan.stepTokens;
   plan.pageTokens =
       std::gcd(plan.stepTokens, plan.op.getCache().getType().getBlockSize());
-  plan.loadsAhead = countRegisters(plan, plan.keyInstruction->n(), shortest) <=
-                    std::max(registers, usualRegisters) + workingRegisters / 2;
+  plan.loadsAhead = fitsSmallestStep(plan, std::max(registers, usualRegisters));
   // Warming by one step would only repeat the loads.
   int64_t steps = mostWarmedBytesPerUnit * plan.wavesPerGroup /
                   (wavesPerUnit(target, registers) * plan.stepTokens * bytes);
@@ -283,10 +298,10 @@ AttentionPlan::getAll(PagedAttentionOp op, const TileGQAPassOptions &options) {
                        .queryHeads = op.getQuery().getType().getDimSize(1)};
     if (failed(adoptLowering(plan)))
       return failure();
-    if (int64_t most = mostQueryBlocks * plan.keyInstruction->n();
-        options.waveQueries > most)
-      return op.emitOpError() << "expected wave-queries of at most " << most
-                              << ", but got " << options.waveQueries;
+    if (options.waveQueries > mostQueriesPerWave)
+      return op.emitOpError()
+             << "expected wave-queries of at most " << mostQueriesPerWave
+             << ", but got " << options.waveQueries;
     plan.group = plan.queryHeads / cache.getKvHeads();
     plan.queryTokens = op.getMaxQueryLen().value_or(1);
     // Beside a prefill, decodes keep their own speed.

@@ -18,20 +18,20 @@ Query::Query(KernelBuilder &b, const AttentionPlan &plan,
   TileRowBuilder rowBuilder(b, plan.headDim, TileRowBuilder::Rounding::Any);
   rows = rowBuilder.fillPadding(rows, 0);
   if (RotationAttrInterface rotation = plan.rotation(Side::Key))
-    rows = rotation.getMap(plan.headDim).apply(rowBuilder, rows, false);
-  Value sketched;
-  if (keys.sketch)
-    sketched = keys.sketch->projection.apply(rowBuilder, rows, false);
-
+    rows = rotation.getMap(plan.headDim)
+               .apply(rowBuilder, rows, /*transposed=*/false);
   toLogit =
       b.fill(perRow(layoutOf(rows)),
              plan.op.getSoftmaxScale() * std::numbers::log2e / keys.gain());
   if (!keys.job.operandType().isBF16())
-    normalize(rows, sketched);
+    rows = normalize(rows);
   toLogit = b.transpose(toLogit);
   splitIntoTerms(b.transpose(rows));
-  if (sketched)
-    sketch = b.resize(b.transpose(sketched), b.getF16Type());
+  // At most 256 channels of magnitude 256 project to within f16's range.
+  if (keys.sketch)
+    sketch = b.resize(b.transpose(keys.sketch->projection.apply(
+                          rowBuilder, rows, /*transposed=*/false)),
+                      b.getF16Type());
   // The offset cancels against the levels, so it must see the query as they do.
   if (keys.job.encoding.hasOffset())
     channelSums = b.mul(
@@ -39,23 +39,18 @@ Query::Query(KernelBuilder &b, const AttentionPlan &plan,
         keys.gain());
 }
 
-void Query::normalize(Value &rows, Value &sketched) {
-  Value magnitudes = math::AbsFOp::create(b, rows);
-  if (sketched)
-    magnitudes =
-        b.max(magnitudes, math::AbsFOp::create(b, sketched).getResult());
-  Value largest = b.max(b.reduceRows(Combiner::Max, magnitudes), smallestQuery);
+Value Query::normalize(Value rows) {
+  Value largest =
+      b.max(b.reduceRows(Combiner::Max, math::AbsFOp::create(b, rows)),
+            smallestQuery);
   Value unit = b.mul(largest, 1 / queryMagnitude);
   // A power of two keeps an unrotated query exact.
   if (!plan.rotation(Side::Key)) {
     Value exponent = b.bitAnd(b.reinterpret(unit, b.getI32Type()), 0x7F800000);
     unit = b.mul(b.reinterpret(exponent, b.getF32Type()), 2);
   }
-  Value factor = b.expand(b.reciprocal(unit), rows);
-  rows = b.mul(rows, factor);
-  if (sketched)
-    sketched = b.mul(sketched, factor);
   toLogit = b.mul(toLogit, unit);
+  return b.mul(rows, b.expand(b.reciprocal(unit), rows));
 }
 
 void Query::splitIntoTerms(Value columns) {

@@ -18,8 +18,8 @@ public:
   Value toLogits(Value scores, Value bias) const;
 
 private:
-  /// Scales both so that each row suits f16 and E4M3. `sketched` may be null.
-  void normalize(Value &rows, Value &sketched);
+  /// Scales each row to suit f16 and E4M3.
+  Value normalize(Value rows);
   void splitIntoTerms(Value columns);
 
   KernelBuilder &b;

@@ -29,17 +29,22 @@ Value Visibility::mask(Value logits, Value stepStart, Value queryTokens) const {
   Value atStart = b.less(stepStart, beginOf(segment.horizon));
   Value atEnd = b.less(endOf(b.i32(0)), stepEnd);
   auto masked = [&]() -> SmallVector<Value> {
-    // Any term of both a token and a query would be hoisted, into a register
-    // for each logit.
-    Value token = b.iota(perRow(layoutOf(logits)), Axis::Row);
-    token = b.expand(b.add(token, b.expand(stepStart, token)), logits);
+    // In floats, as a comparison for each logit would spill scalar registers.
+    auto toFloat = [&](Value tile) -> Value {
+      return arith::UIToFPOp::create(
+          b, tileType(layoutOf(tile), b.getF32Type()), tile);
+    };
+    Value token = toFloat(b.iota(perRow(layoutOf(logits)), Axis::Row));
+    token = b.expand(b.add(token, 0.5), logits);
+    auto inStep = [&](Value bound) {
+      bound = b.saturatingSub(bound, b.expand(stepStart, bound));
+      return b.expand(toFloat(bound), logits);
+    };
     Value end = endOf(queryTokens);
-    Value seen = b.select(b.less(token, b.expand(end, logits)), logits,
-                          negativeInfinity);
-    if (!first)
-      return {seen};
-    return {b.select(b.atMost(b.expand(beginOf(end), logits), token), seen,
-                     negativeInfinity)};
+    Value margin = b.sub(inStep(end), token);
+    if (first)
+      margin = b.min(margin, b.sub(token, inStep(beginOf(end))));
+    return {b.min(logits, b.mul(margin, -negativeInfinity))};
   };
   return b.changeIf(b.bitOr(atStart, atEnd), logits, masked).front();
 }

@@ -97,6 +97,8 @@ struct AttentionPlan {
   int64_t pageTokens = 0;
   /// Whether the registers have room for the next step's loads.
   bool loadsAhead = true;
+  /// Whether the query lives in LDS, and is read again in every step.
+  bool stashesQuery = false;
   int64_t warmSteps = 0;
   int64_t wavesPerWorkgroup = 0;
   /// Exactly one of these is not zero.
@@ -106,6 +108,9 @@ struct AttentionPlan {
   Scratch scratch;
 };
 
+/// Sets a wave's queries and step, and the waves of a workgroup.
+LogicalResult chooseWaveShape(AttentionPlan &plan,
+                              const TileGQAPassOptions &options);
 AttentionLayouts chooseLayouts(const AttentionPlan &plan);
 
 void buildSegmentsKernel(const KernelSource &source,
@@ -117,6 +122,8 @@ void buildMergeKernel(const KernelSource &source,
 /// 1 / mass, or zero for queries that saw no token.
 Value normalizer(TileBuilder &b, Value mass);
 
+/// Up to here, all of a sequence's query tokens are one segment.
+inline constexpr int64_t longestSpeculation = 16;
 inline constexpr int64_t longestSequence = int64_t{1} << 30;
 /// Below every logit, yet finite, so that no difference is a NaN.
 inline constexpr double initialShift = -1e30;

@@ -16,4 +16,5 @@ kvq_add_mlir_library(KVQToTile
   TileStore.cpp
   TokenSource.cpp
   Visibility.cpp
+  WaveShape.cpp
   LINK KVQSignature KVQTileDialect)

@@ -27,6 +27,8 @@ Query::Query(KernelBuilder &b, const AttentionPlan &plan,
     rows = normalize(rows);
   toLogit = b.transpose(toLogit);
   splitIntoTerms(b.transpose(rows));
+  if (plan.stashesQuery)
+    stash = StashOp::create(b, terms.front(), plan.usedColumns());
   // At most 256 channels of magnitude 256 project to within f16's range.
   if (keys.sketch)
     sketch = b.resize(b.transpose(keys.sketch->projection.apply(
@@ -80,7 +82,10 @@ Value Query::score(const StepTiles &tiles) const {
   Value scale = keys.tokenScale(tiles);
   Value zeros = b.fill(layout, 0);
   Value scores = zeros;
-  for (Value term : terms)
+  SmallVector<Value> factors = terms;
+  if (stash)
+    factors = {RecallOp::create(b, terms.front().getType(), stash)};
+  for (Value term : factors)
     scores = MatmulOp::create(b, instruction, operand, term, scores,
                               plan.usedColumns());
   if (!keys.job.encoding.getCodeType())

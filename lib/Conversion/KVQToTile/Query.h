@@ -30,6 +30,8 @@ private:
   /// The right operand for the keys' sketch, and each query's sum of channels
   /// for their offset. Null if they have none.
   Value sketch, channelSums;
+  /// Where the only term is kept, if not in registers.
+  Value stash;
   /// For each query, what turns a score into a logit in base 2.
   Value toLogit;
 };

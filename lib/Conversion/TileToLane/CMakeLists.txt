@@ -6,6 +6,7 @@ kvq_add_mlir_library(KVQTileToLane
   Memory.cpp
   Products.cpp
   Shapes.cpp
+  Stash.cpp
   TileToLane.cpp
   Transform.cpp
   LINK KVQLaneDialect KVQTileDialect)

@@ -58,11 +58,14 @@ void addMemoryPatterns(Distribution &distribution);
 void addConvertLayoutPattern(Distribution &distribution);
 void addEncodePatterns(Distribution &distribution);
 void addTransformPattern(Distribution &distribution);
+void addStashPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
 
 /// The LDS that one wave needs to carry out `op`.
 int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
+/// The LDS that one lane needs for `op`.
+int64_t stashBytes(StashOp op);
 
 } // namespace mlir::kvq::tile
 

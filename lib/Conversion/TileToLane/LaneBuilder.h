@@ -22,7 +22,7 @@ struct KernelContext {
   /// The LDS global through which lanes trade elements, and each wave's part.
   std::string exchangeName;
   int64_t exchangeBytes = 0;
-  /// The global of each pair table and of each op's constants.
+  /// The global of each pair table, stash and list of constants.
   std::map<Operation *, std::string> globalNames;
 };
 

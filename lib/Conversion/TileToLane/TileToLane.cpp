@@ -93,6 +93,9 @@ static LogicalResult allocateLds(gpu::GPUFuncOp func, KernelContext &kernel) {
     kernel.globalNames[op] =
         allocate("pairs", pairTableBytes(std::ssize(op.getLevels())));
   });
+  func.walk([&](StashOp op) {
+    kernel.globalNames[op] = allocate("stash", stashBytes(op) * kernel.threads);
+  });
   func.walk([&](ConvertLayoutOp op) {
     kernel.exchangeBytes = std::max<int64_t>(
         kernel.exchangeBytes,
@@ -164,6 +167,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   addConvertLayoutPattern(distribution);
   addEncodePatterns(distribution);
   addTransformPattern(distribution);
+  addStashPatterns(distribution);
   addDecodePatterns(distribution);
   addProductPatterns(distribution);
   return applyPartialConversion(func, legal, std::move(patterns));

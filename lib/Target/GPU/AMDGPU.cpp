@@ -42,7 +42,7 @@ static void prepareKernels(llvm::Module &module) {
   }
 }
 
-static Machine describeMachine(const Target &target) {
+static Machine describeMachine(Operation * /*kernels*/, const Target &target) {
   [[maybe_unused]] static const bool initialized = [] {
     LLVMInitializeAMDGPUTargetInfo();
     LLVMInitializeAMDGPUTarget();
@@ -106,7 +106,7 @@ static FailureOr<CodeObject> buildCodeObject(Operation *kernels,
                                              const Target &target) {
   std::string object;
   llvm::raw_string_ostream os(object);
-  if (failed(emitCode(kernels, describeMachine(target), CodeKind::Object, os)))
+  if (failed(emitCode(kernels, describeMachine(kernels, target), CodeKind::Object, os)))
     return failure();
   FailureOr<std::string> linked = linkSharedObject(kernels->getLoc(), object);
   if (failed(linked))

@@ -26,7 +26,7 @@ struct InstructionSet {
   void (*registerTranslation)(DialectRegistry &);
   std::unique_ptr<Pass> (*createLaneConversion)();
   std::unique_ptr<Pass> (*createLLVMConversion)(const Target &);
-  Machine (*describeMachine)(const Target &);
+  Machine (*describeMachine)(Operation *kernels, const Target &);
   FailureOr<CodeObject> (*buildCodeObject)(Operation *kernels, const Target &);
 };
 

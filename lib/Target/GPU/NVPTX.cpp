@@ -2,8 +2,10 @@
 
 #include "InstructionSet.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "llvm/Support/TargetSelect.h"
 
@@ -15,7 +17,20 @@ static std::unique_ptr<Pass> createNVVMConversion(const Target &) {
   return createConvertGpuOpsToNVVMOps(options);
 }
 
-static Machine describeMachine(const Target &target) {
+/// More static LDS needs PTX for this very chip, which no later one loads.
+static bool fitsPortableLds(LLVM::LLVMFuncOp kernel) {
+  constexpr int64_t portableLdsBytes = 48 << 10;
+  llvm::SmallDenseSet<LLVM::GlobalOp> globals;
+  SymbolTableCollection symbols;
+  kernel.walk([&](LLVM::AddressOfOp op) { globals.insert(op.getGlobal(symbols)); });
+  int64_t bytes = 0;
+  for (LLVM::GlobalOp global : globals)
+    if (global && global.getAddrSpace() == tile::ldsAddressSpace)
+      bytes += DataLayout().getTypeSize(global.getType());
+  return bytes <= portableLdsBytes;
+}
+
+static Machine describeMachine(Operation *kernels, const Target &target) {
   [[maybe_unused]] static const bool initialized = [] {
     LLVMInitializeNVPTXTargetInfo();
     LLVMInitializeNVPTXTarget();
@@ -23,9 +38,10 @@ static Machine describeMachine(const Target &target) {
     LLVMInitializeNVPTXAsmPrinter();
     return true;
   }();
+  bool isPortable = llvm::all_of(kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(), fitsPortableLds);
   // PTX 8.0 loads on every CUDA 12 driver.
   return {.triple = "nvptx64-nvidia-cuda",
-          .processor = target.chip.str(),
+          .processor = target.chip.str() + (isPortable ? "" : "a"),
           .features = "+ptx80",
           .optimizeFully = true,
           .vectorPieceBits = 32};
@@ -36,7 +52,7 @@ static FailureOr<CodeObject> buildCodeObject(Operation *kernels,
   CodeObject result{.fileName = "kernels.ptx"};
   llvm::raw_string_ostream os(result.bytes);
   if (failed(
-          emitCode(kernels, describeMachine(target), CodeKind::Assembly, os)))
+          emitCode(kernels, describeMachine(kernels, target), CodeKind::Assembly, os)))
     return failure();
   return result;
 }

@@ -90,6 +90,13 @@ LogicalResult LoadOp::verify() {
   return expectOnePerRow(*this, "the offsets", getOffsets(), getResult());
 }
 
+LogicalResult RecallOp::verify() {
+  auto stash = getStash().getDefiningOp<StashOp>();
+  if (!stash || stash.getValue().getType() != getType())
+    return emitOpError() << "expected the result of a stash of " << getType();
+  return success();
+}
+
 LogicalResult RealignOp::verify() {
   const Layout &layout = layoutOf(getResult());
   auto unit = static_cast<int64_t>(getUnit());

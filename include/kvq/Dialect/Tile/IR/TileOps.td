@@ -110,6 +110,24 @@ def Tile_ConstantsOp : Tile_Op<"constants", [Pure]> {
   let assemblyFormat = "$elements attr-dict";
 }
 
+def Tile_StashOp : Tile_Op<"stash", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Keeps each lane's part of a tile in LDS, to free its registers";
+  let description = [{
+    With `columns`, registers that hold only later columns are left out.
+  }];
+  let arguments = (ins TileOf<[F16, BF16]>:$value, Columns:$columns);
+  let results = (outs LdsPointer:$result);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+def Tile_RecallOp : Tile_Op<"recall"> {
+  let summary = "The tile that `stash` kept, with zeros for what it left out";
+  let arguments = (ins Arg<LdsPointer, "", [MemRead]>:$stash);
+  let results = (outs TileOf<[F16, BF16]>:$result);
+  let assemblyFormat = "$stash attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
 def Tile_RealignOp : Tile_Op<"realign",
     [Pure, AllTypesMatch<["below", "above", "result"]>]> {
   let summary = "Recovers misaligned rows from two aligned loads";

@@ -1,0 +1,217 @@
+// How many queries and tokens a wave takes at once, which its registers limit.
+// More queries decode the same bytes fewer times, and more tokens spread a
+// step's fixed work.
+
+#include "AttentionPlan.h"
+
+#include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+
+#include <numeric>
+
+namespace mlir::kvq::tile {
+
+/// More would gain less from sharing a decode than they lose to registers.
+static constexpr int64_t mostQueriesPerWave = 32;
+static constexpr int64_t usualRegisters = 256;
+/// What addresses, sums and decoded operands take.
+static constexpr int64_t workingRegisters = 84;
+static constexpr int64_t registersPerBurden = 24;
+/// Spilling this few costs less than another wave's decode.
+static constexpr int64_t toleratedSpills = 8;
+/// What pair tables and exchanges between lanes may take.
+static constexpr int64_t ldsBesideStash = 96 << 10;
+/// More, over all units, would push warmed lines out of L2 before their use.
+static constexpr int64_t mostWarmedBytesPerUnit = 72 << 10;
+static constexpr int64_t mostWarmedSteps = 4;
+
+namespace {
+struct WaveShape {
+  int64_t queries = 0;
+  int64_t tokens = 0;
+  int64_t registers = usualRegisters;
+  bool stashes = false;
+};
+
+class ShapeSearch {
+public:
+  explicit ShapeSearch(const AttentionPlan &plan);
+
+  /// For a KV head's `queries`, with at most `most` of them in a wave.
+  WaveShape choose(int64_t queries, int64_t most, bool keepsWaves) const;
+  /// Without a burden, the back ends fit a little more than the estimate.
+  bool fitsAtAll(int64_t registers) const {
+    return countRegisters({block, shortest}) <=
+           registers + (burdens == 0 ? registersPerBurden : 0);
+  }
+  int64_t countWaves(const WaveShape &shape) const {
+    return target.simdsPerUnit * target.registersPerSimd / shape.registers;
+  }
+  int64_t tokenBytes(int64_t rowChannels) const;
+
+  /// The queries and the tokens of one matrix instruction.
+  int64_t block, shortest;
+
+private:
+  int64_t countRegisters(const WaveShape &shape) const;
+  WaveShape fit(WaveShape shape, int64_t queries, int64_t most) const;
+  bool isLight(int64_t queries) const;
+
+  const AttentionPlan &plan;
+  const Target &target;
+  int64_t channels;
+  bool hasDenseMap;
+  int64_t burdens;
+};
+} // namespace
+
+ShapeSearch::ShapeSearch(const AttentionPlan &plan)
+    : block(plan.keyInstruction->n()),
+      shortest(std::max(plan.keyInstruction->m(), plan.valueInstruction->k())),
+      plan(plan), target(*plan.target), channels(paddedChannels(plan.headDim)),
+      hasDenseMap(plan.encoding(Side::Key).hasSketch() ||
+                  isa_and_present<OrthogonalAttr>(plan.rotation(Side::Key)) ||
+                  isa_and_present<OrthogonalAttr>(plan.rotation(Side::Value))),
+      // Padded rows take an address for each load, a sketch a second product,
+      // and a dense map a row of its matrix. Values with a norm are decoded
+      // before the softmax for use after it.
+      burdens(llvm::count(std::array{plan.headDim != channels,
+                                     plan.encoding(Side::Key).hasSketch(),
+                                     hasDenseMap,
+                                     plan.encoding(Side::Value).normalizesLevels()},
+                          true)) {}
+
+int64_t ShapeSearch::tokenBytes(int64_t rowChannels) const {
+  return llvm::sum_of(getRowPartBytes(plan.encoding(Side::Key), rowChannels)) +
+         llvm::sum_of(getRowPartBytes(plan.encoding(Side::Value), rowChannels));
+}
+
+/// Whether rows are loaded from the aligned words around them.
+static bool realignsRows(const AttentionPlan &plan) {
+  CacheGeometry geometry(plan.op.getCache().getType());
+  Section values = geometry.codes(Side::Value);
+  return plan.sweep != Sweep::Chunk && !plan.target->unalignedAccess &&
+         (values.offset | values.headStride) % 4 != 0;
+}
+
+/// An estimate for one lane, fitted to where the back ends begin to spill.
+int64_t ShapeSearch::countRegisters(const WaveShape &shape) const {
+  int64_t terms = plan.queryTerms() + (plan.encoding(Side::Key).hasSketch() ? 1 : 0);
+  int64_t queryBytes = shape.stashes ? 0 : terms * (plan.keyInstruction->scaled ? 1 : 2);
+  int64_t held = shape.queries * (channels * (4 + queryBytes) + 4 * shape.tokens);
+  // Loading ahead keeps half a step more, and realigning the words around it.
+  int64_t loaded = shape.tokens * tokenBytes(channels) * (realignsRows(plan) ? 4 : 3) / 2;
+  int64_t ownTokens = shape.tokens / plan.keyInstruction->m() *
+                      perRow(plan.keyInstruction->result).registerCount();
+  int64_t perToken = (plan.queryTokens > 1 ? 2 : 0) + (plan.op.getSoftCap() ? 1 : 0);
+  return workingRegisters + burdens * registersPerBurden + perToken * ownTokens +
+         (held + loaded) / (4 * target.lanes);
+}
+
+/// The most queries that fit beside `shape.tokens`, shared out evenly, and then
+/// the longest step that is of use.
+WaveShape ShapeSearch::fit(WaveShape shape, int64_t queries, int64_t most) const {
+  int64_t room = std::max(shape.registers, usualRegisters) +
+                 (shape.stashes ? toleratedSpills : 0);
+  // A dense map holds them twice in f32, before the loop or after it.
+  shape.queries = hasDenseMap ? block : mostQueriesPerWave;
+  while (shape.queries > block && countRegisters(shape) > room)
+    shape.queries -= block;
+  int64_t waves = llvm::divideCeil(queries, most != 0 ? most : shape.queries);
+  shape.queries = llvm::divideCeil(queries, waves);
+
+  // Each wave has one step's loads under way, and together they must keep HBM
+  // busy. Waves that read the same bytes add none.
+  int64_t wanted = llvm::PowerOf2Ceil(llvm::divideCeil(
+      target.bytesInFlight * waves, countWaves(shape) * tokenBytes(plan.headDim)));
+  WaveShape padded = shape;
+  padded.queries = llvm::alignTo(shape.queries, block);
+  // A sixteenth of the registers for scores; more would spill.
+  int64_t scores = std::min(shape.registers, usualRegisters) / 16 * target.lanes;
+  int64_t longest = llvm::bit_floor<uint64_t>(scores / (burdens > 0 ? 2 : 1) / padded.queries);
+  padded.tokens = std::max(std::min(wanted, longest), shape.tokens);
+  while (padded.tokens > shortest && countRegisters(padded) > room)
+    padded.tokens /= 2;
+  shape.tokens = padded.tokens;
+  return shape;
+}
+
+/// Whether a wave does well with half the usual registers.
+bool ShapeSearch::isLight(int64_t queries) const {
+  return channels == paddedChannels(1) && burdens == 0 && queries <= block &&
+         !plan.op.getQueryStartLoc() && !plan.op.getWindow() &&
+         !realignsRows(plan) && tokenBytes(channels) < 2 * channels;
+}
+
+WaveShape ShapeSearch::choose(int64_t queries, int64_t most,
+                              bool keepsWaves) const {
+  WaveShape usual = fit({.tokens = shortest}, queries, most);
+  if (keepsWaves)
+    return usual;
+  // Once L2 is warmed, twice the waves do more than a step twice as long.
+  if (target.warmsRanges && isLight(queries))
+    return fit({.tokens = shortest, .registers = usualRegisters / 2}, queries, most);
+
+  // Twice the registers halve the waves. That is worth it to stop spilling, or
+  // to read once a cache that no other segment shares.
+  WaveShape large = fit({.tokens = shortest, .registers = target.maxRegistersPerLane},
+                        queries, most);
+  if (!fitsAtAll(usualRegisters) ||
+      (large.queries > usual.queries && !plan.cutsSequences()))
+    return large;
+
+  WaveShape stashed = fit({.tokens = 2 * shortest, .stashes = true}, queries, most);
+  int64_t stashBytes = countWaves(stashed) * mostQueriesPerWave * channels * 2;
+  bool canStash = burdens == 0 && plan.queryTerms() == 1 && queries > block &&
+                  ldsBesideStash + stashBytes <= target.maxLdsBytesPerWorkgroup &&
+                  target.maxRegistersPerLane == usualRegisters;
+  bool gains = std::pair(stashed.queries, stashed.tokens) >
+               std::pair(usual.queries, usual.tokens);
+  return canStash && gains ? stashed : usual;
+}
+
+LogicalResult chooseWaveShape(AttentionPlan &plan,
+                              const TileGQAPassOptions &options) {
+  if (options.waveQueries > mostQueriesPerWave)
+    return plan.op.emitOpError() << "expected wave-queries of at most "
+                                 << mostQueriesPerWave << ", but got "
+                                 << options.waveQueries;
+  ShapeSearch search(plan);
+  auto choose = [&] {
+    return search.choose(plan.queryTokens * plan.group,
+                         options.groupQueries ? options.waveQueries : 1,
+                         options.waves != 0);
+  };
+  WaveShape shape = choose();
+  if (plan.cutsSequences()) {
+    // A workgroup shares a KV head, so its waves find each other's loads in L1.
+    int64_t shared = llvm::alignTo(shape.queries, search.block) *
+                     search.countWaves(shape) / plan.group;
+    plan.queryTokens =
+        std::min(plan.queryTokens, std::max(shared, longestSpeculation));
+    shape = choose();
+  }
+  int64_t lanes = plan.target->lanes;
+  plan.stepTokens = options.stepTokens != 0 ? options.stepTokens : shape.tokens;
+  if (!llvm::isPowerOf2_64(plan.stepTokens) ||
+      plan.stepTokens < search.shortest || plan.stepTokens > 2 * lanes)
+    return plan.op.emitOpError()
+           << "expected step-tokens to be a power of two from "
+           << search.shortest << " to " << 2 * lanes << ", but got "
+           << plan.stepTokens;
+  plan.pageTokens =
+      std::gcd(plan.stepTokens, plan.op.getCache().getType().getBlockSize());
+  plan.queriesPerWave = shape.queries;
+  plan.wavesPerGroup = llvm::divideCeil(plan.queryTokens * plan.group, shape.queries);
+  plan.wavesPerWorkgroup = options.waves != 0 ? options.waves : search.countWaves(shape);
+  plan.stashesQuery = shape.stashes;
+  plan.loadsAhead = search.fitsAtAll(std::max(shape.registers, usualRegisters));
+
+  // Warming by one step would only repeat the loads.
+  int64_t steps = mostWarmedBytesPerUnit * plan.wavesPerGroup /
+                  (plan.wavesPerWorkgroup * plan.stepTokens * search.tokenBytes(plan.headDim));
+  if (plan.target->warmsRanges && options.warm && !plan.cutsSequences() && steps > 1)
+    plan.warmSteps = std::min(steps, mostWarmedSteps);
+  return success();
+}
+
+} // namespace mlir::kvq::tile

@@ -26,6 +26,7 @@ def test_query_tokens_share_one_read(plain):
 @pytest.mark.parametrize(
     "case",
     [
+        Case("gfx950", TURBOQUANT, "soa", group=6, bits=(3, 4)),
         Case("gfx942", TURBOQUANT, "soa", group=6, bits=(3, 3)),
         Case("gfx950", TURBOQUANT, "aos", group=6, bits=(2, 2)),
     ],

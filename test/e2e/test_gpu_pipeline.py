@@ -14,11 +14,14 @@ from harness import (
 )
 from kvq import reference
 from kvq.config import Config
+from kvq.formats import Codebook, Uniform
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy
 
 TURBO = Config("turboquant_4bit_nc", "aos", 128, 6, 2, 16)
 ULTRA = Config("ultraquant_4bit", "soa", 128, 6, 2, 16)
+NARROW = Config(None, "aos", 64, 6, 2, 16, key=Codebook(2), value=Uniform(3))
+WIDE = Config("turboquant_4bit_nc", "soa", 128, 24, 1, 16)
 LENGTHS = [150, 0, 1, 37]
 # A chip of None stands for any GPU. Unless chips are named, the GPUs take those rows in turn.
 OPTIONS = [
@@ -32,6 +35,11 @@ OPTIONS = [
     (None, ULTRA, "prefetch=false"),
     (None, TURBO, "step-tokens=32 waves=1 workgroups=1"),
     (None, ULTRA, "step-tokens=128 waves=3 workgroups=3"),
+    (None, NARROW, "key=byte_permute value=byte_permute"),
+    (None, NARROW, "value=pair_lut"),
+    ("sm_90", TURBO, "warm=false"),
+    ("sm_90", WIDE, "wave-queries=24 step-tokens=32"),
+    ("gfx950", WIDE, "wave-queries=16"),
     ("gfx942", TURBO, "step-tokens=16"),
     ("gfx950", TURBO, "wide-mfma=false"),
     ("gfx950", ULTRA, "wide-mfma=false"),

@@ -121,7 +121,7 @@ def test_a_long_prefix(target, config):
 def test_nothing_spills(target, config):
     if not target.chip.startswith("gfx"):
         pytest.skip("only an AMD code object reports spills")
-    assert_no_spills_and_matrix_cores(target.compile(config))
+    assert_no_spills_and_matrix_cores(target, config)
 
 
 @each_basic

@@ -65,7 +65,7 @@ def test_store_then_attend(target_for, case):
 
 def test_nothing_spills_and_attention_uses_the_matrix_cores(target_for, case):
     chip, config = case
-    assert_no_spills_and_matrix_cores(target_for(chip).compile(config))
+    assert_no_spills_and_matrix_cores(target_for(chip), config)
 
 
 def test_matrix_instructions_grow_with_the_context(target, config):

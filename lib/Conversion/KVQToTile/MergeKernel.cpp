@@ -26,6 +26,8 @@ struct Merged {
 /// A query, and the first of a wave's places in its records.
 struct Slice {
   Value row, head, place;
+  /// The head's, in base 2. Null without sinks.
+  Value sink;
 };
 
 /// A query token's parts in one sweep.
@@ -108,14 +110,16 @@ static SmallVector<Value> addParts(KernelBuilder &b, const AttentionPlan &plan,
   });
 }
 
-/// Here, and not in the parts, a sink counts once.
-static Merged addSink(KernelBuilder &b, Value sinks, Value head,
-                      const Merged &merged) {
+static Value readSink(KernelBuilder &b, Value sinks, Value head) {
   Value pointer = b.pointer(sinks, 4);
   Value sink = b.reinterpret(ReadOp::create(b, pointer, b.wideMul(head, 4)),
                              b.getF32Type());
-  sink = b.min(b.mul(sink, std::numbers::log2e),
+  return b.min(b.mul(sink, std::numbers::log2e),
                std::numeric_limits<float>::max());
+}
+
+/// Here, and not in the parts, a sink counts once.
+static Merged addSink(KernelBuilder &b, Value sink, const Merged &merged) {
   sink = b.expand(sink, merged.shift);
   Value shift = b.max(merged.shift, sink);
   Value factor = b.exp2(b.sub(merged.shift, shift));
@@ -166,8 +170,8 @@ static void writeResults(KernelBuilder &b, const AttentionPlan &plan,
   PagedAttentionOp op = plan.op;
   Merged merged{sums[0], b.reduceColumns(Combiner::Sum, sums[1]),
                 b.reduceColumns(Combiner::Sum, sums[2])};
-  if (op.getSinks())
-    merged = addSink(b, op.getSinks(), slice.head, merged);
+  if (slice.sink)
+    merged = addSink(b, slice.sink, merged);
   if (!op.getOutput().use_empty())
     writeOutput(b, plan, slice, merged);
   if (!op.getLse() || op.getLse().use_empty())
@@ -243,6 +247,8 @@ void buildMergeKernel(const KernelSource &source,
   Value token = b.div(wave, slices * plan.queryHeads);
   Slice slice{token, b.rem(b.div(wave, slices), plan.queryHeads),
               b.mul(b.rem(wave, slices), channels)};
+  if (Value sinks = plan.op.getSinks())
+    slice.sink = readSink(b, sinks, slice.head);
   if (isOnly)
     mergeOnlySweep(b, plan, outputs, token, slice);
   else

@@ -66,7 +66,7 @@ private:
   Sums addValues(const StepTiles &tiles, Value logits, const Sums &before);
   Value withOffsets(const Sums &sums);
   Sums cancelOffsets(Value token, Sums sums);
-  void warmAhead(Step step);
+  void warmAhead(Step step, int64_t steps);
   Sums sumOver(const Part &part, const Segment &segment);
   Value isFirst(const Part &part);
   void writeRecords(const Part &part, const Segment &segment, const Sums &sums);
@@ -168,8 +168,8 @@ Sums PartsKernel::cancelOffsets(Value token, Sums sums) {
   return {sums.shift, after[0], sums.mass, after[1], after[2]};
 }
 
-void PartsKernel::warmAhead(Step step) {
-  Value ahead = b.add(step.token, plan.warmSteps * plan.stepTokens);
+void PartsKernel::warmAhead(Step step, int64_t steps) {
+  Value ahead = b.add(step.token, steps * plan.stepTokens);
   Value exists = b.less(ahead, step.end);
   step.token = b.select(exists, ahead, step.token);
   source->warm(step, b.bitAnd(exists, b.equal(share.firstQuery, 0)));
@@ -178,12 +178,15 @@ void PartsKernel::warmAhead(Step step) {
 Sums PartsKernel::sumOver(const Part &part, const Segment &segment) {
   Queries queries = findQueries(segment, layouts.query);
   Value row = b.add(queries.token, b.expand(segment.firstRow, queries.token));
-  Query query(
-      b, plan, keys,
-      b.loadHeads(plan.op.getQuery(), row, queries.head, layouts.query));
+  Value rows =
+      b.loadHeads(plan.op.getQuery(), row, queries.head, layouts.query);
+  Visibility visibility(b, plan, segment);
+  // The first steps arrive while the query is prepared.
+  for (int64_t steps : llvm::seq(plan.warmSteps))
+    warmAhead({segment, part.begin, part.end, visibility.firstToken()}, steps);
+  Query query(b, plan, keys, rows);
   Value queryTokens =
       b.transpose(findQueries(segment, layouts.scores.transposed()).token);
-  Visibility visibility(b, plan, segment);
   Value zeros = b.fill(layouts.scores.partialSums(), 0);
   Sums initial{b.fill(perColumn(layouts.scores), initialShift),
                b.fill(layouts.output, 0), zeros};
@@ -207,7 +210,7 @@ Sums PartsKernel::sumOver(const Part &part, const Segment &segment) {
       logits = b.select(used, logits, negativeInfinity);
     Sums sums = addValues(valueTiles, logits, Sums::from(carried));
     if (plan.warmSteps != 0)
-      warmAhead(step);
+      warmAhead(step, plan.warmSteps);
     return (sums.excess ? cancelOffsets(token, sums) : sums).list();
   };
   Operation *loop =

@@ -16,8 +16,6 @@ static constexpr int64_t usualRegisters = 256;
 /// What addresses, sums and decoded operands take.
 static constexpr int64_t workingRegisters = 84;
 static constexpr int64_t registersPerBurden = 24;
-/// Spilling this few costs less than another wave's decode.
-static constexpr int64_t toleratedSpills = 8;
 /// What pair tables and exchanges between lanes may take.
 static constexpr int64_t ldsBesideStash = 96 << 10;
 /// More, over all units, would push warmed lines out of L2 before their use.
@@ -74,11 +72,11 @@ ShapeSearch::ShapeSearch(const AttentionPlan &plan)
       // Padded rows take an address for each load, a sketch a second product,
       // and a dense map a row of its matrix. Values with a norm are decoded
       // before the softmax for use after it.
-      burdens(llvm::count(std::array{plan.headDim != channels,
-                                     plan.encoding(Side::Key).hasSketch(),
-                                     hasDenseMap,
-                                     plan.encoding(Side::Value).normalizesLevels()},
-                          true)) {}
+      burdens(llvm::count(
+          std::array{plan.headDim != channels,
+                     plan.encoding(Side::Key).hasSketch(), hasDenseMap,
+                     plan.encoding(Side::Value).normalizesLevels()},
+          true)) {}
 
 int64_t ShapeSearch::tokenBytes(int64_t rowChannels) const {
   return llvm::sum_of(getRowPartBytes(plan.encoding(Side::Key), rowChannels)) +
@@ -95,23 +93,32 @@ static bool realignsRows(const AttentionPlan &plan) {
 
 /// An estimate for one lane, fitted to where the back ends begin to spill.
 int64_t ShapeSearch::countRegisters(const WaveShape &shape) const {
-  int64_t terms = plan.queryTerms() + (plan.encoding(Side::Key).hasSketch() ? 1 : 0);
-  int64_t queryBytes = shape.stashes ? 0 : terms * (plan.keyInstruction->scaled ? 1 : 2);
-  int64_t held = shape.queries * (channels * (4 + queryBytes) + 4 * shape.tokens);
+  int64_t terms =
+      plan.queryTerms() + (plan.encoding(Side::Key).hasSketch() ? 1 : 0);
+  int64_t queryBytes =
+      shape.stashes ? 0 : terms * (plan.keyInstruction->scaled ? 1 : 2);
+  int64_t held =
+      shape.queries * (channels * (4 + queryBytes) + 4 * shape.tokens);
   // Loading ahead keeps half a step more, and realigning the words around it.
-  int64_t loaded = shape.tokens * tokenBytes(channels) * (realignsRows(plan) ? 4 : 3) / 2;
+  int64_t loaded =
+      shape.tokens * tokenBytes(channels) * (realignsRows(plan) ? 4 : 3) / 2;
   int64_t ownTokens = shape.tokens / plan.keyInstruction->m() *
                       perRow(plan.keyInstruction->result).registerCount();
-  int64_t perToken = (plan.queryTokens > 1 ? 2 : 0) + (plan.op.getSoftCap() ? 1 : 0);
-  return workingRegisters + burdens * registersPerBurden + perToken * ownTokens +
-         (held + loaded) / (4 * target.lanes);
+  int64_t perToken =
+      (plan.queryTokens > 1 ? 2 : 0) + (plan.op.getSoftCap() ? 1 : 0);
+  // The working registers cover the sums only of queries that they could hold.
+  int64_t perBlock = plan.encoding(Side::Value).hasOffset() ? 16 : 6;
+  perBlock += plan.op.getWindow() ? 6 : 0;
+  int64_t sums = shape.stashes ? perBlock * shape.queries / block : 0;
+  return workingRegisters + sums + burdens * registersPerBurden +
+         perToken * ownTokens + (held + loaded) / (4 * target.lanes);
 }
 
 /// The most queries that fit beside `shape.tokens`, shared out evenly, and then
 /// the longest step that is of use.
-WaveShape ShapeSearch::fit(WaveShape shape, int64_t queries, int64_t most) const {
-  int64_t room = std::max(shape.registers, usualRegisters) +
-                 (shape.stashes ? toleratedSpills : 0);
+WaveShape ShapeSearch::fit(WaveShape shape, int64_t queries,
+                           int64_t most) const {
+  int64_t room = std::max(shape.registers, usualRegisters);
   // A dense map holds them twice in f32, before the loop or after it.
   shape.queries = hasDenseMap ? block : mostQueriesPerWave;
   while (shape.queries > block && countRegisters(shape) > room)
@@ -121,13 +128,16 @@ WaveShape ShapeSearch::fit(WaveShape shape, int64_t queries, int64_t most) const
 
   // Each wave has one step's loads under way, and together they must keep HBM
   // busy. Waves that read the same bytes add none.
-  int64_t wanted = llvm::PowerOf2Ceil(llvm::divideCeil(
-      target.bytesInFlight * waves, countWaves(shape) * tokenBytes(plan.headDim)));
+  int64_t wanted = llvm::PowerOf2Ceil(
+      llvm::divideCeil(target.bytesInFlight * waves,
+                       countWaves(shape) * tokenBytes(plan.headDim)));
   WaveShape padded = shape;
   padded.queries = llvm::alignTo(shape.queries, block);
   // A sixteenth of the registers for scores; more would spill.
-  int64_t scores = std::min(shape.registers, usualRegisters) / 16 * target.lanes;
-  int64_t longest = llvm::bit_floor<uint64_t>(scores / (burdens > 0 ? 2 : 1) / padded.queries);
+  int64_t scores =
+      std::min(shape.registers, usualRegisters) / 16 * target.lanes;
+  int64_t longest = llvm::bit_floor<uint64_t>(scores / (burdens > 0 ? 2 : 1) /
+                                              padded.queries);
   padded.tokens = std::max(std::min(wanted, longest), shape.tokens);
   while (padded.tokens > shortest && countRegisters(padded) > room)
     padded.tokens /= 2;
@@ -149,32 +159,38 @@ WaveShape ShapeSearch::choose(int64_t queries, int64_t most,
     return usual;
   // Once L2 is warmed, twice the waves do more than a step twice as long.
   if (target.warmsRanges && isLight(queries))
-    return fit({.tokens = shortest, .registers = usualRegisters / 2}, queries, most);
+    return fit({.tokens = shortest, .registers = usualRegisters / 2}, queries,
+               most);
 
   // Twice the registers halve the waves. That is worth it to stop spilling, or
   // to read once a cache that no other segment shares.
-  WaveShape large = fit({.tokens = shortest, .registers = target.maxRegistersPerLane},
-                        queries, most);
+  WaveShape large =
+      fit({.tokens = shortest, .registers = target.maxRegistersPerLane},
+          queries, most);
   if (!fitsAtAll(usualRegisters) ||
       (large.queries > usual.queries && !plan.cutsSequences()))
     return large;
 
-  WaveShape stashed = fit({.tokens = 2 * shortest, .stashes = true}, queries, most);
+  WaveShape stashed = fit({.tokens = shortest, .stashes = true}, queries, most);
   int64_t stashBytes = countWaves(stashed) * mostQueriesPerWave * channels * 2;
-  bool canStash = burdens == 0 && plan.queryTerms() == 1 && queries > block &&
-                  ldsBesideStash + stashBytes <= target.maxLdsBytesPerWorkgroup &&
-                  target.maxRegistersPerLane == usualRegisters;
-  bool gains = std::pair(stashed.queries, stashed.tokens) >
-               std::pair(usual.queries, usual.tokens);
+  bool canStash =
+      burdens == 0 && plan.queryTerms() == 1 && queries > block &&
+      ldsBesideStash + stashBytes <= target.maxLdsBytesPerWorkgroup &&
+      target.maxRegistersPerLane == usualRegisters;
+  // An option may ask for more queries than the registers hold.
+  bool gains =
+      stashed.queries > usual.queries ||
+      usual.queries >
+          fit({.tokens = shortest}, mostQueriesPerWave * queries, 0).queries;
   return canStash && gains ? stashed : usual;
 }
 
 LogicalResult chooseWaveShape(AttentionPlan &plan,
                               const TileGQAPassOptions &options) {
   if (options.waveQueries > mostQueriesPerWave)
-    return plan.op.emitOpError() << "expected wave-queries of at most "
-                                 << mostQueriesPerWave << ", but got "
-                                 << options.waveQueries;
+    return plan.op.emitOpError()
+           << "expected wave-queries of at most " << mostQueriesPerWave
+           << ", but got " << options.waveQueries;
   ShapeSearch search(plan);
   auto choose = [&] {
     return search.choose(plan.queryTokens * plan.group,
@@ -201,15 +217,19 @@ LogicalResult chooseWaveShape(AttentionPlan &plan,
   plan.pageTokens =
       std::gcd(plan.stepTokens, plan.op.getCache().getType().getBlockSize());
   plan.queriesPerWave = shape.queries;
-  plan.wavesPerGroup = llvm::divideCeil(plan.queryTokens * plan.group, shape.queries);
-  plan.wavesPerWorkgroup = options.waves != 0 ? options.waves : search.countWaves(shape);
+  plan.wavesPerGroup =
+      llvm::divideCeil(plan.queryTokens * plan.group, shape.queries);
+  plan.wavesPerWorkgroup =
+      options.waves != 0 ? options.waves : search.countWaves(shape);
   plan.stashesQuery = shape.stashes;
   plan.loadsAhead = search.fitsAtAll(std::max(shape.registers, usualRegisters));
 
   // Warming by one step would only repeat the loads.
   int64_t steps = mostWarmedBytesPerUnit * plan.wavesPerGroup /
-                  (plan.wavesPerWorkgroup * plan.stepTokens * search.tokenBytes(plan.headDim));
-  if (plan.target->warmsRanges && options.warm && !plan.cutsSequences() && steps > 1)
+                  (plan.wavesPerWorkgroup * plan.stepTokens *
+                   search.tokenBytes(plan.headDim));
+  if (plan.target->warmsRanges && options.warm && !plan.cutsSequences() &&
+      steps > 1)
     plan.warmSteps = std::min(steps, mostWarmedSteps);
   return success();
 }

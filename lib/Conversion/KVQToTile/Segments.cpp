@@ -1,7 +1,4 @@
 // The kernel that describes every sweep's segments, a wave for each.
-//
-// A sweep that cuts sequences numbers those of sequence s from
-// s + its first row / queryTokens on, which leaves room for all of them.
 
 #include "Segments.h"
 
@@ -13,6 +10,11 @@ static constexpr int64_t segmentsPerWorkgroup = 4;
 
 static Value clampRow(KernelBuilder &b, PagedAttentionOp op, Value row) {
   return b.min(b.nonNegative(row), b.matching(b.extent(op.getQuery(), 0), row));
+}
+
+static Value countRows(KernelBuilder &b, PagedAttentionOp op, Value first,
+                       Value next) {
+  return b.min(b.saturatingSub(next, first), *op.getMaxQueryLen());
 }
 
 /// All of a sequence's rows, with no horizon yet.
@@ -27,8 +29,7 @@ static Segment readSequence(KernelBuilder &b, PagedAttentionOp op,
     return clampRow(b, op, ReadOp::create(b, pointer, offset));
   };
   Value first = readStart(0);
-  return {sequence, first,
-          b.min(b.saturatingSub(readStart(1), first), *op.getMaxQueryLen())};
+  return {sequence, first, countRows(b, op, first, readStart(1))};
 }
 
 Segment Segment::read(KernelBuilder &b, const AttentionPlan &plan, Value index,
@@ -58,51 +59,57 @@ Size boundSegments(const AttentionPlan &plan) {
           .perRow = plan.cutsSequences() ? 1 : 0};
 }
 
-static Value firstSegment(KernelBuilder &b, const AttentionPlan &plan,
-                          Value sequence, Value firstRow) {
-  return b.add(sequence, b.div(firstRow, plan.queryTokens));
-}
-
-/// The last sequence whose segments start at `segment` or before.
-static Value findSequence(KernelBuilder &b, const AttentionPlan &plan,
-                          Value segment) {
+/// The sequence that holds `segment`, and the segments before that sequence.
+/// Past the last segment, the sequence is the batch's size.
+static std::pair<Value, Value>
+findSequence(KernelBuilder &b, const AttentionPlan &plan, Value segment) {
   int64_t lanes = b.target.lanes;
   Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
   Value batch = b.extent(plan.op.getSeqLens(), 0);
   Value starts = b.pointer(plan.op.getQueryStartLoc(), 4);
-  auto count = [&](Value first, ValueRange sum) -> SmallVector<Value> {
+  auto search = [&](Value first, ValueRange carried) -> SmallVector<Value> {
     Value sequences = b.iota(layout, Axis::Row);
     sequences = b.add(sequences, b.expand(first, layout));
     Value end = b.expand(batch, layout);
-    Value offsets = b.wideMul(b.min(sequences, end), 4);
-    Value rows =
-        clampRow(b, plan.op,
-                 b.load(starts, b.i64(0), offsets, 4, layout, b.getI32Type()));
-    Value begins = firstSegment(b, plan, sequences, rows);
-    Value hasBegun = b.atMost(begins, b.expand(segment, layout));
-    hasBegun = b.bitAnd(hasBegun, b.less(sequences, end));
-    return {b.add(sum[0], b.total(b.resize(hasBegun, b.getI32Type())))};
+    auto loadStart = [&](int64_t later) {
+      Value offsets = b.wideMul(b.min(b.add(sequences, later), end), 4);
+      return clampRow(
+          b, plan.op,
+          b.load(starts, b.i64(0), offsets, 4, layout, b.getI32Type()));
+    };
+    Value firstRows = loadStart(0);
+    Value rows = countRows(b, plan.op, firstRows, loadStart(1));
+    Value isOwn =
+        b.less(b.materialize(rows.getType(), plan.skippedQueryTokens), rows);
+    Value counts = b.select(isOwn, b.ceilDiv(rows, plan.queryTokens), 0);
+    Value ends = PrefixSumOp::create(b, counts);
+    ends = b.add(ends, b.expand(carried[2], layout));
+    Value isBefore = b.atMost(ends, b.expand(segment, layout));
+    return {b.add(carried[0], b.total(b.resize(isBefore, b.getI32Type()))),
+            b.add(carried[1], b.total(b.select(isBefore, counts, 0))),
+            b.add(carried[2], b.total(counts))};
   };
   Value zero = b.i32(0);
-  return b.saturatingSub(b.loop(zero, batch, lanes, zero, count)->getResult(0),
-                         1);
+  Operation *loop = b.loop(zero, batch, lanes, {zero, zero, zero}, search);
+  return {b.min(loop->getResult(0), batch), loop->getResult(1)};
 }
 
-/// The rows of `whole` that are segment `index`; none if another sweep has it.
-static Segment cutSegment(KernelBuilder &b, const AttentionPlan &plan,
-                          const Segment &whole, Value index) {
-  if (!plan.cutsSequences())
-    return {whole.sequence, whole.firstRow,
-            b.select(b.atMost(whole.count, plan.queryTokens), whole.count, 0)};
-  // Before the first sequence's segments, this wraps around to past the end.
-  Value number =
-      b.sub(index, firstSegment(b, plan, whole.sequence, whole.firstRow));
-  number = b.min(number, b.ceilDiv(whole.count, plan.queryTokens));
-  Value skipped = b.min(b.mul(number, plan.queryTokens), whole.count);
-  Value count = b.min(b.sub(whole.count, skipped), plan.queryTokens);
-  Value isOthers = b.atMost(whole.count, plan.skippedQueryTokens);
-  return {whole.sequence, b.add(whole.firstRow, skipped),
-          b.select(isOthers, b.i32(0), count)};
+/// Segment `index`, which may be empty, and the whole of its sequence.
+static std::pair<Segment, Segment>
+cutSegment(KernelBuilder &b, const AttentionPlan &plan, Value index) {
+  if (!plan.cutsSequences()) {
+    Segment whole = readSequence(b, plan.op, index);
+    Value fits = b.atMost(whole.count, plan.queryTokens);
+    return {{index, whole.firstRow, b.select(fits, whole.count, 0)}, whole};
+  }
+  auto [sequence, before] = findSequence(b, plan, index);
+  Value last = b.sub(b.extent(plan.op.getSeqLens(), 0), 1);
+  Segment whole = readSequence(b, plan.op, b.min(sequence, last));
+  Value skipped = b.mul(b.sub(index, before), plan.queryTokens);
+  skipped = b.select(b.atMost(sequence, last), skipped, whole.count);
+  return {{whole.sequence, b.add(whole.firstRow, skipped),
+           b.min(b.sub(whole.count, skipped), plan.queryTokens)},
+          whole};
 }
 
 /// Sets the segment's horizon, and gives the tokens to read for it.
@@ -132,9 +139,7 @@ static Value measureSegment(KernelBuilder &b, const AttentionPlan &plan,
 
 static void describeSegment(KernelBuilder &b, const AttentionPlan &plan,
                             Value index) {
-  Segment whole = readSequence(
-      b, plan.op, plan.cutsSequences() ? findSequence(b, plan, index) : index);
-  Segment segment = cutSegment(b, plan, whole, index);
+  auto [segment, whole] = cutSegment(b, plan, index);
   Value length = measureSegment(b, plan, whole, segment);
 
   const Scratch &scratch = plan.scratch;

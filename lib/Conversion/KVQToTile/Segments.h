@@ -19,7 +19,7 @@ struct Segment {
   Value horizon;
 };
 
-/// Some of them may be empty.
+/// Enough for sequences that share no row. Some of them may be empty.
 Value countSegments(KernelBuilder &b, const AttentionPlan &plan);
 /// At least `queryTokens` times that.
 Size boundSegments(const AttentionPlan &plan);

@@ -140,8 +140,8 @@ Value StepReader::sketchScale(const StepTiles &tiles) const {
 }
 
 Value StepReader::withoutScaleFloor(Value mean) const {
-  // Other encodings give a row of zeros the level zero.
-  if (!isa<CodebookAttr>(job.encoding))
+  // A row of zeros takes the level zero if there is one.
+  if (job.levels.empty() || llvm::is_contained(job.levels, 0))
     return mean;
   Value floor = b.fill(layoutOf(mean), 2 * smallestScale);
   return b.select(b.less(math::AbsFOp::create(b, mean), floor),

@@ -86,7 +86,7 @@ struct Table {
                                   .registersPerSimd = 512,
                                   .maxRegistersPerLane = 256,
                                   .ldsBytesPerUnit = 228 << 10,
-                                  .maxLdsBytesPerWorkgroup = 227 << 10,
+                                  .maxLdsBytesPerWorkgroup = 48 << 10,
                                   .bytesInFlight = 24 << 10,
                                   .narrowestCodeLoad = 4,
                                   .matrixInstructions = {&mma},

@@ -171,7 +171,7 @@ def test_refusal(call, kind, phrase):
     "pipeline",
     [
         "kvq-fuse-rotation,func.func(cse)",
-        "kvq-bufferize-for-cpu,kvq-lower-buffers-to-llvm",
+        "convert-kvq-to-linalg,canonicalize",
         "kvq-to-nvvm{chip=sm_90}",
     ],
 )

@@ -81,7 +81,7 @@ def pytest_generate_tests(metafunc):
     cases = []
     for index, (chip, *rest) in enumerate(OPTIONS):
         suitable = [gpu for gpu in gpus if chip in (None, gpu)]
-        if not metafunc.config.option.chip:
+        if suitable and not metafunc.config.option.chip:
             suitable = [suitable[index % len(suitable)]]
         cases += [(gpu, *rest) for gpu in suitable]
     metafunc.parametrize(("gpu", "layer", "options"), cases, ids=str)

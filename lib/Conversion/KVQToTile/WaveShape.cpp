@@ -16,8 +16,6 @@ static constexpr int64_t usualRegisters = 256;
 /// What addresses, sums and decoded operands take.
 static constexpr int64_t workingRegisters = 84;
 static constexpr int64_t registersPerBurden = 24;
-/// What pair tables and exchanges between lanes may take.
-static constexpr int64_t ldsBesideStash = 96 << 10;
 /// More, over all units, would push warmed lines out of L2 before their use.
 static constexpr int64_t mostWarmedBytesPerUnit = 72 << 10;
 static constexpr int64_t mostWarmedSteps = 4;
@@ -106,11 +104,7 @@ int64_t ShapeSearch::countRegisters(const WaveShape &shape) const {
                       perRow(plan.keyInstruction->result).registerCount();
   int64_t perToken =
       (plan.queryTokens > 1 ? 2 : 0) + (plan.op.getSoftCap() ? 1 : 0);
-  // The working registers cover the sums only of queries that they could hold.
-  int64_t perBlock = plan.encoding(Side::Value).hasOffset() ? 16 : 6;
-  perBlock += plan.op.getWindow() ? 6 : 0;
-  int64_t sums = shape.stashes ? perBlock * shape.queries / block : 0;
-  return workingRegisters + sums + burdens * registersPerBurden +
+  return workingRegisters + burdens * registersPerBurden +
          perToken * ownTokens + (held + loaded) / (4 * target.lanes);
 }
 
@@ -147,9 +141,13 @@ WaveShape ShapeSearch::fit(WaveShape shape, int64_t queries,
 
 /// Whether a wave does well with half the usual registers.
 bool ShapeSearch::isLight(int64_t queries) const {
-  return channels == paddedChannels(1) && burdens == 0 && queries <= block &&
-         !plan.op.getQueryStartLoc() && !plan.op.getWindow() &&
-         !realignsRows(plan) && tokenBytes(channels) < 2 * channels;
+  // Twice the exchanges leave LDS room for one table.
+  bool hasOwnTable = plan.decoder(Side::Value) == Decoder::PairLut &&
+                     plan.encoding(Side::Key) != plan.encoding(Side::Value);
+  return !hasOwnTable && channels == paddedChannels(1) && burdens == 0 &&
+         queries <= block && !plan.op.getQueryStartLoc() &&
+         !plan.op.getWindow() && !realignsRows(plan) &&
+         tokenBytes(channels) < 2 * channels;
 }
 
 WaveShape ShapeSearch::choose(int64_t queries, int64_t most,
@@ -171,18 +169,13 @@ WaveShape ShapeSearch::choose(int64_t queries, int64_t most,
       (large.queries > usual.queries && !plan.cutsSequences()))
     return large;
 
-  WaveShape stashed = fit({.tokens = shortest, .stashes = true}, queries, most);
-  int64_t stashBytes = countWaves(stashed) * mostQueriesPerWave * channels * 2;
-  bool canStash =
-      burdens == 0 && plan.queryTerms() == 1 && queries > block &&
-      ldsBesideStash + stashBytes <= target.maxLdsBytesPerWorkgroup &&
-      target.maxRegistersPerLane == usualRegisters;
-  // An option may ask for more queries than the registers hold.
-  bool gains =
-      stashed.queries > usual.queries ||
-      usual.queries >
-          fit({.tokens = shortest}, mostQueriesPerWave * queries, 0).queries;
-  return canStash && gains ? stashed : usual;
+  // An option may ask for more queries than the registers hold. No default
+  // does, as older drivers refuse that much LDS.
+  int64_t held = fit({.tokens = shortest}, mostQueriesPerWave, 0).queries;
+  if (most != 0 && usual.queries > held && burdens == 0 &&
+      plan.queryTerms() == 1 && target.maxRegistersPerLane == usualRegisters)
+    return fit({.tokens = shortest, .stashes = true}, queries, most);
+  return usual;
 }
 
 LogicalResult chooseWaveShape(AttentionPlan &plan,

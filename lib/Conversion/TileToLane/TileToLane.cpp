@@ -93,7 +93,10 @@ static LogicalResult allocateLds(gpu::GPUFuncOp func, KernelContext &kernel) {
     kernel.globalNames[op] =
         allocate("pairs", pairTableBytes(std::ssize(op.getLevels())));
   });
+  int64_t limit = kernel.target.maxLdsBytesPerWorkgroup;
   func.walk([&](StashOp op) {
+    // Only an option asks for a stash, and with it for the whole unit's LDS.
+    limit = kernel.target.ldsBytesPerUnit;
     kernel.globalNames[op] = allocate("stash", stashBytes(op) * kernel.threads);
   });
   func.walk([&](ConvertLayoutOp op) {
@@ -105,11 +108,11 @@ static LogicalResult allocateLds(gpu::GPUFuncOp func, KernelContext &kernel) {
     kernel.exchangeName =
         allocate("exchange",
                  kernel.exchangeBytes * kernel.threads / kernel.target.lanes);
-  if (total > kernel.target.maxLdsBytesPerWorkgroup)
+  if (total > limit)
     return emitError(func.getLoc())
-           << "expected at most " << kernel.target.maxLdsBytesPerWorkgroup
-           << " bytes of LDS on " << kernel.target.chip << ", but "
-           << func.getName() << " needs " << total;
+           << "expected at most " << limit << " bytes of LDS on "
+           << kernel.target.chip << ", but " << func.getName() << " needs "
+           << total;
   return success();
 }
 

@@ -18,16 +18,16 @@ static std::unique_ptr<Pass> createNVVMConversion(const Target &) {
 }
 
 /// More static LDS needs PTX for this very chip, which no later one loads.
-static bool fitsPortableLds(LLVM::LLVMFuncOp kernel) {
-  constexpr int64_t portableLdsBytes = 48 << 10;
+static bool fitsPortableLds(LLVM::LLVMFuncOp kernel, const Target &target) {
   llvm::SmallDenseSet<LLVM::GlobalOp> globals;
   SymbolTableCollection symbols;
-  kernel.walk([&](LLVM::AddressOfOp op) { globals.insert(op.getGlobal(symbols)); });
+  kernel.walk(
+      [&](LLVM::AddressOfOp op) { globals.insert(op.getGlobal(symbols)); });
   int64_t bytes = 0;
   for (LLVM::GlobalOp global : globals)
     if (global && global.getAddrSpace() == tile::ldsAddressSpace)
       bytes += DataLayout().getTypeSize(global.getType());
-  return bytes <= portableLdsBytes;
+  return bytes <= target.maxLdsBytesPerWorkgroup;
 }
 
 static Machine describeMachine(Operation *kernels, const Target &target) {
@@ -38,7 +38,9 @@ static Machine describeMachine(Operation *kernels, const Target &target) {
     LLVMInitializeNVPTXAsmPrinter();
     return true;
   }();
-  bool isPortable = llvm::all_of(kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(), fitsPortableLds);
+  bool isPortable = llvm::all_of(
+      kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(),
+      [&](LLVM::LLVMFuncOp kernel) { return fitsPortableLds(kernel, target); });
   // PTX 8.0 loads on every CUDA 12 driver.
   return {.triple = "nvptx64-nvidia-cuda",
           .processor = target.chip.str() + (isPortable ? "" : "a"),
@@ -51,8 +53,8 @@ static FailureOr<CodeObject> buildCodeObject(Operation *kernels,
                                              const Target &target) {
   CodeObject result{.fileName = "kernels.ptx"};
   llvm::raw_string_ostream os(result.bytes);
-  if (failed(
-          emitCode(kernels, describeMachine(kernels, target), CodeKind::Assembly, os)))
+  if (failed(emitCode(kernels, describeMachine(kernels, target),
+                      CodeKind::Assembly, os)))
     return failure();
   return result;
 }

@@ -208,8 +208,8 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     `clamp(query_start_loc[s + 1], first, rows)`. Row i of its m sees tokens
     `0 … seq_lens[s] − m + i`, and with `window` only the last `window` of
     those. `max_query_len`, from 1 to 2^20, goes with `query_start_loc`. Results
-    are unspecified for a sequence with more rows than that, and in rows that no
-    sequence owns or that several do.
+    are unspecified for a sequence with more rows than that, in rows that no
+    sequence owns, and everywhere if two sequences share a row.
 
     With `chunk`, a sequence's last m tokens are its rows of `chunk_key` and
     `chunk_value`, unquantized, and only the tokens before them come from the

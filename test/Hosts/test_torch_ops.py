@@ -37,7 +37,7 @@ def device(request):
     if request.param == "cpu":
         yield "cpu"
         return
-    chips = [chip for chip in request.config.option.chip if chip != "cpu"]
+    chips = [chip for chip in request.config.option.chip or ["gfx950"] if chip != "cpu"]
     if not chips:
         pytest.skip("--chip names no GPU")
     hardware = request.config.option.hardware

@@ -47,7 +47,7 @@ ROUNDING = 2**-7
 
 @pytest.fixture
 def gpu(request):
-    chips = [chip for chip in request.config.option.chip if chip != "cpu"]
+    chips = [chip for chip in request.config.option.chip or ["gfx950"] if chip != "cpu"]
     if not chips:
         pytest.skip("--chip names no GPU")
     hardware = request.config.option.hardware

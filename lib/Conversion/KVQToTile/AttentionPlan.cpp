@@ -127,7 +127,8 @@ AttentionPlan::getAll(PagedAttentionOp op, const TileGQAPassOptions &options) {
           std::max<int64_t>(1, plan.keyInstruction->n() / plan.group);
     if (sweep == Sweep::Long)
       plan.skippedQueryTokens = plans.front().queryTokens;
-    if (failed(chooseWaveShape(plan, options)) || failed(chooseGrid(plan, options)))
+    if (failed(chooseWaveShape(plan, options)) ||
+        failed(chooseGrid(plan, options)))
       return failure();
     plan.layouts = chooseLayouts(plan);
     plan.scratch =

@@ -111,8 +111,9 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   DecodeJob valueJob(format.getValue(), cache.getHeadDim(), Side::Value,
                      target);
   FailureOr<Choice> keys = choose(op, keyJob, instruction, /*fitsTable=*/true);
-  bool fitsTable = failed(keys) ||
-      keys->decoder != Decoder::PairLut || keyJob.levels == valueJob.levels ||
+  bool fitsTable =
+      failed(keys) || keys->decoder != Decoder::PairLut ||
+      keyJob.levels == valueJob.levels ||
       keyJob.tableBytes() + valueJob.tableBytes() <=
           target.maxLdsBytesPerWorkgroup - exchangeBytesPerLane * target.lanes;
   FailureOr<Choice> values = choose(op, valueJob, instruction, fitsTable);

@@ -106,7 +106,8 @@ static FailureOr<CodeObject> buildCodeObject(Operation *kernels,
                                              const Target &target) {
   std::string object;
   llvm::raw_string_ostream os(object);
-  if (failed(emitCode(kernels, describeMachine(kernels, target), CodeKind::Object, os)))
+  if (failed(emitCode(kernels, describeMachine(kernels, target),
+                      CodeKind::Object, os)))
     return failure();
   FailureOr<std::string> linked = linkSharedObject(kernels->getLoc(), object);
   if (failed(linked))

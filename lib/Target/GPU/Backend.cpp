@@ -135,7 +135,8 @@ public:
         FailureOr<gpu::GPUModuleOp> kernels = findKernels(module, target);
         if (failed(kernels))
           return failure();
-        return emitCode(*kernels, isa.describeMachine(*kernels, target), kind, os);
+        return emitCode(*kernels, isa.describeMachine(*kernels, target), kind,
+                        os);
       };
     };
     SmallVector<Stage> stages = getGPUStages(target, options);

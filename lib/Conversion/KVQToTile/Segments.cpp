@@ -67,7 +67,7 @@ findSequence(KernelBuilder &b, const AttentionPlan &plan, Value segment) {
   Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
   Value batch = b.extent(plan.op.getSeqLens(), 0);
   Value starts = b.pointer(plan.op.getQueryStartLoc(), 4);
-  auto search = [&](Value first, ValueRange carried) -> SmallVector<Value> {
+  auto countsFrom = [&](Value first) {
     Value sequences = b.iota(layout, Axis::Row);
     sequences = b.add(sequences, b.expand(first, layout));
     Value end = b.expand(batch, layout);
@@ -81,17 +81,10 @@ findSequence(KernelBuilder &b, const AttentionPlan &plan, Value segment) {
     Value rows = countRows(b, plan.op, firstRows, loadStart(1));
     Value isOwn =
         b.less(b.materialize(rows.getType(), plan.skippedQueryTokens), rows);
-    Value counts = b.select(isOwn, b.ceilDiv(rows, plan.queryTokens), 0);
-    Value ends = PrefixSumOp::create(b, counts);
-    ends = b.add(ends, b.expand(carried[2], layout));
-    Value isBefore = b.atMost(ends, b.expand(segment, layout));
-    return {b.add(carried[0], b.total(b.resize(isBefore, b.getI32Type()))),
-            b.add(carried[1], b.total(b.select(isBefore, counts, 0))),
-            b.add(carried[2], b.total(counts))};
+    return b.select(isOwn, b.ceilDiv(rows, plan.queryTokens), 0);
   };
-  Value zero = b.i32(0);
-  Operation *loop = b.loop(zero, batch, lanes, {zero, zero, zero}, search);
-  return {b.min(loop->getResult(0), batch), loop->getResult(1)};
+  auto [sequence, before] = b.locate(segment, batch, lanes, countsFrom);
+  return {b.min(sequence, batch), before};
 }
 
 /// Segment `index`, which may be empty, and the whole of its sequence.

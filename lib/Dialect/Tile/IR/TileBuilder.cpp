@@ -116,4 +116,21 @@ Operation *TileBuilder::loop(Value begin, Value end, int64_t step,
   return forOp;
 }
 
+std::pair<Value, Value>
+TileBuilder::locate(Value position, Value items, int64_t lanes,
+                    function_ref<Value(Value)> lengthsFrom) {
+  auto search = [&](Value first, ValueRange carried) -> SmallVector<Value> {
+    Value lengths = lengthsFrom(first);
+    Value ends = PrefixSumOp::create(*this, lengths);
+    ends = add(ends, expand(carried[2], lengths));
+    Value isBefore = atMost(ends, expand(position, lengths));
+    return {add(carried[0], total(resize(isBefore, getI32Type()))),
+            add(carried[1], total(select(isBefore, lengths, 0))),
+            add(carried[2], total(lengths))};
+  };
+  Value zero = i32(0);
+  Operation *found = loop(zero, items, lanes, {zero, zero, zero}, search);
+  return {found->getResult(0), found->getResult(1)};
+}
+
 } // namespace mlir::kvq::tile

@@ -34,7 +34,6 @@ private:
   Value lengthOf(Value sequence);
   Value stepsOfSequencesFrom(Value first);
   Share shareOf(Value worker, int64_t workers, Value steps);
-  std::pair<Value, Value> locate(Value globalStep);
   void runBody(Value sequence, Value length, Share steps);
 
   ForEachPartOp op;
@@ -90,23 +89,6 @@ Share Divider::shareOf(Value worker, int64_t workers, Value steps) {
   return {start(worker), start(b.add(worker, 1))};
 }
 
-/// The sequence that holds `globalStep`, and the steps before that sequence.
-std::pair<Value, Value> Divider::locate(Value globalStep) {
-  Value zero = b.i32(0);
-  Operation *search = b.loop(
-      zero, op.getBatch(), lanes, {zero, zero, zero},
-      [&](Value first, ValueRange carried) -> SmallVector<Value> {
-        Value steps = stepsOfSequencesFrom(first);
-        Value ends = PrefixSumOp::create(b, steps);
-        ends = b.add(ends, b.expand(carried[2], onePerLane));
-        Value isBefore = b.atMost(ends, b.expand(globalStep, onePerLane));
-        return {b.add(carried[0], b.total(b.resize(isBefore, b.getI32Type()))),
-                b.add(carried[1], b.total(b.select(isBefore, steps, 0))),
-                b.add(carried[2], b.total(steps))};
-      });
-  return {search->getResult(0), search->getResult(1)};
-}
-
 void Divider::runBody(Value sequence, Value length, Share steps) {
   b.when(b.less(steps.begin, steps.end), [&] {
     Value skipped = skippedSteps(length);
@@ -136,7 +118,10 @@ void Divider::balanceBatch(int64_t workers) {
   Share share = shareOf(op.getWorker(), workers, count->getResult(0));
 
   b.when(b.less(share.begin, share.end), [&] {
-    auto [first, stepsBefore] = locate(share.begin);
+    auto [first, stepsBefore] =
+        b.locate(share.begin, op.getBatch(), lanes, [&](Value sequence) {
+          return stepsOfSequencesFrom(sequence);
+        });
     SmallVector<Type> types(2, b.getI32Type());
     auto walk = scf::WhileOp::create(b, types, ValueRange{first, stepsBefore},
                                      nullptr, nullptr);

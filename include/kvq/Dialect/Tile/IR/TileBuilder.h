@@ -47,6 +47,11 @@ public:
   /// for (i = begin; i < end; i += step) carried = body(i, carried)
   Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,
                   LoopBody body);
+  /// With `items` runs laid end to end, the run that holds `position` and the
+  /// length of those before it. `lengthsFrom(i)` gives the lengths from run i
+  /// on, one in each of `lanes` lanes, and zeros past the last.
+  std::pair<Value, Value> locate(Value position, Value items, int64_t lanes,
+                                 function_ref<Value(Value)> lengthsFrom);
 };
 
 } // namespace mlir::kvq::tile

@@ -1,5 +1,6 @@
 """These tests need the Python of scripts/install-hosts. Any other collects those that it can."""
 
+import contextlib
 import os
 from importlib.util import find_spec
 
@@ -28,3 +29,17 @@ collect_ignore = [file for file, modules in _NEEDS.items() if not all(map(find_s
 @pytest.fixture(autouse=True)
 def private_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("KVQ_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "bundles"))
+
+
+@pytest.fixture
+def gpu(request):
+    """The device whose tensors run on the chosen GPU: emulated, or with --hardware real."""
+    # The build's Python reads this file too, and has no PyTorch.
+    import kvq.torch
+
+    chips = [chip for chip in request.config.option.chip or ["gfx950"] if chip != "cpu"]
+    if not chips:
+        pytest.skip("--chip names no GPU")
+    hardware = request.config.option.hardware
+    with contextlib.nullcontext() if hardware else kvq.torch.emulate(chips[0]):
+        yield "cuda" if hardware else "cpu"

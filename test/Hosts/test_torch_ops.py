@@ -1,6 +1,5 @@
 """torch.ops.kvq on the cpu and on one GPU: emulated, or with --hardware real."""
 
-import contextlib
 import contextvars
 import io
 import math
@@ -34,15 +33,7 @@ FORMAT = str(CONFIG.format)
 
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request):
-    if request.param == "cpu":
-        yield "cpu"
-        return
-    chips = [chip for chip in request.config.option.chip or ["gfx950"] if chip != "cpu"]
-    if not chips:
-        pytest.skip("--chip names no GPU")
-    hardware = request.config.option.hardware
-    with contextlib.nullcontext() if hardware else kvq.torch.emulate(chips[0]):
-        yield "cuda" if hardware else "cpu"
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("gpu")
 
 
 def to_torch(batch, device="cpu"):

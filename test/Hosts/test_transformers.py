@@ -1,13 +1,11 @@
 """Tiny Transformers models with random weights on a PagedCache, on the cpu and on one GPU."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-import kvq.torch
 from kvq.formats import Format
 from kvq.transformers import PagedCache
 
@@ -43,16 +41,6 @@ FEATURES = {
 LENGTHS = [37, 5, 16]
 # BF16 rounds a key or a value by up to 2^-8 of itself.
 ROUNDING = 2**-7
-
-
-@pytest.fixture
-def gpu(request):
-    chips = [chip for chip in request.config.option.chip or ["gfx950"] if chip != "cpu"]
-    if not chips:
-        pytest.skip("--chip names no GPU")
-    hardware = request.config.option.hardware
-    with contextlib.nullcontext() if hardware else kvq.torch.emulate(chips[0]):
-        yield "cuda" if hardware else "cpu"
 
 
 def tiny_model(kind="llama", **changes):

@@ -1,6 +1,5 @@
 """What the tests that use kvq from outside its checkout share."""
 
-import re
 import shutil
 import subprocess
 
@@ -23,8 +22,3 @@ def copy_checkout(folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(ROOT / name, folder / name)
     return folder
-
-
-def code_blocks(page, language):
-    text = (ROOT / "docs" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from Docs.manual import PAGES
 from kvq.paths import BUILD, ROOT
 from kvq_testing import cmake_variable
-from outside import code_blocks, run
+from outside import run
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
@@ -23,8 +24,8 @@ add_executable(client "{client}")
 def test_c_programs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CC", cmake_variable("CMAKE_C_COMPILER"))
-    (example,) = code_blocks("api.md", "c")
-    (tmp_path / "documented.c").write_text(example)
+    (example,) = PAGES["api"].blocks("c")
+    (tmp_path / "documented.c").write_text(example.text)
     client = ROOT / "test" / "Embedding" / "CompilerClient.c"
     (tmp_path / "CMakeLists.txt").write_text(PROJECT.format(client=client))
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "kvq")

@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
+from Docs.manual import PAGES
+from Docs.reader import Reader
 from kvq.paths import BUILD, ROOT
 from kvq_testing import assert_refused, cmake_variable, llvm_tool
-from outside import code_blocks, copy_checkout, run
+from outside import copy_checkout, run
 
 PROGRAM = ROOT / "examples" / "qwen3_8.mlir"
 
@@ -36,10 +38,8 @@ def assert_compiles(compiler):
 
 
 def test_installed_tree_as_documented(tmp_path, monkeypatch):
-    (tmp_path / "build").symlink_to(BUILD)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("PATH", str(llvm_tool("mlir-opt").parent), prepend=os.pathsep)
-    run("bash", "-ec", "".join(code_blocks("embedding.md", "sh")), cwd=tmp_path)
+    Reader(monkeypatch, tmp_path).follow("embedding")
     assert "rocdl.mfma" in (tmp_path / "kernels.mlir").read_text()
     assert "rotate_query" in (tmp_path / "fused.mlir").read_text()
     assert_compiles(tmp_path / "outside" / "outside-compiler")
@@ -53,7 +53,7 @@ def test_installed_tree_as_documented(tmp_path, monkeypatch):
         assert run(prefix / "bin" / tool, "--help")
 
     include = prefix / "include"
-    public = re.findall(r"^\| `(kvq/.*\.h)`", (ROOT / "docs" / "embedding.md").read_text(), re.M)
+    public = re.findall(r"^\| `(kvq/.*\.h)`", PAGES["embedding"].prose, re.M)
     headers = {str(path.relative_to(include)) for path in include.rglob("*.h")}
     needed = set()
     for name in headers:

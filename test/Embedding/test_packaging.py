@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import kvq
+from Docs.manual import PAGES
 from kvq.paths import ROOT
 from kvq.workload import random_batch
 from kvq_testing import cmake_variable, load_file, save_file
-from outside import code_blocks, copy_checkout, run
+from outside import copy_checkout, run
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 CONFIG = kvq.Config("turboquant_4bit_nc", "soa", 64, q_heads=4, kv_heads=1, block_size=16)
@@ -45,7 +46,7 @@ def test_installed_package(offer, tmp_path, monkeypatch):
     run(*PIP, "--python", python, "install", "--no-compile", *pinned, requirement)
     (tmp_path / "source").rename(tmp_path / "gone")
 
-    (example,) = code_blocks("api.md", "python")
+    example = PAGES["api"].blocks("python")[0].text
     loaded = run(python, "-c", example + "print(open('/proc/self/maps').read())")
     ours = [line.split()[-1] for line in loaded.splitlines() if "/libkvq-" in line]
     assert {Path(path).name for path in ours} == {

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
+from Docs.manual import PAGES
 from kvq.compiler import Config, compile_bundle
-from kvq.paths import ROOT
 from peers import vllm_kernels
 from toolchain import CHIPS, tool
 from triton_probes import probes, results
@@ -38,7 +38,7 @@ def covered_by_outside_kernels(chip):
 
 
 def listed_as_uncovered(chip):
-    manual = (ROOT / "docs" / "emulator.md").read_text()
+    manual = PAGES["emulator"].prose
     section = manual.split("### Instructions that no outside kernel covers")[1].split("\n#")[0]
     return set(re.findall(rf"^\| `(\w+)` \|[^|]*{chip}", section, re.M))
 

@@ -14,10 +14,9 @@ pytest.register_assert_rewrite("host_testing")
 os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{BUILD / 'lib' / 'libkvq-hip-for-iree.so'}"
 
 _NEEDS = {
-    "test_pages.py": ["iree", "torch", "torch_mlir"],
+    "test_pages.py": ["iree", "torch", "torch_mlir", "transformers"],
     "test_iree.py": ["iree"],
     "test_model_sources.py": ["transformers"],
-    "test_two_ranks.py": ["torch"],
     "test_torch_mlir.py": ["iree", "torch", "torch_mlir"],
     "test_torch_ops.py": ["torch"],
     "test_transformers.py": ["transformers"],

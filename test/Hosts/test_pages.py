@@ -1,15 +1,44 @@
-"""The hosts' pages run as they stand, each going on from the one before."""
+"""The pages that need PyTorch, and what their examples print."""
 
 import re
 
-from kvq.paths import ROOT
+import pytest
+
+from Docs.reader import Reader
+from kvq import reference
 
 
-def test_the_python_in_the_pages_runs():
-    names = {}
-    for page in ("pytorch", "torch-mlir", "iree"):
-        path = ROOT / "docs" / f"{page}.md"
-        for block in re.findall(r"^```python\n(.*?)^```", path.read_text(), re.M | re.S):
-            exec(compile(block, path, "exec"), names)
-    assert "kvq.paged_attention" in names["program"]
-    assert b"kvq_paged_attention_1_parts" in names["vmfb"]
+@pytest.fixture
+def reader(monkeypatch, tmp_path):
+    return Reader(monkeypatch, tmp_path)
+
+
+def test_from_pytorch_to_iree(reader):
+    reader.follow("pytorch").follow("torch-mlir")
+    assert "kvq.paged_attention" in reader.names["program"]
+    imported, fused = reader.output.split("Fused:")
+    assert imported.count("kvq.rotate") == 4
+    assert "kvq.rotate" not in fused
+
+    reader.follow("iree")
+    assert b"kvq_paged_attention_1_parts" in reader.names["vmfb"]
+
+
+def test_transformers(reader):
+    names = reader.follow("transformers").names
+    tokenizer = names["AutoTokenizer"].from_pretrained(names["name"])
+    assert "Paris" in tokenizer.decode(names["output"][0])
+    assert "Paris" in reader.output
+    # 30 layers of 16-token blocks, with 3 heads of 70 bytes.
+    cache_bytes = int(re.search(r"([\d,]+) bytes", reader.output)[1].replace(",", ""))
+    assert cache_bytes % (30 * 16 * 3 * 70) == 0
+
+
+def test_models_and_two_ranks(reader, tmp_path):
+    reader.follow("models")
+    assert len(list(tmp_path.glob("gpt-oss/*-decode/manifest.json"))) == 4
+    lines = re.findall(r"rank (\d), (\w+): relative difference (\S+)", reader.output)
+    errors = {(int(rank), way): float(error) for rank, way, error in lines}
+    for rank in (0, 1):
+        assert errors[rank, "heads"] == errors[rank, "blocks"] == 0
+        assert errors[rank, "sequences"] <= reference.attention_bound()

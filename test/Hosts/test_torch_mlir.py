@@ -27,13 +27,6 @@ def export(function, inputs, **options):
     return torch.export.export(Function(function), (), inputs, **options)
 
 
-def test_the_example(capsys):
-    assert example.main() == 0
-    imported, fused = capsys.readouterr().out.split("Fused:")
-    assert imported.count("kvq.rotate") == 4
-    assert "kvq.rotate" not in fused
-
-
 def test_the_example_notices_a_mismatch(monkeypatch):
     def without_rope(program):
         return import_program(program).replace("math.sin", "math.cos")

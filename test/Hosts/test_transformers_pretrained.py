@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 
 import numpy as np
 import pytest
@@ -86,20 +85,6 @@ def test_gfx950_kernels_take_the_real_rows_of_every_layer(preset, bf16_pass):
         }
         assert_stored(config, batch | {"cache": np.zeros_like(batch["cache"])}, batch["cache"])
         assert_close_rows(output.double().numpy(), expected_attention(config, batch))
-
-
-def test_the_example_answers(capsys):
-    example.main(["--new-tokens", "8"])
-    printed = capsys.readouterr().out
-    assert "Paris" in printed
-    # 30 layers of 16-token blocks, with 3 heads of 70 bytes.
-    assert int(re.search(r"([\d,]+) bytes", printed)[1].replace(",", "")) % (30 * 16 * 3 * 70) == 0
-
-
-def test_the_page_runs():
-    page, names = (ROOT / "docs" / "transformers.md").read_text(), {}
-    exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names)
-    assert "Paris" in AutoTokenizer.from_pretrained(names["name"]).decode(names["output"][0])
 
 
 def test_accuracy_of_presets(model, tokens, tmp_path):

@@ -1,4 +1,4 @@
-"""The demo, the hardware report and the examples of docs/runtime.md."""
+"""The demo and the hardware report."""
 
 import os
 import re
@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kvq.paths import BUILD, ROOT
-from kvq_testing import StandInHip, assert_refused, assert_succeeded, cmake_variable
+from kvq.paths import ROOT
+from kvq_testing import StandInHip, assert_refused, assert_succeeded
 
 
 @pytest.fixture(autouse=True)
@@ -18,13 +18,10 @@ def _emulator_only(request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
 
 
-def run(*command, folder=None):
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
 def run_module(name, *options):
     """What the script of that name runs once it has built the project."""
-    return run(sys.executable, "-m", f"kvq.{name}", *options)
+    command = [sys.executable, "-m", f"kvq.{name}", *options]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_demo(chip, tmp_path):
@@ -56,21 +53,3 @@ def test_hardware_report_through_the_stand_in(monkeypatch, tmp_path):
 def test_hardware_report_refuses_another_gpu(monkeypatch, tmp_path):
     StandInHip(monkeypatch, tmp_path, "gfx90a")
     assert_refused(hardware_report(""), "found no MI300X or MI355X", "is a gfx90a")
-
-
-def test_documented_examples(monkeypatch, tmp_path):
-    page = (ROOT / "docs" / "runtime.md").read_text()
-    blocks = re.findall(r"^```(sh|python|c)\n(.*?)^```", page, re.M | re.S)
-    assert {language for language, _ in blocks} == {"sh", "python", "c"}
-    monkeypatch.setenv("PATH", str(BUILD / "bin"), prepend=os.pathsep)
-    compile_c = [cmake_variable("CMAKE_C_COMPILER"), "-std=c11", "-Wall", "-Werror", "-shared"]
-    compile_c += ["-fPIC", f"-I{ROOT}/include", f"-L{BUILD}/lib", "-Wl,--no-undefined"]
-    for language, code in blocks:
-        source = tmp_path / f"example.{language}"
-        source.write_text(code)
-        commands = {
-            "sh": ["bash", "-e", source],
-            "python": [sys.executable, source],
-            "c": [*compile_c, source, "-lkvq-runtime"],
-        }
-        assert_succeeded(run(*commands[language], folder=tmp_path))

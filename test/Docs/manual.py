@@ -37,9 +37,8 @@ class Page:
     def anchors(self):
         """As GitHub derives them from the headings."""
         headings = re.findall(r"^#+ (.*)", self.prose, re.M)
-        counts = Counter(
-            re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
-        )
+        plain = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+        counts = Counter(heading.replace(" ", "-") for heading in plain)
         return {f"{name}-{n}" if n else name for name in counts for n in range(counts[name])}
 
     def _place(self, match):

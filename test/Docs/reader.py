@@ -95,11 +95,8 @@ class Reader:
         is_program = "int main(" in block.text
         command = [cmake_variable("CMAKE_C_COMPILER"), "-std=c11", "-Wall", "-Werror", "-xc", "-"]
         command += [f"-I{ROOT}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib,--no-undefined"]
-        command += [
-            "-lkvq-compiler",
-            "-lkvq-runtime",
-            *([] if is_program else ["-shared", "-fPIC"]),
-        ]
+        command += ["-lkvq-compiler", "-lkvq-runtime"]
+        command += [] if is_program else ["-shared", "-fPIC"]
         self._run(block, *command, "-o", "example", given=block.text)
         if is_program:
             self._run(block, "./example")

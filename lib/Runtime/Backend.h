@@ -13,16 +13,12 @@
 
 namespace kvq::runtime {
 
-/// These let a launch keep everything on the stack.
-inline constexpr size_t maxTensors = 32;
-inline constexpr size_t maxArguments = 64;
-
 /// One kernel launch with every value known.
 struct KernelCall {
   std::array<uint32_t, 3> grid;
   std::array<uint32_t, 3> workgroup;
   /// Pointers, then 32-bit scalars, with no padding.
-  alignas(void *) std::array<char, maxArguments * sizeof(void *)> arguments;
+  char *arguments;
   size_t argumentBytes;
   size_t pointerCount;
   /// All the memory that the kernel may touch.

@@ -63,7 +63,8 @@ void Binding::refuse(size_t tensor, const Parts &...parts) const {
 
 Binding::Binding(const bundle::Entry &entry,
                  std::span<const KvqTensor> supplied)
-    : entry(entry) {
+    : entry(entry), tensors(entry.tensors.size(), &arena),
+      buffers(entry.tensors.size() + 1, &arena), arguments(&arena) {
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
     for (const KvqTensor &candidate : supplied) {
       if (!candidate.name || entry.tensors[i].name != candidate.name)
@@ -252,9 +253,10 @@ void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
   buffers[entry.tensors.size()] = {"scratch", scratch, needed, 1};
 }
 
-KernelCall Binding::prepare(const bundle::Launch &launch) const {
-  KernelCall call{};
-  call.buffers = std::span(buffers).first(entry.tensors.size() + 1);
+KernelCall Binding::prepare(const bundle::Launch &launch) {
+  arguments.resize(launch.arguments.size());
+  KernelCall call{.arguments = reinterpret_cast<char *>(arguments.data()),
+                  .buffers = buffers};
   for (size_t axis = 0; axis < 3; ++axis) {
     uint64_t workgroups = evaluate(launch.grid[axis]);
     // A dispatch counts its work-items in 32 bits.

@@ -1,9 +1,10 @@
-// Matches a caller's tensors to an entry's. Only a failure allocates.
+// Matches a caller's tensors to an entry's.
 
 #ifndef KVQ_LIB_RUNTIME_BINDING_H
 #define KVQ_LIB_RUNTIME_BINDING_H
 
 #include "Backend.h"
+#include "StackArena.h"
 #include "kvq/Bundle/Manifest.h"
 #include "kvq/Runtime/kvq.h"
 
@@ -19,8 +20,8 @@ public:
   /// Checks pointers, strides and the scratch. It must precede `prepare`.
   void bindMemory(void *scratch, uint64_t scratchCapacity);
 
-  /// The result refers to this binding.
-  KernelCall prepare(const bundle::Launch &launch) const;
+  /// The result refers to this binding, until the next call.
+  KernelCall prepare(const bundle::Launch &launch);
 
 private:
   struct BoundTensor {
@@ -48,10 +49,13 @@ private:
   [[noreturn]] void refuse(size_t tensor, const Parts &...parts) const;
 
   const bundle::Entry &entry;
+  StackArena arena;
   /// In the manifest's order.
-  std::array<BoundTensor, maxTensors> tensors{};
+  std::pmr::vector<BoundTensor> tensors;
   /// One for each tensor, then the scratch.
-  std::array<KvqEmulatorBuffer, maxTensors + 1> buffers{};
+  std::pmr::vector<KvqEmulatorBuffer> buffers;
+  /// Room for a launch's arguments, aligned for its pointers.
+  std::pmr::vector<uintptr_t> arguments;
 };
 
 } // namespace kvq::runtime

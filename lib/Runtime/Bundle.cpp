@@ -24,17 +24,11 @@ static std::string readFile(const std::filesystem::path &path) {
   return contents;
 }
 
-static void checkLimits(const bundle::Entry &entry) {
-  auto atMost = [&](size_t limit, size_t actual, const char *what) {
-    if (actual > limit)
-      fail(KVQ_ERROR_BUNDLE, "entry '", entry.name, "': expected at most ",
-           limit, " ", what, ", got ", actual);
-  };
-  atMost(maxTensors, entry.tensors.size(), "tensors");
+static void checkRanks(const bundle::Entry &entry) {
   for (const bundle::Tensor &tensor : entry.tensors)
-    atMost(KVQ_MAX_RANK, tensor.shape.size(), "dimensions in a tensor");
-  for (const bundle::Launch &launch : entry.launches)
-    atMost(maxArguments, launch.arguments.size(), "arguments in a launch");
+    if (tensor.shape.size() > KVQ_MAX_RANK)
+      fail(KVQ_ERROR_BUNDLE, "entry '", entry.name, "': expected at most ",
+           KVQ_MAX_RANK, " dimensions in a tensor, got ", tensor.shape.size());
 }
 
 static std::unique_ptr<Backend>
@@ -59,7 +53,7 @@ KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
   manifestText = readFile(path);
   try {
     manifest = bundle::parseManifest(manifestText);
-    std::ranges::for_each(manifest.entries, checkLimits);
+    std::ranges::for_each(manifest.entries, checkRanks);
   } catch (const std::runtime_error &error) {
     fail(KVQ_ERROR_BUNDLE, path.string(), ": ", error.what());
   }

@@ -49,7 +49,7 @@ public:
         .grid = {call.grid[0], call.grid[1], call.grid[2]},
         .workgroup = {call.workgroup[0], call.workgroup[1], call.workgroup[2]},
         .dynamicLdsBytes = 0,
-        .arguments = call.arguments.data(),
+        .arguments = call.arguments,
         .argumentBytes = call.argumentBytes,
         .buffers = call.buffers.data(),
         .bufferCount = call.buffers.size()};

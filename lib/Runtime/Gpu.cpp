@@ -59,7 +59,7 @@ void *Gpu::findKernel(const std::string &kernel) {
 
 void Gpu::launch(void *kernel, KernelCall &call, void *stream) {
   std::array<void *, 5> extra = {
-      std::bit_cast<void *>(driver::argumentBufferKey), call.arguments.data(),
+      std::bit_cast<void *>(driver::argumentBufferKey), call.arguments,
       std::bit_cast<void *>(driver::argumentSizeKey), &call.argumentBytes,
       std::bit_cast<void *>(endKey)};
   check(api.launch(kernel, call.grid[0], call.grid[1], call.grid[2],

@@ -2,6 +2,9 @@
 
 #include "Backend.h"
 #include "SharedLibrary.h"
+#include "StackArena.h"
+
+#include <vector>
 
 namespace kvq::runtime {
 namespace {
@@ -19,7 +22,9 @@ public:
   }
 
   void launch(void *kernel, KernelCall &call, void *stream) override {
-    std::array<void *, maxArguments> addresses{};
+    StackArena arena;
+    std::pmr::vector<void *> addresses(call.argumentBytes / sizeof(uint32_t),
+                                       &arena);
     for (size_t i = 0, offset = 0; offset < call.argumentBytes; ++i) {
       addresses[i] = &call.arguments[offset];
       offset += i < call.pointerCount ? sizeof(void *) : sizeof(uint32_t);

@@ -134,3 +134,12 @@ def test_log_sum_exp_of_a_prefill(target, config):
     results = run_program(target, PREFILL, batch)
     assert_attended(config, batch, results["output"])
     assert_log_sum_exp(batch, queries, results["lse"])
+
+
+def test_an_entry_may_have_hundreds_of_tensors(target):
+    caches = [f"cache{index}" for index in range(200)]
+    unused = ", ".join(f'%{name}: !cache {{kvq.name = "{name}"}}' for name in caches)
+    batch = random_batch(ULTRA, LENGTHS)
+    body = STEP.replace("@main(", f"@main({unused}, ")
+    results = run_program(target, body, batch | dict.fromkeys(caches, aligned_copy(batch["cache"])))
+    assert_attended(ULTRA, batch, results["output"])

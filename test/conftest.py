@@ -7,7 +7,7 @@ import pytest
 
 # Every core already has a worker, and BLAS threads that wait for a busy core spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-pytest.register_assert_rewrite("kvq_testing", "harness")
+pytest.register_assert_rewrite("kvq_testing", "harness", "generator")
 
 CHIPS = ("gfx950", "gfx942", "cpu")
 HARDWARE_ONLY_CHIPS = ("sm_90",)
@@ -35,6 +35,12 @@ def pytest_addoption(parser):
         "--compile-only",
         action="store_true",
         help="fill --bundles with all that the end-to-end tests need, and run no kernel",
+    )
+    group.addoption(
+        "--seeds",
+        type=lambda text: range(*map(int, text.split(":"))),
+        default="12",
+        help="the generated programs to run on each chip, as COUNT or FIRST:END",
     )
 
 

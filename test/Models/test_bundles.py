@@ -24,15 +24,13 @@ def compile_model(folder, config, *flags):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def assert_attends(folder, config, scale, **variant):
+def assert_attends(folder, config, **variant):
     bundle = kvq.Bundle(folder, emulate=True)
     queries = [3, 1] if config.takes_query_starts else None
     batch = random_batch(config, [45, 7], query_lengths=queries)
     bundle["store"].run(batch)
     output = bundle["attention"].run(batch)["output"]
-    # The reference always divides by √D.
-    query = batch["query"].astype(float) * scale * config.head_dim**0.5
-    inputs = (query, *(batch[name] for name in ("cache", "block_table", "seq_lens")))
+    inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
     optional = {name: batch[name] for name in ("query_start_loc", "sinks") if name in batch}
     expected = reference.attention(config.format, *inputs, **optional, **variant)
     assert max(map(reference.relative_error, output, expected)) <= reference.attention_bound()

@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-import numpy as np
 import torch
 import vllm.plugins
 import vllm.v1.worker.cpu.shm  # Turns PyTorch's calls to an accelerator into no-ops.
@@ -111,14 +110,12 @@ def assert_attended(cache_format, layer, batch, query, key, value, output, raw, 
     starts, table, lengths = map(
         copy_of, (batch.query_start_loc, batch.block_table_tensor, batch.seq_lens)
     )
-    # The reference has the usual scale.
-    scaled = copy_of(query).astype(np.float64) * layer.impl.scale * layer.head_size**0.5
     sinks = layer.impl.sinks
     for request in range(batch.num_reqs):
         chunk = {"chunk_key": copy_of(key), "chunk_value": copy_of(value)}
         expected = reference.attention(
             cache_format,
-            scaled,
+            copy_of(query),
             cache_of(layer),
             table[request : request + 1],
             lengths[request : request + 1],
@@ -126,6 +123,7 @@ def assert_attended(cache_format, layer, batch, query, key, value, output, raw, 
             sinks=None if sinks is None else copy_of(sinks.to(torch.float32)),
             window=layer.sliding_window,
             soft_cap=soft_cap,
+            scale=layer.impl.scale,
             **(chunk if request in raw else {}),
         )
         rows = slice(starts[request], starts[request + 1])

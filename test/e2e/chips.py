@@ -1,5 +1,6 @@
 """Compiles for a chip, and runs on it or on its emulator."""
 
+import functools
 import hashlib
 import os
 import re
@@ -48,16 +49,16 @@ class Target:
         self.emulated = not hardware and chip != "cpu"
         self._bundles = bundles
         self._compile_only = compile_only
-        self._loaded = {}
+        self.load = functools.lru_cache(maxsize=32)(self._load)
 
-    def program(self, text):
-        name = f"program-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    def program(self, text, *flags):
+        name = f"program-{hashlib.sha256(''.join([text, *flags]).encode()).hexdigest()[:16]}"
         # A file for each process, so that none reads what another is writing.
         source = self._bundles / f"{name}-{os.getpid()}.mlir"
         if not (self._bundles / f"{name}-{self.chip}").exists():
             self._bundles.mkdir(parents=True, exist_ok=True)
             source.write_text(text)
-        return Arguments(name, (str(source),))
+        return Arguments(name, (str(source), *flags))
 
     def compile(self, config):
         return cached_bundle(config, self.chip, self._bundles)
@@ -68,10 +69,8 @@ class Target:
             pytest.skip("compiled")
         return folder
 
-    def load(self, config):
-        if config not in self._loaded:
-            self._loaded[config] = Bundle(self._runnable(config), emulate=self.emulated)
-        return self._loaded[config]
+    def _load(self, config):
+        return Bundle(self._runnable(config), emulate=self.emulated)
 
     def store(self, config, batch):
         return self.load(config)["store"].run(batch)["cache"]

@@ -52,7 +52,7 @@ def _own_codebook(rng):
     return Codebook(bits, rng.choice(NORMS), np.interp(points, points[[0, -1]], (-0.21, 0.26)))
 
 
-def _value_encodings(rng):
+def value_encodings(rng):
     return [
         *map(Codebook, BITS, rng.sample(NORMS, 3)),
         _own_codebook(rng),
@@ -65,12 +65,12 @@ def _value_encodings(rng):
     ]
 
 
-def _key_encodings(rng):
+def key_encodings(rng):
     seeds = (0, rng.getrandbits(16), rng.getrandbits(63))
-    return [*_value_encodings(rng), *map(QJL, BITS, rng.sample(PROJECTIONS, 3), seeds)]
+    return [*value_encodings(rng), *map(QJL, BITS, rng.sample(PROJECTIONS, 3), seeds)]
 
 
-def _rotation(rng, kind, head_dim):
+def rotation_of_kind(rng, kind, head_dim):
     seed = rng.getrandbits(rng.choice((8, 63)))
     if kind == "supplied":
         gaussian = np.random.default_rng(seed).standard_normal((head_dim, head_dim))
@@ -90,8 +90,8 @@ def _layers(rng):
 
 
 def _free_combinations(rng):
-    keys = _key_encodings(rng)
-    values = _dealt(rng, _value_encodings(rng))
+    keys = key_encodings(rng)
+    values = _dealt(rng, value_encodings(rng))
     pairs = [(key, next(values)) for key in rng.sample(keys, len(keys))]
     # Those with MXFP4 choose first, as only some head sizes suit them.
     pairs.sort(key=lambda pair: MXFP4() not in pair)
@@ -105,8 +105,8 @@ def _free_combinations(rng):
             head_dim=head_dim,
             key=key,
             value=value,
-            key_rotation=_rotation(rng, next(key_kinds), head_dim),
-            value_rotation=_rotation(rng, next(value_kinds), head_dim),
+            key_rotation=rotation_of_kind(rng, next(key_kinds), head_dim),
+            value_rotation=rotation_of_kind(rng, next(value_kinds), head_dim),
         )
 
 

@@ -63,6 +63,7 @@ def expected_attention(config, batch):
         sinks=batch["sinks"] if config.sinks else None,
         window=config.window,
         soft_cap=config.soft_cap,
+        scale=config.scale,
         **{name: batch[name] for name in ("chunk_key", "chunk_value") if config.raw_chunk},
     )
 

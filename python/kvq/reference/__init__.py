@@ -1,6 +1,14 @@
 """docs/formats.md in NumPy. It shares no code with the compiler, whose output it judges."""
 
-from kvq.reference.attention import attend, attention, attention_bound, relative_error
+from kvq.reference.attention import (
+    attend,
+    attention,
+    attention_bound,
+    logits,
+    relative_error,
+    seen_tokens,
+    weigh,
+)
 from kvq.reference.cache import CacheCodec, load, store, store_mismatches
 
 __all__ = [
@@ -9,7 +17,10 @@ __all__ = [
     "attention",
     "attention_bound",
     "load",
+    "logits",
     "relative_error",
+    "seen_tokens",
     "store",
     "store_mismatches",
+    "weigh",
 ]

@@ -1,5 +1,7 @@
 """Attention in f64, and how close a kernel must come to it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from kvq.formats import Format
@@ -22,26 +24,77 @@ def relative_error(actual: Array, expected: Array) -> float:
     return distance / size if size > 0 and np.isfinite(distance) else np.inf
 
 
+def logits(query: Array, key: Array, scale: float | None = None) -> Array:
+    """[Hq, tokens], of one query [Hq, D] against plain keys [tokens, Hk, D], before any cap."""
+    tokens, kv_heads, head_dim = key.shape
+    groups = query.astype(np.float64).reshape(kv_heads, -1, head_dim)
+    products = groups @ np.asarray(key, np.float64).transpose(1, 2, 0)
+    factor = 1 / np.sqrt(head_dim) if scale is None else scale
+    return np.asarray(factor * products).reshape(len(query), tokens)
+
+
+def weigh(
+    scores: Array, value: Array, sinks: Array | None = None, soft_cap: float | None = None
+) -> tuple[Array, Array]:
+    """The output [Hq, D] and log-sum-exp [Hq] of logits and plain values [tokens, Hk, D]."""
+    tokens, kv_heads, head_dim = value.shape
+    if soft_cap is not None:
+        scores = soft_cap * np.tanh(scores / soft_cap)
+    competing = scores if sinks is None else np.column_stack([scores, sinks])
+    lse = np.logaddexp.reduce(competing, axis=1)
+    weights = np.exp(scores - lse[:, None]).reshape(kv_heads, len(scores) // kv_heads, tokens)
+    output = weights @ np.asarray(value, np.float64).swapaxes(0, 1)
+    return output.reshape(-1, head_dim), lse
+
+
 def attend(
     query: Array,
     key: Array,
     value: Array,
     sinks: Array | None = None,
     soft_cap: float | None = None,
+    scale: float | None = None,
 ) -> Array:
     """Attention of one query [Hq, D] over plain keys and values [tokens, Hk, D]."""
-    tokens, kv_heads, head_dim = key.shape
-    if tokens == 0:
-        return np.zeros(query.shape)
-    groups = query.astype(np.float64).reshape(kv_heads, -1, head_dim)
-    logits = groups @ np.asarray(key, np.float64).transpose(1, 2, 0) / np.sqrt(head_dim)
-    if soft_cap is not None:
-        logits = soft_cap * np.tanh(logits / soft_cap)
-    if sinks is not None:
-        logits = np.concatenate([logits, sinks.reshape(kv_heads, -1, 1)], axis=-1)
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    weights = weights[..., :tokens] / weights.sum(axis=-1, keepdims=True)
-    return np.asarray(weights @ np.asarray(value, np.float64).swapaxes(0, 1)).reshape(query.shape)
+    return weigh(logits(query, key, scale), value, sinks, soft_cap)[0]
+
+
+def seen_tokens(
+    cache_format: Format,
+    head_dim: int,
+    cache: Array,
+    block_table: Array,
+    seq_lens: Array,
+    *,
+    query_start_loc: Array | None = None,
+    window: int | None = None,
+    chunk_key: Array | None = None,
+    chunk_value: Array | None = None,
+) -> Iterator[tuple[int, Array, Array]]:
+    """Each query row that a sequence owns, with the decoded keys and values that it sees.
+
+    With a chunk, a sequence's last tokens are those of its query rows there, and not the cache's.
+    """
+    if (chunk_key is None) != (chunk_value is None):
+        raise ValueError("expected chunk_key and chunk_value together, got only one")
+    block_size = cache.shape[1]
+    starts = np.arange(len(seq_lens) + 1) if query_start_loc is None else query_start_loc
+    for sequence, length in enumerate(seq_lens):
+        rows = np.arange(starts[sequence], starts[sequence + 1])
+        if len(rows) == 0:
+            continue
+        ends = np.maximum(length - (rows[-1] - rows), 0)
+        firsts = np.zeros_like(ends) if window is None else np.maximum(ends - window, 0)
+        raw = rows[ends > 0] if chunk_key is not None else rows[:0]
+        block, position = np.divmod(np.arange(firsts[0], length - len(raw)), block_size)
+        slots = block_table[sequence, block].astype(np.int64) * block_size + position
+        key, value = load(cache_format, head_dim, cache, slots)
+        if chunk_key is not None and chunk_value is not None:
+            key = np.concatenate([key, chunk_key[raw].astype(np.float64)])
+            value = np.concatenate([value, chunk_value[raw].astype(np.float64)])
+        for row, first, end in zip(rows, firsts, ends, strict=True):
+            seen = slice(first - firsts[0], end - firsts[0])
+            yield row, key[seen], value[seen]
 
 
 def attention(
@@ -55,33 +108,21 @@ def attention(
     sinks: Array | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    scale: float | None = None,
     chunk_key: Array | None = None,
     chunk_value: Array | None = None,
 ) -> Array:
     """Attention of each sequence's queries over what its part of the cache decodes to.
 
-    With a chunk, a sequence's last tokens are those of its query rows there, and not the cache's.
     Rows that no sequence owns are 0.
     """
-    if (chunk_key is None) != (chunk_value is None):
-        raise ValueError("expected chunk_key and chunk_value together, got only one")
-    block_size = cache.shape[1]
-    starts = np.arange(len(seq_lens) + 1) if query_start_loc is None else query_start_loc
     output = np.zeros(query.shape)
-    for sequence, length in enumerate(seq_lens):
-        rows = np.arange(starts[sequence], starts[sequence + 1])
-        if len(rows) == 0:
-            continue
-        ends = np.maximum(length - (rows[-1] - rows), 0)
-        firsts = np.zeros_like(ends) if window is None else np.maximum(ends - window, 0)
-        raw = rows[ends > 0] if chunk_key is not None else rows[:0]
-        block, position = np.divmod(np.arange(firsts[0], length - len(raw)), block_size)
-        slots = block_table[sequence, block].astype(np.int64) * block_size + position
-        key, value = load(cache_format, query.shape[-1], cache, slots)
-        if chunk_key is not None and chunk_value is not None:
-            key = np.concatenate([key, chunk_key[raw].astype(np.float64)])
-            value = np.concatenate([value, chunk_value[raw].astype(np.float64)])
-        for row, first, end in zip(rows, firsts, ends, strict=True):
-            seen = slice(first - firsts[0], end - firsts[0])
-            output[row] = attend(query[row], key[seen], value[seen], sinks, soft_cap)
+    for row, key, value in seen_tokens(
+        *(cache_format, query.shape[-1], cache, block_table, seq_lens),
+        query_start_loc=query_start_loc,
+        window=window,
+        chunk_key=chunk_key,
+        chunk_value=chunk_value,
+    ):
+        output[row] = attend(query[row], key, value, sinks, soft_cap, scale)
     return output

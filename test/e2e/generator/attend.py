@@ -1,0 +1,177 @@
+"""A step that attends to a cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from batch_edits import padded
+from generator.function import signature, with_element
+from generator.rows import ROW_DTYPES, cast, numpy_rng, strided
+from kvq import reference
+from kvq.tensors import NUMPY_DTYPES
+
+# These keep the emulator's work small.
+MOST_QUERY_HEADS = 72
+MOST_QUERY_ELEMENTS = 150_000
+MOST_PRODUCTS = 20_000_000
+
+
+def _sometimes(rng, chance, choices):
+    return rng.choice(choices) if rng.random() < chance else None
+
+
+@dataclass(frozen=True)
+class Attend:
+    group: int
+    key: str
+    value: str
+    query_dtype: str
+    output_dtype: str
+    max_query_len: int | None
+    chunk_dtypes: tuple | None
+    window: int | None
+    soft_cap: float | None
+    scale: float | None
+    sinks: bool
+    lse: bool
+
+    @classmethod
+    def draw(cls, rng, layer, on_gpu):
+        group = rng.choice((1, 2, 4, 6, 8, 16, rng.randint(1, 12), rng.randint(1, 72)))
+        longest = _sometimes(
+            rng, 0.55, (1, 2, 3, 4, 5, 8, 16, 17, rng.randint(2, 100), 8192, 2**20)
+        )
+        narrow = ("bf16", "f16") if on_gpu else ROW_DTYPES
+        return cls(
+            min(group, MOST_QUERY_HEADS // layer.kv_heads),
+            *(layer.draw_spelling(rng, side) for side in ("key", "value")),
+            *rng.choices(ROW_DTYPES, k=2),
+            max_query_len=longest,
+            chunk_dtypes=_sometimes(rng, 0.3 if longest else 0, [tuple(rng.choices(narrow, k=2))]),
+            window=_sometimes(rng, 0.35, (1, 2, 16, 17, 128, rng.randint(1, 300), 2**30 - 1)),
+            soft_cap=_sometimes(rng, 0.2, (0.5, 5.0, 30.0, 50.0, 10000.0)),
+            scale=_sometimes(rng, 0.3, (0.02, 0.125, 0.3, 1.0, 1.5, -0.25, 0.0)),
+            sinks=rng.random() < 0.3,
+            lse=rng.random() < 0.4,
+        )
+
+    def draw_inputs(self, rng, cache):
+        layer, numbers = cache.layer, numpy_rng(rng)
+        heads = self.group * layer.kv_heads
+        counts = self._draw_query_counts(rng, cache.lengths, heads * layer.head_dim)
+        shape = cache.rows(int(counts.sum()), heads)
+        tensors = {
+            "query": strided(rng, cast(self._draw_queries(rng, cache, shape), self.query_dtype)),
+            "output": strided(rng, cast(np.full(shape, np.nan), self.output_dtype)),
+            "table": padded(self._table(rng, cache, counts), 1, rng.choice((0, 0, 3)))[0],
+            "lens": cast(cache.lengths, "i32"),
+        }
+        if self.max_query_len:
+            tensors["starts"] = cast(np.cumsum([0, *counts]), "i32")
+        if self.sinks:
+            sinks = np.where(numbers.random(heads) < 0.1, -np.inf, numbers.normal(2, 3, heads))
+            tensors["sinks"] = cast(sinks, "f32")
+        if self.chunk_dtypes:
+            sides = {"chunk_key": cache.keys, "chunk_value": cache.values}
+            for (name, side), dtype in zip(sides.items(), self.chunk_dtypes, strict=True):
+                tensors[name] = strided(rng, side.draw(rng, cache.rows(shape[0]), dtype))
+        return tensors
+
+    def _draw_query_counts(self, rng, lengths, row_elements):
+        if not self.max_query_len:
+            return np.ones_like(lengths)
+        counts, room = [], MOST_QUERY_ELEMENTS // row_elements
+        for length in lengths.tolist():
+            most = min(self.max_query_len, room, MOST_PRODUCTS // (row_elements * max(length, 1)))
+            choices = (0, 1, 1, most, rng.randint(0, most), length, length + 1)
+            counts.append(min(rng.choice(choices), most))
+            room -= counts[-1]
+        return np.array(counts, int)
+
+    def _draw_queries(self, rng, cache, shape):
+        """Of a size that spreads the logits as far as chosen, where the bound applies."""
+        longest_key = np.linalg.norm(cache.keys.draw(rng, (64, 1, shape[-1]), "f32"), axis=-1).max()
+        size = rng.choice((0.01, 1, 1, 3, 8)) / abs(self.scale or shape[-1] ** -0.5) / longest_key
+        return size * numpy_rng(rng).standard_normal(shape)
+
+    def _table(self, rng, cache, counts):
+        """Entries that no row sees hold a wild index, or that of a block of NaN."""
+        size, table = cache.layer.block_size, cache.table.copy()
+        wild = rng.choice((-1, 2**31 - 1, np.setdiff1d(np.arange(cache.blocks), table)[0]))
+        for row, length, count in zip(table, cache.lengths, counts, strict=True):
+            first = max(length - count + 1 - (self.window or length + 1), 0)
+            end = max(length - count, 0) if self.chunk_dtypes else length
+            row[: first // size] = wild
+            row[-(-end // size) if count and first < end else 0 :] = wild
+        return cast(table, "i32")
+
+    def emit(self, step, layer, cache):
+        f = step.function
+
+        def rotated(name, side):
+            rows = step.tensor(name)
+            separate = getattr(self, side) == "separate"
+            return f.rotate(rows, layer.rotation(side)) if separate else rows
+
+        query, table, lens = rotated("query", "key"), step.tensor("table", 2), step.tensor("lens")
+        operands, words = [query, cache, table, lens], []
+        if self.max_query_len:
+            operands.append(step.tensor("starts"))
+            words.append(f"query_start_loc({operands[-1].name})")
+        if self.sinks:
+            operands.append(step.tensor("sinks", 0))
+            words.append(f"sinks({operands[-1].name})")
+        if self.chunk_dtypes:
+            operands += [rotated("chunk_key", "key"), rotated("chunk_value", "value")]
+            words.append(f"chunk({operands[-2].name}, {operands[-1].name})")
+        words += ["rotate_query"] * (self.key == "fused")
+        words += ["unrotate_output"] * (self.value == "fused")
+        for name in ("max_query_len", "window", "soft_cap", "scale"):
+            if (number := getattr(self, name)) is not None:
+                words.append(f"{name}({number})")
+
+        unrotates = self.value == "separate"
+        types = [with_element(query, "f32" if unrotates else self.output_dtype)]
+        types += [f"tensor<{f.extents(step.shape('query')[:2])}xf32>"] * self.lse
+        head = f"kvq.paged_attention {query.name}, {cache.name}[{table.name}, {lens.name}]"
+        output = f.op(f"{head} {' '.join(words)} : {signature(operands, types)}", *types)
+        if self.lse:
+            output, lse = output
+            step.give("lse", lse)
+        if unrotates:
+            output = f.rotate(output, layer.rotation("value"), self.output_dtype, inverse=True)
+        step.give("output", output)
+        return cache
+
+    def check(self, cache, tensors):
+        spelled = cache.layer.as_spelled(key=self.key, value=self.value)
+        for row, key, value in reference.seen_tokens(
+            *(spelled, cache.layer.head_dim, cache.expected, tensors["table"], tensors["lens"]),
+            query_start_loc=tensors.get("starts"),
+            window=self.window,
+            chunk_key=tensors.get("chunk_key"),
+            chunk_value=tensors.get("chunk_value"),
+        ):
+            logits = reference.logits(tensors["query"][row], key, self.scale)
+            output, lse = reference.weigh(logits, value, tensors.get("sinks"), self.soft_cap)
+            largest = np.abs(logits).max(initial=0)
+            bound = reference.attention_bound(largest)
+            where = f"row {row}, which sees {len(key)} tokens with logits up to {largest:.3g}"
+            assert_close(tensors["output"][row], output, bound, where)
+            if self.lse:
+                # An error in the logarithm is a relative error in a merged output.
+                np.testing.assert_allclose(tensors["lse"][row], lse, 0, bound, err_msg=where)
+
+
+def assert_close(actual, expected, bound, where=""):
+    """Within the relative bound, but for what f16 cannot hold at either end of its range."""
+    if actual.dtype == NUMPY_DTYPES["f16"]:
+        limits = np.finfo(np.float16)
+        actual = actual.astype(np.float64)
+        overflows = np.isinf(actual) & (
+            expected * np.sign(actual) > (1 - bound) * float(limits.max)
+        )
+        underflows = np.abs(actual - expected) <= limits.smallest_subnormal
+        actual = np.where(overflows | underflows, expected, actual)
+    error = reference.relative_error(actual, expected)
+    assert error <= bound, where

@@ -67,6 +67,20 @@ public:
     return value.get<int64_t>();
   }
 
+  bool boolean() const {
+    expect(value.is_boolean(), "true or false");
+    return value.get<bool>();
+  }
+
+  int64_t version(const std::string &subject, int64_t newest) const {
+    if (atLeast(1) > newest)
+      throw std::runtime_error(
+          subject + " has version " + std::to_string(integer()) +
+          ", but this runtime reads up to version " + std::to_string(newest) +
+          "; update the runtime or compile the bundle again");
+    return integer();
+  }
+
   int64_t atLeast(int64_t least) const {
     expect(integer() >= least, "at least " + std::to_string(least));
     return integer();
@@ -111,6 +125,19 @@ static bool hasExtent(const Entry &entry, const Extent &extent) {
   });
 }
 
+static Extent parseKnownExtent(const Field &field, const Entry &entry) {
+  Extent extent = parseExtent(field);
+  field.expect(!field.isString() || hasExtent(entry, extent),
+               "some tensor's extent");
+  return extent;
+}
+
+static const Tensor &parseTensorName(const Field &field, const Entry &entry) {
+  auto tensor = std::ranges::find(entry.tensors, field.string(), &Tensor::name);
+  field.expect(tensor != entry.tensors.end(), "one of the entry's tensors");
+  return *tensor;
+}
+
 static Tensor parseTensor(const Field &field) {
   Tensor tensor;
   tensor.name = field["name"].string();
@@ -126,6 +153,11 @@ static Tensor parseTensor(const Field &field) {
     Field cache = field["cache"];
     tensor.cache = {cache["format"].string(), cache["preset"].string(),
                     cache["layout"].string(), cache["head_dim"].atLeast(1)};
+    tensor.cache->layoutVersion =
+        cache.has("layout_version")
+            ? cache["layout_version"].version(
+                  "the layout of '" + tensor.name + "'", cacheLayoutVersion)
+            : 1;
   }
   return tensor;
 }
@@ -135,11 +167,35 @@ static QueryStarts parseQueryStarts(const Field &tensor, const Entry &entry) {
   tensor["shape"].expect(tensor["shape"].elements().size() == 1,
                          "an array of 1");
   Field field = tensor["query_starts"];
-  Extent sequences = parseExtent(field["sequences"]);
-  field["sequences"].expect(!field["sequences"].isString() ||
-                                hasExtent(entry, sequences),
-                            "some tensor's extent");
-  return {sequences, field["max_query_len"].atLeast(1)};
+  return {parseKnownExtent(field["sequences"], entry),
+          field["max_query_len"].atLeast(1)};
+}
+
+static CacheIndices parseIndices(const Field &cache, const Entry &entry) {
+  auto nameOf = [&](const Field &field, const std::string &dtype, size_t rank) {
+    const Tensor &tensor = parseTensorName(field, entry);
+    field.expect(tensor.dtype == dtype && tensor.shape.size() == rank,
+                 "a tensor of " + dtype + " and rank " + std::to_string(rank));
+    return tensor.name;
+  };
+  cache["shape"].expect(cache["shape"].elements().size() >= 2,
+                        "blocks and a block size");
+  CacheIndices indices;
+  for (const Field &name : cache["indices"]["slot_mappings"].elements())
+    indices.slotMappings.push_back(nameOf(name, "i64", 1));
+  for (const Field &field : cache["indices"]["paged_reads"].elements()) {
+    PagedRead &read = indices.pagedReads.emplace_back();
+    read.blockTable = nameOf(field["block_table"], "i32", 2);
+    read.seqLens = nameOf(field["seq_lens"], "i32", 1);
+    if (field.has("query_start_loc"))
+      read.queryStartLoc = nameOf(field["query_start_loc"], "i32", 1);
+    if (field.has("query_rows"))
+      read.queryRows = parseKnownExtent(field["query_rows"], entry);
+    if (field.has("window"))
+      read.window = field["window"].atLeast(1);
+    read.rawChunk = field["raw_chunk"].boolean();
+  }
+  return indices;
 }
 
 static Formula parseFormula(const Field &field, const Entry &entry) {
@@ -156,17 +212,13 @@ static Argument parseArgument(const Field &field, const Entry &entry) {
   argument.kind = field["kind"].oneOf<Argument::Kind>(argumentKindSpellings);
   if (argument.kind == Argument::Kind::Scratch)
     return argument;
-  argument.tensor = field["tensor"].string();
-  auto tensor =
-      std::ranges::find(entry.tensors, argument.tensor, &Tensor::name);
-  field["tensor"].expect(tensor != entry.tensors.end(),
-                         "one of the entry's tensors");
+  const Tensor &tensor = parseTensorName(field["tensor"], entry);
+  argument.tensor = tensor.name;
   if (argument.kind == Argument::Kind::Pointer)
     return argument;
   argument.dimension = field["dimension"].atLeast(0);
-  field["dimension"].expect(argument.dimension < std::ssize(tensor->shape),
-                            "less than " +
-                                std::to_string(tensor->shape.size()));
+  field["dimension"].expect(argument.dimension < std::ssize(tensor.shape),
+                            "less than " + std::to_string(tensor.shape.size()));
   return argument;
 }
 
@@ -203,10 +255,12 @@ static Entry parseEntry(const Field &field) {
         "a name that no other tensor has");
     entry.tensors.push_back(std::move(tensor));
   }
-  // These may name the extent of a later tensor.
+  // These may name a later tensor, or its extent.
   for (size_t i = 0; const Field &item : field["tensors"].elements()) {
     if (item.has("query_starts"))
       entry.tensors[i].queryStarts = parseQueryStarts(item, entry);
+    if (item.has("indices"))
+      entry.tensors[i].indices = parseIndices(item, entry);
     ++i;
   }
   entry.scratchBytes = parseFormula(field["scratch_bytes"], entry);
@@ -225,17 +279,10 @@ Manifest parseManifest(std::string_view text) {
   }
   Field root(json, "manifest");
 
-  // First, because a newer version may have changed every other field.
-  int64_t version = root["version"].atLeast(1);
-  if (version > manifestVersion)
-    throw std::runtime_error(
-        "the manifest has version " + std::to_string(version) +
-        ", but this runtime reads up to version " +
-        std::to_string(manifestVersion) +
-        "; update the runtime or compile the bundle again");
-
   Manifest manifest;
-  manifest.version = static_cast<int>(version);
+  // First, because a newer version may have changed every other field.
+  manifest.version = static_cast<int>(
+      root["version"].version("the manifest", manifestVersion));
   manifest.chip = root["chip"].string();
   manifest.codeObject = root["code_object"].string();
   root["code_object"].expect(!manifest.codeObject.empty() &&

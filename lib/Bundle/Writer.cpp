@@ -22,6 +22,18 @@ static Json write(const Formula &formula) {
           {"divisor", formula.divisor}};
 }
 
+static Json write(const PagedRead &read) {
+  Json json = {{"block_table", read.blockTable}, {"seq_lens", read.seqLens}};
+  if (read.queryStartLoc)
+    json["query_start_loc"] = *read.queryStartLoc;
+  if (read.queryRows)
+    json["query_rows"] = write(*read.queryRows);
+  if (read.window)
+    json["window"] = *read.window;
+  json["raw_chunk"] = read.rawChunk;
+  return json;
+}
+
 static Json write(const Tensor &tensor) {
   Json json = {{"name", tensor.name},
                {"dtype", tensor.dtype},
@@ -34,7 +46,11 @@ static Json write(const Tensor &tensor) {
     json["cache"] = {{"format", tensor.cache->format},
                      {"preset", tensor.cache->preset},
                      {"layout", tensor.cache->layout},
-                     {"head_dim", tensor.cache->headDim}};
+                     {"head_dim", tensor.cache->headDim},
+                     {"layout_version", tensor.cache->layoutVersion}};
+  if (const auto &indices = tensor.indices)
+    json["indices"] = {{"slot_mappings", indices->slotMappings},
+                       {"paged_reads", writeEach(indices->pagedReads)}};
   if (const auto &starts = tensor.queryStarts)
     json["query_starts"] = {{"sequences", write(starts->sequences)},
                             {"max_query_len", starts->maxQueryLength}};

@@ -15,6 +15,9 @@
 namespace kvq::bundle {
 
 inline constexpr int manifestVersion = 1;
+/// Of what a format's bytes mean: the layouts, the encodings, and the rotations
+/// that seeds give.
+inline constexpr int cacheLayoutVersion = 1;
 
 /// A fixed extent, or the name of one that is known at run time. Within an
 /// entry, equal names stand for equal extents.
@@ -29,6 +32,27 @@ struct Formula {
 
 enum class Access : uint8_t { Read, Write, ReadWrite };
 
+/// The tensors, by name, from which one attention op finds its cached tokens.
+struct PagedRead {
+  std::string blockTable;
+  std::string seqLens;
+  /// Without it, each sequence has one query token.
+  std::optional<std::string> queryStartLoc;
+  /// The rows that `queryStartLoc` shares out, unless the entry computes them.
+  std::optional<Extent> queryRows;
+  std::optional<int64_t> window;
+  /// The query tokens' own keys and values do not come from the cache.
+  bool rawChunk = false;
+
+  bool operator==(const PagedRead &) const = default;
+};
+
+/// The caller's tensors that index a cache.
+struct CacheIndices {
+  std::vector<std::string> slotMappings;
+  std::vector<PagedRead> pagedReads;
+};
+
 /// What the bytes of a cache tensor mean.
 struct CacheFormat {
   /// The `#kvq.format` attribute as text.
@@ -37,6 +61,7 @@ struct CacheFormat {
   std::string preset;
   std::string layout;
   int64_t headDim = 0;
+  int64_t layoutVersion = cacheLayoutVersion;
 };
 
 /// Marks a tensor that holds the first query row of each sequence, and then the
@@ -62,6 +87,8 @@ struct Tensor {
   std::optional<int64_t> innerAlignment;
   std::optional<CacheFormat> cache;
   std::optional<QueryStarts> queryStarts;
+  /// A cache has them, unless its manifest is older than they are.
+  std::optional<CacheIndices> indices;
 };
 
 /// Pointers come first; the rest are unsigned 32-bit scalars.

@@ -1,4 +1,5 @@
 kvq_add_mlir_library(KVQDialect
+  Bytecode.cpp
   CacheGeometry.cpp
   ChannelMap.cpp
   Encodings/Centroids.cpp

@@ -1,5 +1,6 @@
 // The dialect and its types.
 
+#include "Bytecode.h"
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -91,7 +92,7 @@ void KVQDialect::initialize() {
 #define GET_OP_LIST
 #include "kvq/Dialect/KVQ/IR/KVQOps.cpp.inc"
       >();
-  addInterfaces<Aliases, Inliner>();
+  addInterfaces<Aliases, Bytecode, Inliner>();
 }
 
 static LogicalResult verifyTensorName(Operation *op, NamedAttribute attribute) {

@@ -2,8 +2,10 @@
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "llvm/ADT/EquivalenceClasses.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/JSON.h"
 
 namespace mlir::kvq {
 
@@ -56,6 +58,9 @@ private:
   LogicalResult followCaches(Operation *op);
   LogicalResult noteFormat(unsigned index, CacheType type, Location loc);
   LogicalResult noteQueryStarts(PagedAttentionOp op);
+  /// Nothing unless it is static or follows from an argument.
+  std::optional<Extent> leadingExtent(Value value);
+  void noteIndices(Operation *op, ::kvq::bundle::CacheIndices &indices);
   LogicalResult addResults(func::ReturnOp returnOp);
 
   struct Cache {
@@ -229,6 +234,9 @@ LogicalResult SignatureAnalysis::addTensor(Value value, StringAttr givenName,
 
   Tensor tensor;
   tensor.name = givenName ? givenName.getValue() : role;
+  if (tensor.name == "__metadata__")
+    return emitError(loc) << "expected a tensor name that a safetensors file "
+                             "can hold, but got '__metadata__'";
   tensor.dtype = getDType(type.getElementType());
   tensor.access = access;
   tensor.alignment = type.getElementTypeBitWidth() / 8;
@@ -272,7 +280,51 @@ LogicalResult SignatureAnalysis::noteFormat(unsigned index, CacheType type,
   signature.tensors[index].cache = {
       text, format.getPresetName().str(),
       stringifyCacheLayout(format.getLayout()).str(), type.getHeadDim()};
+  if (!signature.tensors[index].indices)
+    signature.tensors[index].indices.emplace();
   return success();
+}
+
+std::optional<Extent> SignatureAnalysis::leadingExtent(Value value) {
+  const int64_t size = cast<ShapedType>(value.getType()).getDimSize(0);
+  if (ShapedType::isStatic(size))
+    return size;
+  const std::string name = extents.lookup(value, 0);
+  return name.empty() ? std::nullopt : std::optional<Extent>(name);
+}
+
+template <typename Item>
+static void appendOnce(std::vector<Item> &items, Item item) {
+  if (!llvm::is_contained(items, item))
+    items.push_back(std::move(item));
+}
+
+/// Leaves out an op with computed indices, which no launch can see.
+void SignatureAnalysis::noteIndices(Operation *op,
+                                    ::kvq::bundle::CacheIndices &indices) {
+  auto nameOf = [&](Value value) -> std::optional<std::string> {
+    const std::optional<unsigned> index = signature.tensorOf(value);
+    return index ? std::optional(signature.tensors[*index].name) : std::nullopt;
+  };
+  if (isa<CacheWriteOp, StoreOp, CacheReadOp>(op))
+    if (const auto slots = nameOf(op->getOperands().back()))
+      appendOnce(indices.slotMappings, *slots);
+  auto attention = dyn_cast<PagedAttentionOp>(op);
+  if (!attention)
+    return;
+  const auto table = nameOf(attention.getBlockTable());
+  const auto lengths = nameOf(attention.getSeqLens());
+  const Value starts = attention.getQueryStartLoc();
+  if (!table || !lengths || (starts && !nameOf(starts)))
+    return;
+  appendOnce(
+      indices.pagedReads,
+      {.blockTable = *table,
+       .seqLens = *lengths,
+       .queryStartLoc = starts ? nameOf(starts) : std::nullopt,
+       .queryRows = starts ? leadingExtent(attention.getQuery()) : std::nullopt,
+       .window = attention.getWindow(),
+       .rawChunk = static_cast<bool>(attention.getChunkKey())});
 }
 
 LogicalResult SignatureAnalysis::followCaches(Operation *op) {
@@ -299,6 +351,8 @@ LogicalResult SignatureAnalysis::followCaches(Operation *op) {
     if (auto view = dyn_cast<ViewAsCacheOp>(op);
         view && failed(noteFormat(*index, view.getType(), op->getLoc())))
       return failure();
+    if (tensor.indices)
+      noteIndices(op, *tensor.indices);
     if (isa<CacheWriteOp, StoreOp>(op)) {
       tensor.access = Access::ReadWrite;
       cache.lastWrite = op;
@@ -317,10 +371,9 @@ LogicalResult SignatureAnalysis::noteQueryStarts(PagedAttentionOp op) {
   if (!starts)
     return success();
   const std::optional<unsigned> index = signature.tensorOf(starts);
-  const int64_t batch = op.getSeqLens().getType().getDimSize(0);
-  const std::string batchName = extents.lookup(op.getSeqLens(), 0);
+  const std::optional<Extent> batch = leadingExtent(op.getSeqLens());
   // Only the runtime can compare dynamic extents, and it sees only arguments.
-  if (ShapedType::isDynamic(batch) && (!index || batchName.empty()))
+  if (!batch || (!index && std::holds_alternative<std::string>(*batch)))
     return op.emitOpError()
            << "expected a dynamic query_start_loc to be an argument, and the "
               "batch to follow from one, but got a computed "
@@ -332,8 +385,7 @@ LogicalResult SignatureAnalysis::noteQueryStarts(PagedAttentionOp op) {
   auto &noted = signature.tensors[*index].queryStarts;
   if (noted)
     longest = std::min(longest, noted->maxQueryLength);
-  noted = {ShapedType::isDynamic(batch) ? Extent(batchName) : Extent(batch),
-           longest};
+  noted = {*batch, longest};
   return success();
 }
 
@@ -399,6 +451,17 @@ FailureOr<Signature> SignatureAnalysis::run() {
 }
 
 FailureOr<Signature> analyzeSignature(func::FuncOp function) {
+  // The name goes through JSON and then through a C string.
+  if (const StringRef name = function.getName();
+      name.empty() || name.contains('\0') || !llvm::json::isUTF8(name)) {
+    std::string escaped;
+    llvm::raw_string_ostream os(escaped);
+    llvm::printEscapedString(name, os);
+    return function.emitOpError()
+           << "expected an entry's name to be non-empty UTF-8 with no null "
+              "character, but got \""
+           << escaped << '"';
+  }
   if (!function.getBody().hasOneBlock() ||
       !isa<func::ReturnOp>(function.front().back()))
     return function.emitOpError()

@@ -5,6 +5,7 @@
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
 
 namespace mlir::kvq {
@@ -28,12 +29,16 @@ static LogicalResult runStages(ModuleOp module, ArrayRef<Stage> stages) {
 
 static FailureOr<Entries> describeEntries(ModuleOp module) {
   Entries entries;
+  llvm::StringSet<> called;
+  if (const auto uses = SymbolTable::getSymbolUses(&module.getBodyRegion()))
+    for (const SymbolTable::SymbolUse &use : *uses)
+      called.insert(use.getSymbolRef().getRootReference());
   for (Operation &op : module) {
     auto function = dyn_cast<func::FuncOp>(op);
     if (!function)
       return op.emitOpError("is not supported at the top of a program; "
                             "expected func.func");
-    if (!function.isPublic() || !function.symbolKnownUseEmpty(module))
+    if (!function.isPublic() || called.contains(function.getName()))
       return function.emitOpError()
              << "cannot be inlined; expected every called function to have a "
                 "body and not to be recursive";

@@ -74,7 +74,7 @@ def test_a_failure_leaves_the_folder_as_it_was(tmp_path):
     earlier = tmp_path / "out" / "model.json"
     earlier.parent.mkdir()
     earlier.write_text("{}")
-    result = compile_model(tmp_path, QWEN3_8 | {"head_dim": 512}, "--chip=gfx950")
+    result = compile_model(tmp_path, QWEN3_8 | {"head_dim": 576}, "--chip=gfx950")
     assert_refused(result, f"cannot compile full-{TURBOQUANT}-decode, with 64 query and 4 KV heads")
     assert (list(earlier.parent.iterdir()), earlier.read_text()) == ([earlier], "{}")
 

@@ -65,7 +65,7 @@ def test_impossible_configuration_is_a_diagnostic(compiler, chip, field, value, 
 
 @pytest.mark.parametrize("gpu", ["gfx950", "gfx942", "sm_90"])
 @pytest.mark.parametrize(
-    ("field", "value"), [("head_dim", 72), ("head_dim", 272), ("block_size", 8)]
+    ("field", "value"), [("head_dim", 72), ("head_dim", 528), ("block_size", 8)]
 )
 def test_a_shape_that_only_the_cpu_takes_is_a_diagnostic(compiler, gpu, field, value, tmp_path):
     flags = replace(TURBOQUANT_AOS, **{field: value}).flags()

@@ -4,6 +4,7 @@
 #include "kvq/Conversion/KVQToIREE/Passes.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
@@ -16,17 +17,6 @@ namespace mlir::kvq {
 
 #define GEN_PASS_DEF_CONVERTKVQTOIREEDISPATCHPASS
 #include "kvq/Conversion/KVQToIREE/Passes.h.inc"
-
-static bool isView(Operation *op) {
-  return isa<ViewAsCacheOp, ViewAsBytesOp>(op);
-}
-
-static bool haveSameKernels(Operation *lhs, Operation *rhs) {
-  return lhs->getName() == rhs->getName() &&
-         lhs->getAttrDictionary() == rhs->getAttrDictionary() &&
-         llvm::equal(lhs->getOperandTypes(), rhs->getOperandTypes()) &&
-         llvm::equal(lhs->getResultTypes(), rhs->getResultTypes());
-}
 
 /// Adds a function that holds only a copy of `op`.
 static void outline(Operation *op, size_t number, ModuleOp program) {
@@ -43,7 +33,7 @@ static void outline(Operation *op, size_t number, ModuleOp program) {
 /// Tells IREE that a public function may overwrite the argument, if there is
 /// one, that `cache` is a view of.
 static void consumeArgument(Value cache) {
-  while (cache.getDefiningOp() && isView(cache.getDefiningOp()))
+  while (isa_and_present<ViewAsCacheOp, ViewAsBytesOp>(cache.getDefiningOp()))
     cache = cache.getDefiningOp()->getOperand(0);
   auto argument = dyn_cast<BlockArgument>(cache);
   if (!argument || !argument.getOwner()->isEntryBlock())
@@ -103,28 +93,24 @@ LogicalResult ConvertKVQToIREEDispatchPass::createDispatches() {
   const Target *gpu =
       chip == "cpu" ? nullptr : findTarget(chip, module.getLoc());
 
-  // Each group of ops shares an entry.
-  SmallVector<SmallVector<Operation *>> groups;
-  OwningOpRef<ModuleOp> program = ModuleOp::create(module.getLoc());
+  SmallVector<Operation *> ops;
   module.walk([&](Operation *op) {
-    if (!isa_and_present<KVQDialect>(op->getDialect()) || isView(op) ||
-        (gpu && !isa<StoreOp, PagedAttentionOp>(op)))
+    if (!needsCode(op) || (gpu && !isa<StoreOp, PagedAttentionOp>(op)))
       return;
-    auto *group = llvm::find_if(groups, [&](ArrayRef<Operation *> others) {
-      return haveSameKernels(op, others.front());
-    });
-    if (group == groups.end()) {
-      outline(op, groups.size(), *program);
-      group = &groups.emplace_back();
-    }
-    group->push_back(op);
+    ops.push_back(op);
     for (const Value operand : op->getOperands())
       if (isa<CacheType>(operand.getType()) &&
           llvm::is_contained(op->getResultTypes(), operand.getType()))
         consumeArgument(operand);
   });
-  if (groups.empty())
+  if (ops.empty())
     return success();
+
+  // Each group of ops shares an entry.
+  const SmallVector<OpGroup> groups = groupEqualOps(ops);
+  OwningOpRef<ModuleOp> program = ModuleOp::create(module.getLoc());
+  for (auto [number, group] : llvm::enumerate(groups))
+    outline(group.front(), number, *program);
 
   auto b =
       ImplicitLocOpBuilder::atBlockBegin(module.getLoc(), module.getBody());

@@ -4,6 +4,7 @@
 #include "Unregistered.h"
 #include "kvq/Compiler/Compiler.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::kvq::iree {
@@ -64,8 +65,11 @@ FailureOr<Entries> createKernelExecutable(ImplicitLocOpBuilder &b,
   const OpBuilder::InsertionGuard guard(b);
   b.createBlock(&executable->getRegion(0));
   int64_t ordinal = 0;
+  llvm::StringSet<> kernels;
   for (const bundle::Entry &entry : compiled->manifest.entries) {
     for (const bundle::Launch &launch : entry.launches) {
+      if (!kernels.insert(launch.kernel).second)
+        continue;
       Operation *exported =
           createOp(b, "hal.executable.export", {}, {},
                    {{"sym_name", b.getStringAttr(launch.kernel)},

@@ -5,8 +5,6 @@ namespace mlir::kvq::tile {
 using llvm::Log2_64;
 
 static constexpr int64_t mostThreads = 1024;
-/// Keeps wave and record numbers within 32 bits.
-static constexpr unsigned mostDivisions = 4096;
 
 static Type chunkElement(PagedAttentionOp op, Side side) {
   return getElementTypeOrSelf(side == Side::Key ? op.getChunkKey()
@@ -80,9 +78,9 @@ static LogicalResult chooseGrid(AttentionPlan &plan,
   if (plan.wavesPerWorkgroup > mostWaves)
     return plan.op.emitOpError() << "expected at most " << mostWaves
                                  << " waves, but got " << options.waves;
-  if (std::max(options.splits, options.workgroups) > mostDivisions)
+  if (std::max(options.splits, options.workgroups) > limits::gpuDivisions)
     return plan.op.emitOpError()
-           << "expected at most " << mostDivisions
+           << "expected at most " << limits::gpuDivisions
            << " splits or workgroups, but got "
            << std::max(options.splits, options.workgroups);
   int64_t workgroups =
@@ -177,7 +175,7 @@ Value normalizer(TileBuilder &b, Value mass) {
 Value AttentionPlan::maxLength(KernelBuilder &b) const {
   int64_t blockSize = op.getCache().getType().getBlockSize();
   Value width =
-      b.min(b.extent(op.getBlockTable(), 1), longestSequence / blockSize);
+      b.min(b.extent(op.getBlockTable(), 1), limits::gpuSequence / blockSize);
   Value hasBlocks = b.less(b.i32(0), b.extent(op.getCache(), 0));
   return b.select(hasBlocks, b.mul(width, blockSize), 0);
 }

@@ -124,7 +124,6 @@ Value normalizer(TileBuilder &b, Value mass);
 
 /// Up to here, all of a sequence's query tokens are one segment.
 inline constexpr int64_t longestSpeculation = 16;
-inline constexpr int64_t longestSequence = int64_t{1} << 30;
 /// Below every logit, yet finite, so that no difference is a NaN.
 inline constexpr double initialShift = -1e30;
 inline constexpr double negativeInfinity =

@@ -4,6 +4,7 @@ kvq_add_mlir_library(KVQToTile
   CacheAccess.cpp
   Decoders.cpp
   KernelBuilder.cpp
+  KernelLibrary.cpp
   MergeKernel.cpp
   PartsKernel.cpp
   Query.cpp

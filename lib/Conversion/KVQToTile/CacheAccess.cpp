@@ -4,6 +4,11 @@
 
 namespace mlir::kvq::tile {
 
+bool needsRealigning(const Target &target, const Section &section) {
+  return !target.unalignedAccess &&
+         (section.offset | section.tokenStride | section.headStride) % 4 != 0;
+}
+
 CacheAccess::CacheAccess(KernelBuilder &b, Value cache)
     : type(cast<CacheType>(cache.getType())), geometry(type), b(b),
       cache(cache) {

@@ -8,6 +8,10 @@
 
 namespace mlir::kvq::tile {
 
+/// Whether the target reads `section` best from the aligned words around its
+/// rows.
+bool needsRealigning(const Target &target, const Section &section);
+
 /// Indices may be scalars or tiles. Offsets are i64.
 class CacheAccess {
 public:

@@ -4,81 +4,12 @@
 
 namespace mlir::kvq::tile {
 
-static constexpr StringLiteral moduleName = "kvq_kernels";
-
-static gpu::GPUModuleOp findKernelModule(ModuleOp top) {
-  for (auto module : top.getOps<gpu::GPUModuleOp>())
-    if (module->hasAttr(chipAttrName))
-      return module;
-  return {};
-}
-
-LogicalResult checkChip(ModuleOp top, const Target &target) {
-  gpu::GPUModuleOp module = findKernelModule(top);
-  StringRef chip =
-      module ? module->getAttrOfType<StringAttr>(chipAttrName).getValue()
-             : target.chip;
-  if (chip != target.chip)
-    return emitError(module.getLoc()) << "expected the program's chip " << chip
-                                      << ", but got " << target.chip;
-  return success();
-}
-
-static FailureOr<gpu::GPUModuleOp> getKernelModule(Operation *op,
-                                                   const Target &target) {
-  auto top = op->getParentOfType<ModuleOp>();
-  if (failed(checkChip(top, target)))
-    return failure();
-  if (gpu::GPUModuleOp module = findKernelModule(top))
-    return module;
-  OpBuilder builder(top.getContext());
-  auto module = gpu::GPUModuleOp::create(builder, top.getLoc(), moduleName);
-  module->setAttr(chipAttrName, builder.getStringAttr(target.chip));
-  SymbolTable(top).insert(module);
-  return module;
-}
-
-FailureOr<KernelSource> KernelSource::get(Operation *op, const Target &target) {
-  auto func = dyn_cast<func::FuncOp>(op->getParentOp());
-  if (!func)
-    return op->emitOpError() << "expected to be directly in a function, but is "
-                                "in "
-                             << op->getParentOp()->getName();
-  FailureOr<Signature> signature = analyzeSignature(func);
-  if (failed(signature))
-    return failure();
-  for (OpOperand &operand : op->getOpOperands())
-    if (!signature->tensorOf(operand.get()))
-      return op->emitOpError()
-             << "expected operand " << operand.getOperandNumber()
-             << " to be an argument or a result of the function, but it is an "
-                "intermediate value, which no GPU kernel produces";
-  for (OpResult result : op->getResults())
-    if (!result.use_empty() && !signature->tensorOf(result))
-      return op->emitOpError()
-             << "expected the function to return result "
-             << result.getResultNumber() << ", but it is only used inside";
-  FailureOr<gpu::GPUModuleOp> module = getKernelModule(op, target);
-  if (failed(module))
-    return failure();
-  return KernelSource{op, &target, std::move(*signature), *module};
-}
-
-StringRef KernelSource::nameOf(Value tensor) const {
-  return signature.tensors[*signature.tensorOf(tensor)].name;
-}
-
-CountAttr KernelSource::count(int64_t base, int64_t factor, Value tensor,
-                              int64_t divisor) const {
-  return CountAttr::get(op->getContext(), base, factor, nameOf(tensor), divisor,
-                        0, nullptr);
-}
-
 LogicalResult checkCache(Operation *op, CacheType cache) {
-  if (cache.getHeadDim() % 16 != 0 || cache.getHeadDim() > 256)
-    return op->emitOpError() << "expected a head size that is a multiple of "
-                                "16, up to 256, on a GPU, but got "
-                             << cache.getHeadDim();
+  if (cache.getHeadDim() % 16 != 0 || cache.getHeadDim() > limits::gpuHeadDim)
+    return op->emitOpError()
+           << "expected a head size that is a multiple of 16, up to "
+           << limits::gpuHeadDim << ", on a GPU, but got "
+           << cache.getHeadDim();
   if (cache.getBlockSize() % 16 != 0)
     return op->emitOpError() << "expected blocks of a multiple of 16 tokens on "
                                 "a GPU, but got "
@@ -104,14 +35,6 @@ KernelBuilder::KernelBuilder(const KernelSource &source, StringRef purpose,
   kernel->setAttr(gridAttrName, workgroups);
   kernel.setKnownBlockSize(
       ArrayRef<int32_t>{static_cast<int32_t>(waves * target.lanes), 1, 1});
-  SymbolTable(source.module).insert(kernel);
-
-  SmallVector<Attribute> kernels;
-  if (auto earlier = source.op->getAttrOfType<ArrayAttr>(kernelsAttrName))
-    llvm::append_range(kernels, earlier);
-  kernels.push_back(kernel.getNameAttr());
-  source.op->setAttr(kernelsAttrName, getArrayAttr(kernels));
-
   setInsertionPointToEnd(&kernel.front());
   setInsertionPoint(gpu::ReturnOp::create(*this));
 }
@@ -119,6 +42,7 @@ KernelBuilder::KernelBuilder(const KernelSource &source, StringRef purpose,
 KernelBuilder::~KernelBuilder() {
   kernel.setType(getFunctionType(kernel.front().getArgumentTypes(), {}));
   kernel->setAttr(argumentsAttrName, getArrayAttr(arguments));
+  source.library->add(source, kernel);
 }
 
 Value KernelBuilder::argument(Source kind, StringRef tensor, unsigned dimension,

@@ -3,36 +3,20 @@
 #ifndef KVQ_LIB_CONVERSION_KVQTOTILE_KERNELBUILDER_H
 #define KVQ_LIB_CONVERSION_KVQTOTILE_KERNELBUILDER_H
 
+#include "KernelLibrary.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
-#include "kvq/Dialect/KVQ/Transforms/Signature.h"
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "kvq/Support/Limits.h"
 
 namespace mlir::kvq::tile {
 
-/// A graph op on its way to kernels.
-struct KernelSource {
-  /// Checks that the caller supplies all of `op`'s tensors.
-  static FailureOr<KernelSource> get(Operation *op, const Target &target);
+namespace limits = ::kvq::limits;
 
-  StringRef nameOf(Value tensor) const;
-  /// ceil((base + factor * the first extent of `tensor`) / divisor)
-  CountAttr count(int64_t base, int64_t factor, Value tensor,
-                  int64_t divisor = 1) const;
-
-  Operation *op;
-  const Target *target;
-  Signature signature;
-  gpu::GPUModuleOp module;
-};
-
-/// Checks that any kernels already in `top` are for this chip.
-LogicalResult checkChip(ModuleOp top, const Target &target);
 /// Checks what every kernel needs of a cache.
 LogicalResult checkCache(Operation *op, CacheType cache);
 
 /// Asking for a pointer, extent or stride makes it an argument. The kernel is
-/// complete when its builder goes out of scope.
+/// complete, and joins the library, when its builder goes out of scope.
 class KernelBuilder : public TileBuilder {
 public:
   KernelBuilder(const KernelSource &source, StringRef purpose, int64_t waves,

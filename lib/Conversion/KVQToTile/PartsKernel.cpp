@@ -311,7 +311,7 @@ void buildPartsKernel(const KernelSource &source, const AttentionPlan &plan) {
     Value offset = plan.scratch.lengthOffset(b, b.i32(0));
     lengths = LLVM::GEPOp::create(b, b.scratch().getType(), b.getI8Type(),
                                   b.scratch(), ValueRange(offset));
-    maxLength = b.i32(longestSequence);
+    maxLength = b.i32(limits::gpuSequence);
   }
   auto ifSet = [&](int64_t count) {
     return count != 0 ? b.getI64IntegerAttr(count) : IntegerAttr();

@@ -12,13 +12,13 @@ namespace mlir::kvq {
 
 using namespace tile;
 
-static LogicalResult tileAttention(PagedAttentionOp op,
+static LogicalResult tileAttention(PagedAttentionOp op, KernelLibrary &library,
                                    const TileGQAPassOptions &options) {
   auto plans = AttentionPlan::getAll(op, options);
   if (failed(plans))
     return failure();
   FailureOr<KernelSource> source =
-      KernelSource::get(op, *plans->front().target);
+      library.getSource(op, *plans->front().target);
   if (failed(source))
     return failure();
   if (plans->front().sweep != Sweep::Only)
@@ -35,7 +35,7 @@ struct TileGQAPass : impl::TileGQAPassBase<TileGQAPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    SmallVector<PagedAttentionOp> pending;
+    SmallVector<Operation *> pending;
     getOperation().walk([&](PagedAttentionOp op) {
       if (op->hasAttrOfType<LoweringAttr>(loweringAttrName) &&
           !op->hasAttr(kernelsAttrName))
@@ -43,9 +43,11 @@ struct TileGQAPass : impl::TileGQAPassBase<TileGQAPass> {
     });
     TileGQAPassOptions options{splits,     groupQueries, stepTokens, waves,
                                workgroups, waveQueries,  warm};
-    for (PagedAttentionOp op : pending)
-      if (failed(tileAttention(op, options)))
-        return signalPassFailure();
+    auto build = [&](Operation *op, KernelLibrary &library) {
+      return tileAttention(cast<PagedAttentionOp>(op), library, options);
+    };
+    if (failed(KernelLibrary::buildAll(pending, build)))
+      signalPassFailure();
   }
 };
 } // namespace

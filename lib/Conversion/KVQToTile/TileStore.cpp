@@ -80,11 +80,12 @@ static void writeSide(KernelBuilder &b, const CacheAccess &cache,
   }
 }
 
-static LogicalResult buildStoreKernel(kvq::StoreOp op, const Target &target) {
+static LogicalResult buildStoreKernel(kvq::StoreOp op, KernelLibrary &library,
+                                      const Target &target) {
   CacheType type = op.getCache().getType();
   if (failed(checkCache(op, type)))
     return failure();
-  FailureOr<KernelSource> source = KernelSource::get(op, target);
+  FailureOr<KernelSource> source = library.getSource(op, target);
   if (failed(source))
     return failure();
 
@@ -114,12 +115,16 @@ struct TileStorePass : impl::TileStorePassBase<TileStorePass> {
     const Target *target = findTarget(chip, getOperation().getLoc());
     if (!target || failed(tile::checkChip(getOperation(), *target)))
       return signalPassFailure();
-    SmallVector<StoreOp> stores;
-    getOperation().walk([&](StoreOp op) { stores.push_back(op); });
-    for (StoreOp op : stores)
-      if (!op->hasAttr(tile::kernelsAttrName) &&
-          failed(tile::buildStoreKernel(op, *target)))
-        return signalPassFailure();
+    SmallVector<Operation *> pending;
+    getOperation().walk([&](StoreOp op) {
+      if (!op->hasAttr(tile::kernelsAttrName))
+        pending.push_back(op);
+    });
+    auto build = [&](Operation *op, tile::KernelLibrary &library) {
+      return tile::buildStoreKernel(cast<StoreOp>(op), library, *target);
+    };
+    if (failed(tile::KernelLibrary::buildAll(pending, build)))
+      signalPassFailure();
   }
 };
 } // namespace

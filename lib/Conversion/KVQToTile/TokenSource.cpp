@@ -121,7 +121,7 @@ Value PagedSource::load(Side side, unsigned part, const Layout &layout,
   int64_t width = element.getIntOrFloatBitWidth() / 8;
   int64_t columns = section.bytes / width;
   int64_t unit = std::gcd(realignedLoadBytes, layout.columnRun() * width);
-  if (b.target.unalignedAccess || alignment >= 4 || unit < 4 ||
+  if (!needsRealigning(b.target, section) || unit < 4 ||
       columns % layout.columnRun() != 0)
     return b.load(cache.pointer, bases, offsets, alignment, layout, element,
                   columns);

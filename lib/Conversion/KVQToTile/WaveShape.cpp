@@ -3,8 +3,7 @@
 // step's fixed work.
 
 #include "AttentionPlan.h"
-
-#include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+#include "CacheAccess.h"
 
 #include <numeric>
 
@@ -55,6 +54,7 @@ private:
   const AttentionPlan &plan;
   const Target &target;
   int64_t channels;
+  bool realigns;
   bool hasDenseMap;
   int64_t burdens;
 };
@@ -64,6 +64,11 @@ ShapeSearch::ShapeSearch(const AttentionPlan &plan)
     : block(plan.keyInstruction->n()),
       shortest(std::max(plan.keyInstruction->m(), plan.valueInstruction->k())),
       plan(plan), target(*plan.target), channels(paddedChannels(plan.headDim)),
+      realigns(
+          plan.sweep != Sweep::Chunk &&
+          needsRealigning(
+              target,
+              CacheGeometry(plan.op.getCache().getType()).codes(Side::Value))),
       hasDenseMap(plan.encoding(Side::Key).hasSketch() ||
                   isa_and_present<OrthogonalAttr>(plan.rotation(Side::Key)) ||
                   isa_and_present<OrthogonalAttr>(plan.rotation(Side::Value))),
@@ -81,14 +86,6 @@ int64_t ShapeSearch::tokenBytes(int64_t rowChannels) const {
          llvm::sum_of(getRowPartBytes(plan.encoding(Side::Value), rowChannels));
 }
 
-/// Whether rows are loaded from the aligned words around them.
-static bool realignsRows(const AttentionPlan &plan) {
-  CacheGeometry geometry(plan.op.getCache().getType());
-  Section values = geometry.codes(Side::Value);
-  return plan.sweep != Sweep::Chunk && !plan.target->unalignedAccess &&
-         (values.offset | values.headStride) % 4 != 0;
-}
-
 /// An estimate for one lane, fitted to where the back ends begin to spill.
 int64_t ShapeSearch::countRegisters(const WaveShape &shape) const {
   int64_t terms =
@@ -98,8 +95,7 @@ int64_t ShapeSearch::countRegisters(const WaveShape &shape) const {
   int64_t held =
       shape.queries * (channels * (4 + queryBytes) + 4 * shape.tokens);
   // Loading ahead keeps half a step more, and realigning the words around it.
-  int64_t loaded =
-      shape.tokens * tokenBytes(channels) * (realignsRows(plan) ? 4 : 3) / 2;
+  int64_t loaded = shape.tokens * tokenBytes(channels) * (realigns ? 4 : 3) / 2;
   int64_t ownTokens = shape.tokens / plan.keyInstruction->m() *
                       perRow(plan.keyInstruction->result).registerCount();
   int64_t perToken =
@@ -146,7 +142,7 @@ bool ShapeSearch::isLight(int64_t queries) const {
                      plan.encoding(Side::Key) != plan.encoding(Side::Value);
   return !hasOwnTable && channels == paddedChannels(1) && burdens == 0 &&
          queries <= block && !plan.op.getQueryStartLoc() &&
-         !plan.op.getWindow() && !realignsRows(plan) &&
+         !plan.op.getWindow() && !realigns &&
          tokenBytes(channels) < 2 * channels;
 }
 

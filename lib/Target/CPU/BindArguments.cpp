@@ -1,5 +1,6 @@
 // The cpu kernel ABI: what the manifest promises, and the code that reads it.
 
+#include "OpFunctions.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 #include "kvq/Target/CPU/CPU.h"
@@ -51,7 +52,11 @@ class ArgumentReader {
 public:
   ArgumentReader(ImplicitLocOpBuilder &b, Value arguments,
                  const bundle::Launch &launch)
-      : b(b), arguments(arguments), launch(launch) {}
+      : b(b), arguments(arguments) {
+    for (auto [position, argument] : llvm::enumerate(launch.arguments))
+      positions[{argument.kind, argument.tensor, argument.dimension}] =
+          static_cast<int32_t>(position);
+  }
 
   Value readBuffer(const bundle::Tensor &tensor, Type element);
 
@@ -61,23 +66,18 @@ private:
 
   ImplicitLocOpBuilder &b;
   Value arguments;
-  const bundle::Launch &launch;
+  std::map<std::tuple<Kind, StringRef, int64_t>, int32_t> positions;
 };
 
 } // namespace
 
 Value ArgumentReader::read(Kind kind, const bundle::Tensor &tensor,
                            int64_t dimension) {
-  const auto found =
-      llvm::find_if(launch.arguments, [&](const bundle::Argument &argument) {
-        return argument.kind == kind && argument.tensor == tensor.name &&
-               argument.dimension == dimension;
-      });
-  if (found == launch.arguments.end())
+  const auto found = positions.find({kind, tensor.name, dimension});
+  if (found == positions.end())
     return {};
   const Type pointer = arguments.getType();
-  const LLVM::GEPArg position =
-      static_cast<int32_t>(found - launch.arguments.begin());
+  const LLVM::GEPArg position = found->second;
   const Value address = LLVM::LoadOp::create(
       b, pointer,
       LLVM::GEPOp::create(b, pointer, pointer, arguments, ArrayRef(position)));
@@ -118,14 +118,7 @@ Value ArgumentReader::readBuffer(const bundle::Tensor &tensor, Type element) {
                                            strides);
 }
 
-/// Between kvq's types and their storage; the reference lowering removes it.
-static Value castTo(ImplicitLocOpBuilder &b, Type type, Value value) {
-  if (value.getType() == type)
-    return value;
-  return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
-}
-
-static LogicalResult bindArguments(func::FuncOp function) {
+static LogicalResult bindArguments(func::FuncOp function, OpFunctions &shared) {
   const FailureOr<Signature> signature = analyzeSignature(function);
   if (failed(signature))
     return failure();
@@ -142,32 +135,34 @@ static LogicalResult bindArguments(func::FuncOp function) {
   const unsigned inputCount = body.getNumArguments();
   const Type pointer = b.getType<LLVM::LLVMPointerType>();
   ArgumentReader reader(b, body.addArgument(pointer, b.getLoc()), launch);
-  SmallVector<Value> buffers(signature->tensors.size());
-  auto bufferOf = [&](unsigned tensor, Type type) {
-    if (!buffers[tensor])
-      buffers[tensor] =
-          reader.readBuffer(signature->tensors[tensor],
-                            getElementTypeOrSelf(getStorageType(type)));
-    return buffers[tensor];
+  auto readBuffer = [&](unsigned tensor, Type type) {
+    return reader.readBuffer(signature->tensors[tensor],
+                             getElementTypeOrSelf(getStorageType(type)));
   };
+  const DenseSet<unsigned> written =
+      shared.replaceOps(function, *signature, b, readBuffer);
 
+  b.setLoc(function.getLoc());
+  b.setInsertionPointToStart(&body);
+  SmallVector<Value> buffers(signature->tensors.size());
   for (unsigned i = 0; i < inputCount; ++i) {
     BlockArgument input = body.getArgument(i);
-    const Value tensor = bufferization::ToTensorOp::create(
-        b, getStorageType(input.getType()), bufferOf(i, input.getType()),
-        /*restrict=*/true,
-        /*writable=*/signature->tensors[i].access != bundle::Access::Read);
-    input.replaceAllUsesWith(castTo(b, input.getType(), tensor));
+    if (input.use_empty())
+      continue;
+    buffers[i] = readBuffer(i, input.getType());
+    input.replaceAllUsesWith(readValue(
+        b, buffers[i], input.getType(),
+        /*writable=*/signature->tensors[i].access != bundle::Access::Read));
   }
   b.setInsertionPoint(returnOp);
   for (auto [result, tensor] :
        llvm::zip_equal(returnOp->getOperands(), resultTensors)) {
-    if (signature->tensors[tensor].access == bundle::Access::Read)
+    if (signature->tensors[tensor].access == bundle::Access::Read ||
+        written.contains(tensor))
       continue;
-    const Value buffer = bufferOf(tensor, result.getType());
-    bufferization::MaterializeInDestinationOp::create(
-        b, TypeRange(), castTo(b, getStorageType(result.getType()), result),
-        buffer, /*restrict=*/false, /*writable=*/true);
+    writeValue(b, result,
+               buffers[tensor] ? buffers[tensor]
+                               : readBuffer(tensor, result.getType()));
   }
 
   returnOp->setOperands({});
@@ -184,8 +179,9 @@ namespace {
 struct BindCPUArgumentsPass
     : impl::BindCPUArgumentsPassBase<BindCPUArgumentsPass> {
   void runOnOperation() override {
+    OpFunctions shared(getOperation());
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (function.isPublic() && failed(bindArguments(function)))
+      if (function.isPublic() && failed(bindArguments(function, shared)))
         return signalPassFailure();
   }
 };

@@ -1,2 +1,2 @@
-kvq_add_mlir_library(KVQTargetCPU Backend.cpp BindArguments.cpp CodeGen.cpp
+kvq_add_mlir_library(KVQTargetCPU Backend.cpp BindArguments.cpp CodeGen.cpp OpFunctions.cpp
   LINK KVQCodeGen KVQLinker KVQSignature KVQToLinalg)

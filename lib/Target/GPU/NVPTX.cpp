@@ -18,9 +18,9 @@ static std::unique_ptr<Pass> createNVVMConversion(const Target &) {
 }
 
 /// More static LDS needs PTX for this very chip, which no later one loads.
-static bool fitsPortableLds(LLVM::LLVMFuncOp kernel, const Target &target) {
+static bool fitsPortableLds(LLVM::LLVMFuncOp kernel, const Target &target,
+                            SymbolTableCollection &symbols) {
   llvm::SmallDenseSet<LLVM::GlobalOp> globals;
-  SymbolTableCollection symbols;
   kernel.walk(
       [&](LLVM::AddressOfOp op) { globals.insert(op.getGlobal(symbols)); });
   int64_t bytes = 0;
@@ -38,9 +38,12 @@ static Machine describeMachine(Operation *kernels, const Target &target) {
     LLVMInitializeNVPTXAsmPrinter();
     return true;
   }();
-  bool isPortable = llvm::all_of(
-      kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(),
-      [&](LLVM::LLVMFuncOp kernel) { return fitsPortableLds(kernel, target); });
+  SymbolTableCollection symbols;
+  bool isPortable =
+      llvm::all_of(kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(),
+                   [&](LLVM::LLVMFuncOp kernel) {
+                     return fitsPortableLds(kernel, target, symbols);
+                   });
   // PTX 8.0 loads on every CUDA 12 driver.
   return {.triple = "nvptx64-nvidia-cuda",
           .processor = target.chip.str() + (isPortable ? "" : "a"),

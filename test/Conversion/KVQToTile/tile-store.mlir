@@ -2,11 +2,11 @@
 // RUN: FileCheck %s < %t
 // RUN: kvq-opt %t --kvq-tile-store=chip=gfx942 | diff %t -
 // RUN: not kvq-opt %s --kvq-tile-store 2>&1 | FileCheck %s --check-prefix=CHIP
-// RUN: sed 's/128/512/' %s | not kvq-opt --kvq-tile-store=chip=gfx942 2>&1 \
+// RUN: sed 's/128/1024/' %s | not kvq-opt --kvq-tile-store=chip=gfx942 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=HEAD
 
 // CHIP: error: expected the chip to be one of {{.*}}, but got none
-// HEAD: error: {{.*}} expected a head size that is a multiple of 16, up to 256, on a GPU, but got 512
+// HEAD: error: {{.*}} expected a head size that is a multiple of 16, up to 512, on a GPU, but got 1024
 
 !turbo = !kvq.cache<#kvq.format<preset = "turboquant_4bit_nc", layout = aos>,
                     block_size = 32, kv_heads = 2, head_dim = 128>

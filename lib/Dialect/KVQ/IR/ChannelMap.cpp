@@ -4,6 +4,7 @@
 #include "kvq/Dialect/KVQ/IR/RowBuilder.h"
 
 #include <cmath>
+#include <map>
 #include <numbers>
 #include <numeric>
 
@@ -45,7 +46,8 @@ ChannelMap ChannelMap::gaussian(int64_t headDim, uint64_t seed) {
   return fromMatrix(headDim, drawNormals(headDim * headDim, seed));
 }
 
-ChannelMap ChannelMap::orthogonal(int64_t headDim, uint64_t seed) {
+/// By Gram and Schmidt's method, in cubic time.
+static ChannelMap drawOrthogonal(int64_t headDim, uint64_t seed) {
   std::vector<double> matrix = drawNormals(headDim * headDim, seed);
   auto dot = [&](const double *left, const double *right) {
     return std::inner_product(left, left + headDim, right, 0.0);
@@ -62,6 +64,18 @@ ChannelMap ChannelMap::orthogonal(int64_t headDim, uint64_t seed) {
       row[i] /= length;
   }
   return fromMatrix(headDim, matrix);
+}
+
+ChannelMap ChannelMap::orthogonal(int64_t headDim, uint64_t seed) {
+  // Each kernel of each layer asks for the same few. The bound is for a process
+  // that compiles many programs.
+  constexpr size_t mostKept = 8;
+  thread_local std::map<std::pair<int64_t, uint64_t>, ChannelMap> kept;
+  if (const auto found = kept.find({headDim, seed}); found != kept.end())
+    return found->second;
+  if (kept.size() == mostKept)
+    kept.clear();
+  return kept[{headDim, seed}] = drawOrthogonal(headDim, seed);
 }
 
 Value ChannelMap::apply(RowBuilder &rowBuilder, Value rows,

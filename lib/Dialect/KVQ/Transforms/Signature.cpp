@@ -4,7 +4,6 @@
 #include "llvm/ADT/EquivalenceClasses.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
-#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/JSON.h"
 
 namespace mlir::kvq {
@@ -23,6 +22,8 @@ class ExtentNames {
 public:
   explicit ExtentNames(func::FuncOp function) {
     function.walk([&](Operation *op) { relate(op); });
+    for (auto [dimension, role] : roles)
+      stems[equal.getOrInsertLeaderValue(dimension)] = role;
   }
 
   /// Empty unless an equal extent has been through `name`.
@@ -41,6 +42,9 @@ private:
 
   llvm::EquivalenceClasses<Dimension> equal;
   SmallVector<std::pair<Dimension, StringRef>> roles;
+  /// The last of `roles` for each leader.
+  DenseMap<Dimension, StringRef> stems;
+  llvm::StringMap<int> uses;
   DenseMap<Dimension, std::string> names;
   llvm::StringSet<> taken;
 };
@@ -73,6 +77,7 @@ private:
   func::FuncOp function;
   ExtentNames extents;
   Signature signature;
+  llvm::StringSet<> tensorNames;
   llvm::MapVector<unsigned, Cache> caches;
 };
 
@@ -138,23 +143,39 @@ std::string ExtentNames::name(Value value, int64_t index, std::string stem) {
   std::string &name = names[leader];
   if (!name.empty())
     return name;
-  for (auto [dimension, role] : roles)
-    if (equal.getOrInsertLeaderValue(dimension) == leader)
-      stem = role;
-  name = stem;
-  for (int suffix = 2; !taken.insert(name).second; ++suffix)
-    name = stem + "_" + std::to_string(suffix);
+  if (const StringRef role = stems.lookup(leader); !role.empty())
+    stem = role;
+  do {
+    const int use = ++uses[stem];
+    name = use == 1 ? stem : stem + "_" + std::to_string(use);
+  } while (!taken.insert(name).second);
   return name;
 }
 
-static StringRef roleInAttention(PagedAttentionOp op, unsigned operand) {
-  SmallVector<StringRef> names = {"query", "cache", "block_table", "seq_lens"};
-  if (op.getQueryStartLoc())
-    names.push_back("query_start_loc");
-  if (op.getSinks())
-    names.push_back("sinks");
-  names.append({"chunk_key", "chunk_value"});
-  return names[operand];
+Roles listRoles(Operation *op) {
+  SmallVector<StringRef, 10> names;
+  if (isa<CacheWriteOp, StoreOp>(op)) {
+    names = {"key", "value", "cache", "slot_mapping", "output"};
+  } else if (isa<CacheReadOp>(op)) {
+    names = {"cache", "slot_mapping", "key", "value"};
+  } else if (isa<MergeAttentionOp>(op)) {
+    names = {"lhs", "lhs_lse", "rhs", "rhs_lse", "output", "lse"};
+  } else if (auto attention = dyn_cast<PagedAttentionOp>(op)) {
+    names = {"query", "cache", "block_table", "seq_lens"};
+    if (attention.getQueryStartLoc())
+      names.push_back("query_start_loc");
+    if (attention.getSinks())
+      names.push_back("sinks");
+    if (attention.getChunkKey())
+      names.append({"chunk_key", "chunk_value"});
+    names.append({"output", "lse"});
+  }
+  SmallVector<Value> values(op->getOperands());
+  llvm::append_range(values, op->getResults());
+  Roles roles;
+  for (auto [name, value] : llvm::zip(names, values))
+    roles.push_back({name, value});
+  return roles;
 }
 
 /// The name of the first operand of a cache op that `value` flows into.
@@ -162,28 +183,13 @@ static StringRef roleOfInput(Value value) {
   if (isa<CacheType>(value.getType()))
     return "cache";
   for (OpOperand &use : value.getUses()) {
-    auto nameFrom = [&](std::initializer_list<StringRef> names) {
-      return ArrayRef(names)[use.getOperandNumber()];
-    };
-    const StringRef role =
-        TypeSwitch<Operation *, StringRef>(use.getOwner())
-            .Case<RotateOp, QuantizeOp, DequantizeOp, ViewAsCacheOp>(
-                [](Operation *op) { return roleOfInput(op->getResult(0)); })
-            .Case<CacheWriteOp, StoreOp>([&](Operation *) {
-              return nameFrom({"key", "value", "cache", "slot_mapping"});
-            })
-            .Case([&](CacheReadOp) {
-              return nameFrom({"cache", "slot_mapping"});
-            })
-            .Case([&](PagedAttentionOp op) {
-              return roleInAttention(op, use.getOperandNumber());
-            })
-            .Case([&](MergeAttentionOp) {
-              return nameFrom({"lhs", "lhs_lse", "rhs", "rhs_lse"});
-            })
-            .Default(StringRef("input"));
-    if (role != "input")
-      return role;
+    Operation *user = use.getOwner();
+    if (const Roles roles = listRoles(user); !roles.empty())
+      return roles[use.getOperandNumber()].name;
+    if (isa<RotateOp, QuantizeOp, DequantizeOp, ViewAsCacheOp>(user))
+      if (const StringRef role = roleOfInput(user->getResult(0));
+          role != "input")
+        return role;
   }
   return "input";
 }
@@ -192,11 +198,10 @@ static StringRef roleOfOutput(Value value) {
   Operation *op = value.getDefiningOp();
   if (isa<RotateOp, DequantizeOp>(op) && op->getOperand(0).getDefiningOp())
     return roleOfOutput(op->getOperand(0));
-  const bool isFirst = value == op->getResult(0);
-  if (isa<CacheReadOp>(op))
-    return isFirst ? "key" : "value";
-  return isa<PagedAttentionOp, MergeAttentionOp>(op) && !isFirst ? "lse"
-                                                                 : "output";
+  for (const Role &role : listRoles(op))
+    if (role.value == value)
+      return role.name;
+  return "output";
 }
 
 /// Empty for a type that a manifest cannot name.
@@ -240,9 +245,7 @@ LogicalResult SignatureAnalysis::addTensor(Value value, StringAttr givenName,
   tensor.dtype = getDType(type.getElementType());
   tensor.access = access;
   tensor.alignment = type.getElementTypeBitWidth() / 8;
-  if (llvm::any_of(signature.tensors, [&](const Tensor &other) {
-        return other.name == tensor.name;
-      }))
+  if (!tensorNames.insert(tensor.name).second)
     return emitError(loc) << "expected distinct tensor names, but got '"
                           << tensor.name << "' twice; name one with kvq.name";
 

@@ -8,6 +8,17 @@
 
 namespace mlir::kvq {
 
+/// An operand or a result, and the name that its op has for it.
+struct Role {
+  StringRef name;
+  Value value;
+};
+using Roles = SmallVector<Role, 10>;
+
+/// The operands and then the results, if `op` uses a cache or merges attention.
+/// Empty for any other op.
+Roles listRoles(Operation *op);
+
 struct Signature {
   /// Defined for arguments, for every view and later version of a cache
   /// argument, and for returned values.

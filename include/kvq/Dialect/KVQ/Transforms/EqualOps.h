@@ -1,0 +1,21 @@
+// Which graph-level ops can run the same code.
+
+#ifndef KVQ_DIALECT_KVQ_TRANSFORMS_EQUALOPS_H
+#define KVQ_DIALECT_KVQ_TRANSFORMS_EQUALOPS_H
+
+#include "mlir/IR/Operation.h"
+
+namespace mlir::kvq {
+
+using OpGroup = SmallVector<Operation *>;
+
+/// True for a kvq op that is not a view.
+bool needsCode(Operation *op);
+
+/// Groups the ops of one module that differ only in their operands' values, in
+/// their locations and in other dialects' attributes. The order is kept.
+SmallVector<OpGroup> groupEqualOps(ArrayRef<Operation *> ops);
+
+} // namespace mlir::kvq
+
+#endif // KVQ_DIALECT_KVQ_TRANSFORMS_EQUALOPS_H

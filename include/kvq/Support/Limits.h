@@ -1,0 +1,42 @@
+// The largest shapes that kvq accepts, as docs/limits.md states them. The
+// runtime reads this too, so nothing here may depend on LLVM.
+
+#ifndef KVQ_SUPPORT_LIMITS_H
+#define KVQ_SUPPORT_LIMITS_H
+
+#include <cstdint>
+
+namespace kvq::limits {
+
+/// These three keep a token's bytes within 32 bits on a GPU, and the sizes of a
+/// block and of scratch far inside 64.
+inline constexpr int64_t headDim = 1 << 16;
+inline constexpr int64_t heads = 1 << 16;
+inline constexpr int64_t blockSize = 1 << 16;
+/// Making or checking a dense matrix takes cubic time.
+inline constexpr int64_t denseHeadDim = 1024;
+inline constexpr int64_t queryLength = 1 << 20;
+inline constexpr int64_t window = (1 << 30) - 1;
+
+/// A kernel takes its extents and byte strides in 32 bits.
+inline constexpr int64_t extent = UINT32_MAX;
+inline constexpr int64_t byteStride = UINT32_MAX;
+/// A dispatch counts them in 32 bits. So a wave's number fits too.
+inline constexpr int64_t workItems = UINT32_MAX;
+/// Of one entry.
+inline constexpr int64_t tensors = 4096;
+
+/// A wave holds whole rows in its registers.
+inline constexpr int64_t gpuHeadDim = 512;
+/// Splits and workgroups. It keeps a worker's number within 32 bits.
+inline constexpr int64_t gpuDivisions = 4096;
+/// The tokens that a row of the block table spans. A token's index is signed,
+/// and a step or a window may be added to it.
+inline constexpr int64_t gpuSequence = 1 << 30;
+/// The tokens that all segments of a launch may read. They are counted in 32
+/// bits, in steps of 16 or more.
+inline constexpr int64_t gpuLaunchTokens = (int64_t{1} << 36) - 1;
+
+} // namespace kvq::limits
+
+#endif // KVQ_SUPPORT_LIMITS_H

@@ -1,0 +1,45 @@
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace mlir::kvq {
+
+bool needsCode(Operation *op) {
+  return isa_and_present<KVQDialect>(op->getDialect()) &&
+         !isa<ViewAsCacheOp, ViewAsBytesOp>(op);
+}
+
+/// Everything that an op's code may depend on.
+static Attribute describe(Operation *op) {
+  Builder b(op);
+  SmallVector<NamedAttribute> annotations;
+  for (const NamedAttribute attribute : op->getDiscardableAttrs())
+    if (attribute.getName().strref().starts_with(
+            KVQDialect::getDialectNamespace()))
+      annotations.push_back(attribute);
+  // A kernel takes a repeated operand once, and writes no unused result.
+  SmallVector<int64_t> wiring;
+  for (const Value operand : op->getOperands())
+    wiring.push_back(llvm::find(op->getOperands(), operand) -
+                     op->operand_begin());
+  for (const Value result : op->getResults())
+    wiring.push_back(result.use_empty() ? 0 : 1);
+  const Attribute properties = op->getPropertiesAsAttribute();
+  return b.getArrayAttr({op->getName().getIdentifier(),
+                         TypeAttr::get(b.getFunctionType(op->getOperandTypes(),
+                                                         op->getResultTypes())),
+                         properties ? properties : b.getUnitAttr(),
+                         b.getDictionaryAttr(annotations),
+                         b.getDenseI64ArrayAttr(wiring)});
+}
+
+SmallVector<OpGroup> groupEqualOps(ArrayRef<Operation *> ops) {
+  llvm::MapVector<std::pair<Operation *, Attribute>, OpGroup> groups;
+  for (Operation *op : ops)
+    groups[{op->getParentOfType<ModuleOp>(), describe(op)}].push_back(op);
+  return llvm::to_vector(llvm::make_second_range(groups));
+}
+
+} // namespace mlir::kvq

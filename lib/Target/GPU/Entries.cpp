@@ -1,0 +1,129 @@
+#include "Entries.h"
+
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
+namespace mlir::kvq {
+
+namespace bundle = ::kvq::bundle;
+
+namespace {
+/// Adds one op to an entry. Its kernels name their tensors by role.
+class OpDescriber {
+public:
+  OpDescriber(Operation *op, const Signature &signature, bundle::Entry &entry)
+      : op(op), entry(entry) {
+    for (auto [name, value] : listRoles(op))
+      if (std::optional<unsigned> index = signature.tensorOf(value))
+        tensors[name] = &entry.tensors[*index];
+  }
+
+  void describe(const SymbolTable &kernels, const CodeObject &code);
+
+private:
+  bundle::Formula toFormula(tile::CountAttr count) const;
+  void reserveScratch(tile::CountAttr bytes);
+  bundle::Argument describeArgument(tile::ArgumentAttr argument);
+  bundle::Launch describeLaunch(Operation *kernel, const CodeObject &code);
+
+  Operation *op;
+  bundle::Entry &entry;
+  llvm::StringMap<bundle::Tensor *> tensors;
+};
+} // namespace
+
+bundle::Formula OpDescriber::toFormula(tile::CountAttr count) const {
+  bundle::Formula formula{.constant = count.getBase(),
+                          .divisor = count.getDivisor()};
+  auto addTerm = [&](int64_t factor, StringRef role) {
+    const bundle::Extent &rows = tensors.at(role)->shape[0];
+    if (const auto *fixed = std::get_if<int64_t>(&rows))
+      formula.constant += factor * *fixed;
+    else if (factor != 0)
+      formula.factors[std::get<std::string>(rows)] += factor;
+  };
+  addTerm(count.getFactor(), count.getTensor());
+  if (StringAttr second = count.getSecondTensor())
+    addTerm(count.getSecondFactor(), second);
+  return formula;
+}
+
+/// The ops of an entry run one after another, so they share one scratch.
+void OpDescriber::reserveScratch(tile::CountAttr bytes) {
+  bundle::Formula needed = toFormula(bytes);
+  bundle::Formula &total = entry.scratchBytes;
+  total.constant = std::max(total.constant, needed.constant);
+  for (const auto &[extent, factor] : needed.factors)
+    total.factors[extent] = std::max(total.factors[extent], factor);
+}
+
+bundle::Argument OpDescriber::describeArgument(tile::ArgumentAttr argument) {
+  using Kind = bundle::Argument::Kind;
+  if (argument.getSource() == tile::Source::Scratch)
+    return {Kind::Scratch};
+  bundle::Tensor &tensor = *tensors.at(argument.getTensor());
+  if (argument.getSource() == tile::Source::Extent)
+    return {Kind::Extent, tensor.name, argument.getDimension()};
+  if (argument.getSource() == tile::Source::Pointer) {
+    tensor.alignment =
+        std::max<int64_t>(tensor.alignment, argument.getAlignment());
+    return {Kind::Pointer, tensor.name};
+  }
+  if (argument.getAlignment() != 0)
+    tensor.innerAlignment = argument.getAlignment();
+  return {Kind::ByteStride, tensor.name, argument.getDimension()};
+}
+
+bundle::Launch OpDescriber::describeLaunch(Operation *kernel,
+                                           const CodeObject &code) {
+  bundle::Formula one{.constant = 1};
+  auto grid = kernel->getAttrOfType<tile::CountAttr>(tile::gridAttrName);
+  auto size = kernel->getAttrOfType<DenseI32ArrayAttr>(
+      gpu::GPUDialect::KnownBlockSizeAttrHelper::getNameStr());
+  bundle::Launch launch{
+      .kernel = SymbolTable::getSymbolName(kernel).str(),
+      .grid = {toFormula(grid), one, one},
+      .workgroup = {size[0], 1, 1},
+  };
+  if (auto report = code.resources.find(launch.kernel);
+      report != code.resources.end())
+    launch.resources = report->second;
+  for (auto argument : kernel->getAttrOfType<ArrayAttr>(tile::argumentsAttrName)
+                           .getAsRange<tile::ArgumentAttr>())
+    launch.arguments.push_back(describeArgument(argument));
+  return launch;
+}
+
+void OpDescriber::describe(const SymbolTable &kernels, const CodeObject &code) {
+  for (StringRef name : op->getAttrOfType<ArrayAttr>(tile::kernelsAttrName)
+                            .getAsValueRange<StringAttr>())
+    entry.launches.push_back(describeLaunch(kernels.lookup(name), code));
+  if (auto bytes = op->getAttrOfType<tile::CountAttr>(tile::scratchAttrName))
+    reserveScratch(bytes);
+  if (auto reasons = op->getAttrOfType<ArrayAttr>(tile::reasonAttrName))
+    for (StringRef reason : reasons.getAsValueRange<StringAttr>())
+      if (!llvm::is_contained(entry.remarks, reason))
+        entry.remarks.push_back(reason.str());
+}
+
+LogicalResult describeLaunches(ModuleOp program, Operation *kernels,
+                               const CodeObject &code,
+                               MutableArrayRef<bundle::Entry> entries) {
+  const SymbolTable functionsByName(program);
+  const SymbolTable kernelsByName(kernels);
+  for (bundle::Entry &entry : entries) {
+    auto function = functionsByName.lookup<func::FuncOp>(entry.name);
+    const FailureOr<Signature> signature = analyzeSignature(function);
+    if (failed(signature))
+      return failure();
+    for (Operation &op : function.getOps())
+      if (op.hasAttr(tile::kernelsAttrName))
+        OpDescriber(&op, *signature, entry).describe(kernelsByName, code);
+  }
+  return success();
+}
+
+} // namespace mlir::kvq

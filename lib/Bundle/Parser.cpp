@@ -5,118 +5,44 @@
 
 #include "Spellings.h"
 #include "kvq/Bundle/DType.h"
-
-#include <nlohmann/json.hpp>
+#include "kvq/Bundle/JsonField.h"
 
 #include <algorithm>
 #include <bit>
+#include <set>
 #include <stdexcept>
 
 namespace kvq::bundle {
-namespace {
 
-/// A JSON value that knows its path, for errors.
-class Field {
-public:
-  Field(const nlohmann::json &value, std::string path)
-      : value(value), path(std::move(path)) {}
+using Field = JsonField;
 
-  void expect(bool holds, const std::string &expected) const {
-    if (holds)
-      return;
-    std::string actual = value.is_structured()
-                             ? std::string("an ") + value.type_name()
-                             : value.dump();
-    if (value.is_array())
-      actual += " of " + std::to_string(value.size());
-    throw std::runtime_error(path + ": expected " + expected + ", got " +
-                             actual);
-  }
+static int64_t parseAlignment(const Field &field) {
+  int64_t alignment = field.integer(1, int64_t{1} << 30);
+  field.expect(std::has_single_bit(static_cast<uint64_t>(alignment)),
+               "a power of two");
+  return alignment;
+}
 
-  bool has(const std::string &key) const { return value.contains(key); }
-  bool isString() const { return value.is_string(); }
+static std::map<std::string, int64_t> parseIntegers(const Field &field) {
+  std::map<std::string, int64_t> integers;
+  for (const std::string &key : field.keys())
+    integers[key] = field[key].integer();
+  return integers;
+}
 
-  Field operator[](const std::string &key) const {
-    expect(value.is_object(), "an object");
-    if (!has(key))
-      throw std::runtime_error(path + ": the field '" + key + "' is missing");
-    return {value[key], path + "." + key};
-  }
-
-  std::vector<Field> elements() const {
-    expect(value.is_array(), "an array");
-    std::vector<Field> fields;
-    fields.reserve(value.size());
-    for (size_t i = 0; i < value.size(); ++i)
-      fields.emplace_back(value[i], path + "[" + std::to_string(i) + "]");
-    return fields;
-  }
-
-  std::vector<Field> triple() const {
-    expect(value.is_array() && value.size() == 3, "an array of 3");
-    return elements();
-  }
-
-  std::string string() const {
-    expect(isString(), "a string");
-    return value.get<std::string>();
-  }
-
-  int64_t integer() const {
-    expect(value.is_number_integer(), "an integer");
-    return value.get<int64_t>();
-  }
-
-  bool boolean() const {
-    expect(value.is_boolean(), "true or false");
-    return value.get<bool>();
-  }
-
-  int64_t version(const std::string &subject, int64_t newest) const {
-    if (atLeast(1) > newest)
-      throw std::runtime_error(
-          subject + " has version " + std::to_string(integer()) +
-          ", but this runtime reads up to version " + std::to_string(newest) +
-          "; update the runtime or compile the bundle again");
-    return integer();
-  }
-
-  int64_t atLeast(int64_t least) const {
-    expect(integer() >= least, "at least " + std::to_string(least));
-    return integer();
-  }
-
-  int64_t powerOfTwo() const {
-    expect(std::has_single_bit(static_cast<uint64_t>(atLeast(1))),
-           "a power of two");
-    return integer();
-  }
-
-  std::map<std::string, int64_t> integers() const {
-    expect(value.is_object(), "an object");
-    std::map<std::string, int64_t> result;
-    for (const auto &item : value.items())
-      result[item.key()] = (*this)[item.key()].integer();
-    return result;
-  }
-
-  template <typename Enum, size_t N>
-  Enum oneOf(const std::array<const char *, N> &spellings) const {
-    auto found = std::ranges::find(spellings, string());
-    expect(found != spellings.end(),
-           "one of " + nlohmann::json(spellings).dump());
-    return static_cast<Enum>(found - spellings.begin());
-  }
-
-private:
-  const nlohmann::json &value;
-  std::string path;
-};
-
-} // namespace
+static int64_t parseVersion(const Field &field, const std::string &subject,
+                            int64_t newest) {
+  int64_t version = field.integer(1);
+  if (version > newest)
+    throw std::runtime_error(
+        subject + " has version " + std::to_string(version) +
+        ", but this runtime reads up to version " + std::to_string(newest) +
+        "; update the runtime or compile the bundle again");
+  return version;
+}
 
 static Extent parseExtent(const Field &field) {
-  return field.isString() ? Extent(field.string()) : Extent(field.atLeast(0));
+  return field.isString() ? Extent(field.string()) : Extent(field.integer(0));
 }
 
 static bool hasExtent(const Entry &entry, const Extent &extent) {
@@ -143,20 +69,22 @@ static Tensor parseTensor(const Field &field) {
   tensor.name = field["name"].string();
   tensor.dtype = field["dtype"].string();
   field["dtype"].expect(findDType(tensor.dtype) != nullptr, "a known dtype");
-  for (const Field &extent : field["shape"].elements())
+  for (const Field &extent :
+       field["shape"].atMost(maxRank, "dimensions in a tensor"))
     tensor.shape.push_back(parseExtent(extent));
-  tensor.access = field["access"].oneOf<Access>(accessSpellings);
-  tensor.alignment = field["alignment"].powerOfTwo();
+  tensor.access = static_cast<Access>(field["access"].oneOf(accessSpellings));
+  tensor.alignment = parseAlignment(field["alignment"]);
   if (field.has("inner_alignment"))
-    tensor.innerAlignment = field["inner_alignment"].powerOfTwo();
+    tensor.innerAlignment = parseAlignment(field["inner_alignment"]);
   if (field.has("cache")) {
     Field cache = field["cache"];
     tensor.cache = {cache["format"].string(), cache["preset"].string(),
-                    cache["layout"].string(), cache["head_dim"].atLeast(1)};
+                    cache["layout"].string(), cache["head_dim"].integer(1)};
     tensor.cache->layoutVersion =
         cache.has("layout_version")
-            ? cache["layout_version"].version(
-                  "the layout of '" + tensor.name + "'", cacheLayoutVersion)
+            ? parseVersion(cache["layout_version"],
+                           "the layout of '" + tensor.name + "'",
+                           cacheLayoutVersion)
             : 1;
   }
   return tensor;
@@ -164,11 +92,10 @@ static Tensor parseTensor(const Field &field) {
 
 static QueryStarts parseQueryStarts(const Field &tensor, const Entry &entry) {
   tensor["dtype"].expect(tensor["dtype"].string() == "i32", "\"i32\"");
-  tensor["shape"].expect(tensor["shape"].elements().size() == 1,
-                         "an array of 1");
+  tensor["shape"].exactly(1);
   Field field = tensor["query_starts"];
   return {parseKnownExtent(field["sequences"], entry),
-          field["max_query_len"].atLeast(1)};
+          field["max_query_len"].integer(1)};
 }
 
 static CacheIndices parseIndices(const Field &cache, const Entry &entry) {
@@ -192,15 +119,16 @@ static CacheIndices parseIndices(const Field &cache, const Entry &entry) {
     if (field.has("query_rows"))
       read.queryRows = parseKnownExtent(field["query_rows"], entry);
     if (field.has("window"))
-      read.window = field["window"].atLeast(1);
+      read.window = field["window"].integer(1);
     read.rawChunk = field["raw_chunk"].boolean();
   }
   return indices;
 }
 
 static Formula parseFormula(const Field &field, const Entry &entry) {
-  Formula formula = {field["constant"].integer(), field["factors"].integers(),
-                     field["divisor"].atLeast(1)};
+  Formula formula = {field["constant"].integer(),
+                     parseIntegers(field["factors"]),
+                     field["divisor"].integer(1)};
   for (const auto &[name, factor] : formula.factors)
     field["factors"][name].expect(hasExtent(entry, name),
                                   "a factor of some tensor's extent");
@@ -209,14 +137,15 @@ static Formula parseFormula(const Field &field, const Entry &entry) {
 
 static Argument parseArgument(const Field &field, const Entry &entry) {
   Argument argument;
-  argument.kind = field["kind"].oneOf<Argument::Kind>(argumentKindSpellings);
+  argument.kind =
+      static_cast<Argument::Kind>(field["kind"].oneOf(argumentKindSpellings));
   if (argument.kind == Argument::Kind::Scratch)
     return argument;
   const Tensor &tensor = parseTensorName(field["tensor"], entry);
   argument.tensor = tensor.name;
   if (argument.kind == Argument::Kind::Pointer)
     return argument;
-  argument.dimension = field["dimension"].atLeast(0);
+  argument.dimension = field["dimension"].integer(0);
   field["dimension"].expect(argument.dimension < std::ssize(tensor.shape),
                             "less than " + std::to_string(tensor.shape.size()));
   return argument;
@@ -226,8 +155,9 @@ static Launch parseLaunch(const Field &field, const Entry &entry) {
   Launch launch;
   launch.kernel = field["kernel"].string();
   for (size_t axis = 0; axis < 3; ++axis) {
-    launch.grid[axis] = parseFormula(field["grid"].triple()[axis], entry);
-    launch.workgroup[axis] = field["workgroup"].triple()[axis].atLeast(1);
+    launch.grid[axis] = parseFormula(field["grid"].exactly(3)[axis], entry);
+    launch.workgroup[axis] =
+        field["workgroup"].exactly(3)[axis].integer(1, UINT32_MAX);
   }
   bool seenScalar = false;
   for (const Field &item : field["arguments"].elements()) {
@@ -239,16 +169,17 @@ static Launch parseLaunch(const Field &field, const Entry &entry) {
     seenScalar |= scalar;
     launch.arguments.push_back(std::move(argument));
   }
-  launch.resources = field["resources"].integers();
+  launch.resources = parseIntegers(field["resources"]);
   return launch;
 }
 
 static Entry parseEntry(const Field &field) {
   Entry entry;
   entry.name = field["name"].string();
-  for (const Field &remark : field["remarks"].elements())
-    entry.remarks.push_back(remark.string());
-  for (const Field &item : field["tensors"].elements()) {
+  if (field.has("remarks"))
+    for (const Field &remark : field["remarks"].elements())
+      entry.remarks.push_back(remark.string());
+  for (const Field &item : field["tensors"].atMost(maxTensors, "tensors")) {
     Tensor tensor = parseTensor(item);
     item["name"].expect(
         std::ranges::count(entry.tensors, tensor.name, &Tensor::name) == 0,
@@ -264,33 +195,31 @@ static Entry parseEntry(const Field &field) {
     ++i;
   }
   entry.scratchBytes = parseFormula(field["scratch_bytes"], entry);
-  entry.scratchAlignment = field["scratch_alignment"].powerOfTwo();
+  entry.scratchAlignment = parseAlignment(field["scratch_alignment"]);
   for (const Field &launch : field["launches"].elements())
     entry.launches.push_back(parseLaunch(launch, entry));
   return entry;
 }
 
 Manifest parseManifest(std::string_view text) {
-  nlohmann::json json;
-  try {
-    json = nlohmann::json::parse(text);
-  } catch (const nlohmann::json::exception &error) {
-    throw std::runtime_error(std::string("not JSON: ") + error.what());
-  }
-  Field root(json, "manifest");
+  Field root = Field::parse(text, "manifest");
 
   Manifest manifest;
   // First, because a newer version may have changed every other field.
   manifest.version = static_cast<int>(
-      root["version"].version("the manifest", manifestVersion));
+      parseVersion(root["version"], "the manifest", manifestVersion));
   manifest.chip = root["chip"].string();
   manifest.codeObject = root["code_object"].string();
   root["code_object"].expect(!manifest.codeObject.empty() &&
                                  manifest.codeObject.find('/') ==
                                      std::string::npos,
                              "the name of a file beside the manifest");
-  for (const Field &entry : root["entries"].elements())
+  std::set<std::string> names;
+  for (const Field &entry : root["entries"].elements()) {
     manifest.entries.push_back(parseEntry(entry));
+    entry["name"].expect(names.insert(manifest.entries.back().name).second,
+                         "a name that no other entry has");
+  }
   return manifest;
 }
 

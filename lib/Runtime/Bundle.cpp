@@ -12,23 +12,22 @@
 using namespace kvq;
 using namespace kvq::runtime;
 
+static_assert(bundle::maxRank == KVQ_MAX_RANK);
+
 static std::string readFile(const std::filesystem::path &path) {
+  constexpr uintmax_t largest = 256 << 20;
   std::error_code error;
   uintmax_t size = std::filesystem::file_size(path, error);
   if (error)
     fail(KVQ_ERROR_BUNDLE, "cannot read ", path.string(), ": ",
          error.message());
+  if (size > largest)
+    fail(KVQ_ERROR_BUNDLE, path.string(), ": expected at most ", largest,
+         " bytes in a bundle's file, got ", size);
   std::string contents(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(contents.data(), size))
     fail(KVQ_ERROR_BUNDLE, "cannot read ", path.string());
   return contents;
-}
-
-static void checkRanks(const bundle::Entry &entry) {
-  for (const bundle::Tensor &tensor : entry.tensors)
-    if (tensor.shape.size() > KVQ_MAX_RANK)
-      fail(KVQ_ERROR_BUNDLE, "entry '", entry.name, "': expected at most ",
-           KVQ_MAX_RANK, " dimensions in a tensor, got ", tensor.shape.size());
 }
 
 static std::unique_ptr<Backend>
@@ -53,7 +52,6 @@ KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
   manifestText = readFile(path);
   try {
     manifest = bundle::parseManifest(manifestText);
-    std::ranges::for_each(manifest.entries, checkRanks);
   } catch (const std::runtime_error &error) {
     fail(KVQ_ERROR_BUNDLE, path.string(), ": ", error.what());
   }

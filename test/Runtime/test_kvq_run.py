@@ -138,7 +138,7 @@ DAMAGED_FILES = [
     (file_with_input(), "tensor 'cache' is missing; the file has: input"),
     (file_with_input()[:-1], "expected 32 bytes within the file's 31"),
     (file_with_input(data_offsets=[32, 0]), "got the offsets [32,0]"),
-    (file_with_input(shape="wide"), "tensor 'input' is malformed"),
+    (file_with_input(shape="wide"), "tensor 'input': header.input.shape: expected an array"),
     (file_with_input(shape=[1 << 62, 8]), "impossible shape"),
 ]
 

@@ -9,7 +9,10 @@
 
 namespace kvq::run {
 
+using bundle::JsonField;
 using nlohmann::json;
+
+static constexpr const char *metadataKey = "__metadata__";
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -30,88 +33,108 @@ size_t HostTensor::denseBytes() const {
   return bytes;
 }
 
-void SafetensorsReader::refuse(const std::string &reason) const {
-  throw std::runtime_error(path.string() + ": " + reason);
+/// Puts `context` before the message of whatever `body` throws.
+template <typename Body>
+static auto within(const std::string &context, const Body &body) {
+  try {
+    return body();
+  } catch (const std::runtime_error &error) {
+    throw std::runtime_error(context + ": " + error.what());
+  }
 }
 
-SafetensorsReader::SafetensorsReader(std::filesystem::path filePath)
-    : path(std::move(filePath)) {
-  Mapping file = Mapping::ofFile(path);
+/// Leaves the tensors' data in `file`.
+static JsonField takeHeader(Mapping &file) {
+  // The format's own limit.
+  constexpr uint64_t longestHeader = 100'000'000;
   std::span<const char> bytes = file.bytes();
   uint64_t length = 0;
   if (bytes.size() < sizeof length)
-    refuse("not a safetensors file: it has only " +
-           std::to_string(bytes.size()) + " bytes");
+    throw std::runtime_error("it has only " + std::to_string(bytes.size()) +
+                             " bytes");
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes = bytes.subspan(sizeof length);
   if (length > bytes.size())
-    refuse("not a safetensors file: a header of " + std::to_string(length) +
-           " bytes does not fit in the " + std::to_string(bytes.size()) +
-           " that remain");
-  header = std::make_unique<json>(
-      json::parse(bytes.begin(), bytes.begin() + length, nullptr, false));
-  if (!header->is_object())
-    refuse("not a safetensors file: its header is not a JSON object");
-  data = file.slice(sizeof length + length, bytes.size() - length);
+    throw std::runtime_error("a header of " + std::to_string(length) +
+                             " bytes does not fit in the " +
+                             std::to_string(bytes.size()) + " that remain");
+  if (length > longestHeader)
+    throw std::runtime_error("expected a header of at most " +
+                             std::to_string(longestHeader) + " bytes, got " +
+                             std::to_string(length));
+  JsonField header = within("its header is not a JSON object", [&] {
+    // Some writers pad with zeros in place of spaces.
+    std::string_view text(bytes.data(), length);
+    text = text.substr(0, text.find_last_not_of('\0') + 1);
+    JsonField parsed = JsonField::parse(text, "header");
+    parsed.expect(parsed.isObject(), "an object");
+    return parsed;
+  });
+  file = file.slice(sizeof length + length, bytes.size() - length);
+  return header;
 }
 
-SafetensorsReader::~SafetensorsReader() = default;
+SafetensorsReader::SafetensorsReader(const std::filesystem::path &filePath)
+    : path(filePath), data(Mapping::ofFile(filePath)),
+      header(within(path + ": not a safetensors file",
+                    [&] { return takeHeader(data); })) {}
 
-HostTensor SafetensorsReader::read(const std::string &name) const {
-  std::string subject = "tensor '" + name + "'";
-  if (!header->contains(name)) {
-    std::string present;
-    for (const auto &item : header->items())
-      if (item.key() != "__metadata__")
-        present += " " + item.key();
-    refuse(subject + " is missing; the file has:" + present);
-  }
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> names = header.keys();
+  std::erase(names, metadataKey);
+  return names;
+}
 
+static HostTensor readRecord(const std::string &name, const JsonField &record,
+                             const Mapping &data) {
   HostTensor tensor{name};
-  std::string dtype;
-  std::array<uint64_t, 2> offsets{};
-  try {
-    const json &record = header->at(name);
-    record.at("dtype").get_to(dtype);
-    record.at("shape").get_to(tensor.shape);
-    record.at("data_offsets").get_to(offsets);
-  } catch (const json::exception &error) {
-    refuse(subject + " is malformed: " + error.what());
-  }
-
+  const std::string &dtype = record["dtype"].string();
   const auto *known = std::ranges::find(bundle::dtypes, dtype, fileSpelling);
   if (known == bundle::dtypes.end())
-    refuse(subject + ": expected BF16, F16, F32, U8, I32 or I64, got " + dtype);
+    throw std::runtime_error("expected BF16, F16, F32, U8, I32 or I64, got " +
+                             dtype);
   tensor.dtype = static_cast<KvqDType>(known - bundle::dtypes.begin());
-  if (tensor.shape.size() > KVQ_MAX_RANK)
-    refuse(subject + ": expected at most " + std::to_string(KVQ_MAX_RANK) +
-           " dimensions, got " + std::to_string(tensor.shape.size()));
+  for (const JsonField &extent :
+       record["shape"].atMost(KVQ_MAX_RANK, "dimensions"))
+    tensor.shape.push_back(extent.integer(0));
 
-  auto [begin, end] = offsets;
+  std::vector<JsonField> offsets = record["data_offsets"].exactly(2);
+  size_t begin = offsets[0].integer(0);
+  size_t end = offsets[1].integer(0);
   size_t size = tensor.denseBytes();
   if (begin > end || end > data.bytes().size() || end - begin != size)
-    refuse(subject + ": expected " + std::to_string(size) +
-           " bytes within the file's " + std::to_string(data.bytes().size()) +
-           " of data, got the offsets " + json(offsets).dump());
+    throw std::runtime_error(
+        "expected " + std::to_string(size) + " bytes within the file's " +
+        std::to_string(data.bytes().size()) + " of data, got the offsets " +
+        json{begin, end}.dump());
   tensor.memory = data.slice(begin, size);
   return tensor;
 }
 
+HostTensor SafetensorsReader::read(const std::string &name) const {
+  std::string subject = path + ": tensor '" + name + "'";
+  if (!header.has(name)) {
+    std::string present;
+    for (const std::string &other : names())
+      present += " " + other;
+    throw std::runtime_error(subject + " is missing; the file has:" + present);
+  }
+  return within(subject, [&] { return readRecord(name, header[name], data); });
+}
+
 const char *SafetensorsReader::metadata(const std::string &key) const {
-  auto all = header->find("__metadata__");
-  if (all == header->end() || !all->contains(key))
-    return nullptr;
-  const json &value = all->at(key);
-  if (!value.is_string())
-    refuse("metadata '" + key + "': expected a string, got " + value.dump());
-  return value.get_ref<const std::string &>().c_str();
+  return within(path, [&] {
+    return header.has(metadataKey) && header[metadataKey].has(key)
+               ? header[metadataKey][key].string().c_str()
+               : nullptr;
+  });
 }
 
 void writeSafetensors(AtomicFile &file, const std::vector<HostTensor> &tensors,
                       const Metadata &metadata) {
   json header = json::object();
   if (!metadata.empty())
-    header["__metadata__"] = metadata;
+    header[metadataKey] = metadata;
   size_t offset = 0;
   for (const HostTensor &tensor : tensors) {
     size_t end = offset + tensor.denseBytes();

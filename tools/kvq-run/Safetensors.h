@@ -4,9 +4,8 @@
 #define KVQ_TOOLS_KVQ_RUN_SAFETENSORS_H
 
 #include "Files.h"
+#include "kvq/Bundle/JsonField.h"
 #include "kvq/Runtime/kvq.h"
-
-#include <nlohmann/json_fwd.hpp>
 
 #include <map>
 #include <string>
@@ -29,9 +28,9 @@ using Metadata = std::map<std::string, std::string>;
 
 class SafetensorsReader {
 public:
-  explicit SafetensorsReader(std::filesystem::path path);
-  ~SafetensorsReader();
+  explicit SafetensorsReader(const std::filesystem::path &path);
 
+  std::vector<std::string> names() const;
   /// The result is a read-only view of the file. Tensors that nobody asks for
   /// may have any dtype.
   HostTensor read(const std::string &name) const;
@@ -39,11 +38,9 @@ public:
   const char *metadata(const std::string &key) const;
 
 private:
-  [[noreturn]] void refuse(const std::string &reason) const;
-
-  std::filesystem::path path;
-  std::unique_ptr<nlohmann::json> header;
+  std::string path;
   Mapping data;
+  bundle::JsonField header;
 };
 
 void writeSafetensors(AtomicFile &file, const std::vector<HostTensor> &tensors,

@@ -14,7 +14,10 @@ namespace kvq::emulator {
 namespace {
 
 using ElfFile = object::ELF64LEFile;
-constexpr uint64_t kMaxImageBytes = uint64_t{1} << 28;
+/// What alignment and zeroed variables may add to the file's size.
+constexpr uint64_t kMaxGrowthBytes = 16 << 20;
+/// Decoded, instructions take some 50 times the room.
+constexpr uint64_t kMaxTextBytes = 64 << 20;
 
 template <typename T>
 T orFail(Expected<T> value) {
@@ -43,15 +46,20 @@ void loadSegments(const ElfFile &elf, CodeObject &object) {
     ArrayRef<uint8_t> contents = orFail(elf.getSegmentContents(segment));
     uint64_t begin = segment.p_vaddr;
     uint64_t bytes = std::max<uint64_t>(segment.p_memsz, contents.size());
-    if (begin > kMaxImageBytes || bytes > kMaxImageBytes)
-      fail("malformed code object: a segment of {0} bytes at {1:x}", bytes,
-           begin);
+    uint64_t largest = elf.getBufSize() + kMaxGrowthBytes;
+    if (begin > largest || bytes > largest - begin)
+      fail("malformed code object: expected segments within {0} bytes, got one "
+           "of {1} bytes at {2:x}",
+           largest, bytes, begin);
     object.image.resize(std::max<uint64_t>(object.image.size(), begin + bytes));
     llvm::copy(contents, object.image.data() + begin);
-    if (segment.p_flags & ELF::PF_X) {
-      object.textBegin = begin;
-      object.textEnd = begin + bytes;
-    }
+    if (!(segment.p_flags & ELF::PF_X))
+      continue;
+    if (contents.size() > kMaxTextBytes)
+      fail("expected at most {0} bytes of instructions, got {1}", kMaxTextBytes,
+           contents.size());
+    object.textBegin = begin;
+    object.textEnd = begin + contents.size();
   }
 }
 
@@ -93,7 +101,30 @@ msgpack::ArrayDocNode &arrayOf(msgpack::DocNode &node) {
   return node.getArray(true);
 }
 
+/// LLVM's document crashes when it compares keys that are maps or arrays.
+void requireStringKeys(StringRef blob) {
+  struct Container {
+    uint64_t itemsLeft;
+    bool isMap;
+  };
+  std::vector<Container> open = {{1, false}};
+  msgpack::Reader reader(blob);
+  for (msgpack::Object item; !open.empty() && orFail(reader.read(item));) {
+    bool isKey = open.back().isMap && open.back().itemsLeft % 2 == 0;
+    if (isKey && item.Kind != msgpack::Type::String)
+      fail("malformed code object: expected strings as the metadata's keys");
+    --open.back().itemsLeft;
+    if (item.Kind == msgpack::Type::Map)
+      open.push_back({2 * item.Length, true});
+    else if (item.Kind == msgpack::Type::Array)
+      open.push_back({item.Length, false});
+    while (!open.empty() && open.back().itemsLeft == 0)
+      open.pop_back();
+  }
+}
+
 void readMetadata(StringRef blob, CodeObject &object) {
+  requireStringKeys(blob);
   msgpack::Document document;
   if (!document.readFromBlob(blob, false))
     fail("malformed code object: the metadata is not MessagePack");

@@ -1,5 +1,6 @@
 #include "Request.h"
 
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -83,16 +84,17 @@ static StringRef readValue(StringRef text, std::string &value) {
 }
 
 static StringRef readValue(StringRef text, int64_t &value) {
-  return text.getAsInteger(10, value) ? "a 64-bit integer" : "";
+  return text.trim().getAsInteger(10, value) ? "a 64-bit integer" : "";
 }
 
 static StringRef readValue(StringRef text, double &value) {
-  return text.getAsDouble(value) ? "a number" : "";
+  return text.trim().getAsDouble(value) ? "a number" : "";
 }
 
 static StringRef readValue(StringRef text, bool &value) {
-  value = text == "true";
-  return value || text == "false" ? "" : "true or false";
+  const std::string name = canonicalName(text);
+  value = name == "true";
+  return value || name == "false" ? "" : "true or false";
 }
 
 template <typename Type>
@@ -183,6 +185,11 @@ FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
     if (failed(readOption(loc, flags, option.name, option.value)))
       return failure();
   }
+  for (std::string *name : {&request.backend.chip, &request.layer.preset,
+                            &request.layer.layout, &request.layer.dtype})
+    *name = canonicalName(*name);
+  if (request.emit)
+    request.emit = canonicalName(*request.emit);
   request.hasModel = given.contains("model") && !hasProgram;
   if (failed(request.hasModel ? completeModelRequest(loc, given, request)
                               : checkLayerFlags(loc, flags, given, hasProgram)))

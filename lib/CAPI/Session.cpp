@@ -1,6 +1,7 @@
 #include "Session.h"
 
 #include "Request.h"
+#include "kvq/Compiler/Input.h"
 #include "kvq/Registration.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -22,10 +23,13 @@ OwningOpRef<ModuleOp> Session::parse(const KvqProgram &program) {
                         << " bytes, but got null";
     return nullptr;
   }
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(
-                                 StringRef(program.data, program.size),
-                                 program.name ? program.name : "<program>"),
-                             SMLoc());
+  Input source = decodeProgram({StringRef(program.data, program.size),
+                                program.name ? program.name : "<program>"});
+  if (!source) {
+    emitError(getLoc()) << toString(source.takeError());
+    return nullptr;
+  }
+  sources.AddNewSourceBuffer(std::move(*source), SMLoc());
   return parseSourceFile<ModuleOp>(sources, &context);
 }
 

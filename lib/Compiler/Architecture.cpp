@@ -1,6 +1,7 @@
 #include "Architecture.h"
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "llvm/ADT/StringSwitch.h"
 
 #include <cmath>
@@ -136,7 +137,8 @@ static void readHeads(ConfigObject &config, const Family &family,
        "multi_query_group_num", "num_attention_groups"});
   // Falcon's newer decoder ignores multi_query, and its older one the count.
   const bool isMultiQuery =
-      config.isSet("multi_query") && !config.isSet("new_decoder_architecture");
+      config.getBoolean("multi_query") == true &&
+      config.getBoolean("new_decoder_architecture") != true;
   model.kvHeads = isMultiQuery ? 1
                                : attention.getInteger(kvKey, 1, mostHeads)
                                      .value_or(model.queryHeads);
@@ -179,8 +181,8 @@ static std::optional<double> readScale(ConfigObject &config,
 
 static std::optional<LayerKind> parseLayerKind(const llvm::json::Value &type) {
   // MiniMax numbers its kinds.
-  if (type.getAsInteger() == 0 || type.getAsInteger() == 1)
-    return type.getAsInteger() == 1 ? LayerKind::Full : LayerKind::NoCache;
+  if (type.getAsNumber() == 0 || type.getAsNumber() == 1)
+    return type.getAsNumber() == 1 ? LayerKind::Full : LayerKind::NoCache;
   return llvm::StringSwitch<std::optional<LayerKind>>(
              type.getAsString().value_or(""))
       .Cases({"full_attention", "attention"}, LayerKind::Full)
@@ -282,7 +284,7 @@ FailureOr<Architecture> readArchitecture(const ConfigObject &root) {
   Architecture model;
   for (ConfigObject &config : configs) {
     if (const auto type = config.getString("model_type"))
-      model.modelType = type->str();
+      model.modelType = type->trim().lower();
     refuseUnsupported(config, model.modelType);
   }
   ConfigObject &config = configs.back();
@@ -307,10 +309,10 @@ FailureOr<std::string> readDType(const ConfigObject &root) {
     const StringRef key = config.pickKey({"dtype", "torch_dtype"});
     if (!config.get(key))
       continue;
-    StringRef name = config.get(key)->getAsString().value_or("");
-    name.consume_front("torch.");
-    if (name == "bfloat16" || name == "float16")
-      return std::string(name == "float16" ? "f16" : "bf16");
+    std::string name =
+        canonicalName(config.get(key)->getAsString().value_or(""));
+    if (name == "bf16" || name == "f16")
+      return name;
     config.refuse(key, "bfloat16 or float16", "choose one with --dtype");
     return failure();
   }

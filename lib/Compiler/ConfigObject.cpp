@@ -1,7 +1,7 @@
 #include "ConfigObject.h"
 
+#include "kvq/Compiler/Input.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Regex.h"
@@ -12,24 +12,15 @@ namespace mlir::kvq {
 namespace json = llvm::json;
 namespace yaml = llvm::yaml;
 
-/// Windows tools save UTF-8 or UTF-16, after a byte-order mark.
-static std::string decodeConfig(StringRef bytes) {
-  const ArrayRef<char> units(bytes.data(), bytes.size());
-  std::string text;
-  if (bytes.size() % 2 == 0 && llvm::hasUTF16ByteOrderMark(units) &&
-      llvm::convertUTF16ToUTF8String(units, text))
-    return text;
-  bytes.consume_front("\xEF\xBB\xBF");
-  return bytes.str();
-}
+/// Python writes the bare words Infinity and NaN, which JSON lacks. Each is
+/// parsed as a string of its length, so that no column moves.
+static constexpr std::array<std::pair<StringRef, StringRef>, 3> nonFinite = {
+    {{"-Infinity", "\"-inf\"   "},
+     {"Infinity", "\"inf\"   "},
+     {"NaN", "\"?\""}}};
 
-/// Python writes the bare words Infinity and NaN, which JSON lacks. Each
-/// becomes a string of its length, so that no column moves. Gives the deepest
-/// nesting.
-static int64_t quoteNonFiniteNumbers(std::string &text) {
+static void quoteNonFiniteNumbers(std::string &text) {
   bool isInString = false;
-  int64_t depth = 0;
-  int64_t deepest = 0;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     isInString ^= c == '"';
@@ -37,75 +28,77 @@ static int64_t quoteNonFiniteNumbers(std::string &text) {
       i += c == '\\';
       continue;
     }
-    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
-    deepest = std::max(deepest, depth);
-    for (const auto &[word, quoted] :
-         {std::pair<StringRef, StringRef>("-Infinity", "\"-inf\"   "),
-          {"Infinity", "\"inf\"   "},
-          {"NaN", "\"?\""}})
+    for (const auto &[word, quoted] : nonFinite)
       if (StringRef(text).substr(i).starts_with(word)) {
         text.replace(i, word.size(), quoted.str());
         i += word.size() - 1;
         break;
       }
   }
-  return deepest;
 }
 
-static LogicalResult refuseSyntax(StringAttr name, llvm::Error error) {
+/// For the usual slips, of the text up to where the parser stopped.
+static StringRef guessSlip(StringRef parsed) {
+  if (parsed.ends_with("/") || parsed.ends_with("#"))
+    return "; JSON has no comments";
+  if ((parsed.consume_back("}") || parsed.consume_back("]")) &&
+      parsed.rtrim().ends_with(","))
+    return "; JSON has no comma before a closing bracket";
+  return "";
+}
+
+static LogicalResult refuseSyntax(StringAttr name, StringRef text,
+                                  llvm::Error error) {
   // The error tells its place only in its text.
   const std::string message = toString(std::move(error));
   SmallVector<StringRef> parts;
   unsigned line = 1;
   unsigned column = 1;
+  size_t offset = 0;
   const bool hasPlace =
-      llvm::Regex(R"(^\[([0-9]+):([0-9]+), byte=[0-9]+\]: (.*))")
+      llvm::Regex(R"(^\[([0-9]+):([0-9]+), byte=([0-9]+)\]: (.*))")
           .match(message, &parts) &&
-      llvm::to_integer(parts[1], line) && llvm::to_integer(parts[2], column);
+      llvm::to_integer(parts[1], line) && llvm::to_integer(parts[2], column) &&
+      llvm::to_integer(parts[3], offset);
   return emitError(FileLineColLoc::get(name, line, std::max(column, 1U)))
-         << "expected JSON: " << (hasPlace ? parts[3] : StringRef(message));
+         << "expected JSON: " << (hasPlace ? parts[4] : StringRef(message))
+         << guessSlip(text.take_front(offset));
+}
+
+static Input readConfig(StringRef config) {
+  if (config.ltrim("\xEF\xBB\xBF \t\r\n").starts_with("{"))
+    return decodeText({config, "<config>"}, largestConfig);
+  const std::string path = llvm::sys::fs::is_directory(config)
+                               ? (config.rtrim('/') + "/config.json").str()
+                               : config.str();
+  Input bytes = readInput(path, largestConfig);
+  if (bytes)
+    return decodeText(**bytes, largestConfig);
+  return llvm::createStringError(
+      toString(bytes.takeError()) +
+      "; expected --model to be a config.json or its folder (for a hub name, "
+      "use Python's kvq.models)");
 }
 
 FailureOr<ConfigObject>
 ConfigObject::load(Location loc, llvm::SourceMgr &sources, StringRef config) {
+  Input text = readConfig(config);
+  if (!text)
+    return emitError(loc) << toString(text.takeError());
   auto file = std::make_shared<File>();
-  std::string name = "<config>";
-  if (config.ltrim().starts_with("{")) {
-    file->text = config.str();
-  } else {
-    name = llvm::sys::fs::is_directory(config)
-               ? (config.rtrim('/') + "/config.json").str()
-               : config.str();
-    const auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(name);
-    if (!buffer)
-      return emitError(loc)
-             << "cannot read '" << name << "': " << buffer.getError().message()
-             << "; expected --model to be a config.json or its folder (for a "
-                "hub name, use Python's kvq.models)";
-    file->text = decodeConfig((*buffer)->getBuffer());
-  }
-  file->name = StringAttr::get(loc.getContext(), name);
-  // Diagnostics would otherwise quote a file of weights, given by mistake.
-  if (const size_t offset = file->text.find('\0'); offset != std::string::npos)
-    return emitError(loc) << "expected JSON in '" << name
-                          << "', but got a null byte at offset " << offset;
-  sources.AddNewSourceBuffer(
-      llvm::MemoryBuffer::getMemBufferCopy(file->text, name), SMLoc());
+  file->name =
+      StringAttr::get(loc.getContext(), (*text)->getBufferIdentifier());
+  file->text = (*text)->getBuffer().str();
+  sources.AddNewSourceBuffer(std::move(*text), SMLoc());
 
-  const Location start = FileLineColLoc::get(file->name, 1, 1);
-  // LLVM's parser recurses without a limit.
-  constexpr int64_t deepestNesting = 100;
-  if (const int64_t depth = quoteNonFiniteNumbers(file->text);
-      depth > deepestNesting)
-    return emitError(start) << "expected JSON nested at most " << deepestNesting
-                            << " deep, but got " << depth;
+  quoteNonFiniteNumbers(file->text);
   llvm::Expected<json::Value> root = json::parse(file->text);
   if (!root)
-    return refuseSyntax(file->name, root.takeError());
+    return refuseSyntax(file->name, file->text, root.takeError());
   file->root = std::move(*root);
   const json::Object *object = file->root.getAsObject();
   if (!object)
-    return emitError(start)
+    return emitError(FileLineColLoc::get(file->name, 1, 1))
            << "expected a JSON object, but got "
            << llvm::formatv("{0}", file->root).str().substr(0, 60);
   return ConfigObject(std::move(file), *object);
@@ -143,19 +136,23 @@ std::optional<int64_t> ConfigObject::getInteger(StringRef key, int64_t least,
   const json::Value *value = get(key);
   if (!value)
     return {};
-  if (const auto integer = value->getAsInteger();
-      integer && least <= *integer && *integer <= most)
-    return integer;
+  // The range comes first, because getAsInteger overflows at 2^63.
+  if (const auto number = value->getAsNumber();
+      number >= least && number <= most && value->getAsInteger())
+    return value->getAsInteger();
   refuse(key, "an integer from " + Twine(least) + " to " + Twine(most));
   return {};
 }
 
 std::optional<double> ConfigObject::getPositiveNumber(StringRef key) {
   const json::Value *value = get(key);
-  if (value && value->getAsNumber() > 0.0)
-    return value->getAsNumber();
-  if (value)
-    refuse(key, "a positive number");
+  if (!value)
+    return {};
+  const double number = value->getAsNumber().value_or(0);
+  if (number >= std::numeric_limits<float>::min() &&
+      number <= std::numeric_limits<float>::max())
+    return number;
+  refuse(key, "a positive number", number > 0 ? "it is beyond f32" : "");
   return {};
 }
 
@@ -242,6 +239,9 @@ void ConfigObject::refuse(StringRef key, const Twine &expected,
   }
   constexpr size_t longestQuote = 60;
   std::string actual = value ? llvm::formatv("{0}", *value).str() : "nothing";
+  for (const auto &[word, quoted] : nonFinite)
+    if (actual == quoted.rtrim())
+      actual = word;
   if (actual.size() > longestQuote)
     actual = actual.substr(0, longestQuote) + "...";
   error << " to be " << expected << ", but got " << actual;

@@ -2,6 +2,8 @@
 
 #include "LayerFormat.h"
 
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
+#include "kvq/Support/TextCheck.h"
 #include "mlir/AsmParser/AsmParser.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -37,17 +39,24 @@ static LogicalResult readPart(Location loc, StringRef flag, StringRef given,
   if (given.empty())
     return success();
   part = {};
-  if (isRotation && given == "none")
+  StringRef text = given.trim();
+  text.consume_front("#kvq.");
+  const StringRef parameters = text.substr(text.find('<'));
+  const std::string name = canonicalName(text.drop_back(parameters.size()));
+  if (isRotation && name == "none" && parameters.empty())
     return success();
   std::string reason;
-  {
+  if (const std::optional<std::string> defect = ::kvq::findTextDefect(text)) {
+    reason = ": " + *defect;
+  } else {
     const ScopedDiagnosticHandler collect(
         loc.getContext(),
         [&](Diagnostic &diagnostic) { reason += ": " + diagnostic.str(); });
-    StringRef name = given.trim();
-    name.consume_front("#kvq.");
-    part = dyn_cast_if_present<Interface>(parseAttribute(
-        "#kvq." + expandShortName(name, norm), loc.getContext()));
+    const std::string attribute = parameters.empty()
+                                      ? expandShortName(name, norm)
+                                      : name + parameters.str();
+    part = dyn_cast_if_present<Interface>(
+        parseAttribute("#kvq." + attribute, loc.getContext()));
   }
   if (part)
     return success();

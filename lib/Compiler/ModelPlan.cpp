@@ -3,6 +3,7 @@
 #include "Architecture.h"
 #include "LayerFormat.h"
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -11,17 +12,18 @@
 namespace mlir::kvq {
 
 static FailureOr<int64_t> parseMemory(Location loc, StringRef text) {
+  text = text.trim();
   const StringRef number =
       text.take_while([](char c) { return llvm::isDigit(c) || c == '.'; });
   const double unit =
       llvm::StringSwitch<double>(text.drop_front(number.size()).trim())
           .Case("", 1)
-          .Case("MB", 1e6)
-          .Case("GB", 1e9)
-          .Case("TB", 1e12)
-          .Case("MiB", 0x1p20)
-          .Case("GiB", 0x1p30)
-          .Case("TiB", 0x1p40)
+          .CaseLower("MB", 1e6)
+          .CaseLower("GB", 1e9)
+          .CaseLower("TB", 1e12)
+          .CaseLower("MiB", 0x1p20)
+          .CaseLower("GiB", 0x1p30)
+          .CaseLower("TiB", 0x1p40)
           .Default(0);
   double count = 0;
   if (!llvm::to_float(number, count) || count * unit < 1 ||
@@ -56,7 +58,7 @@ getSkippedLayers(Location loc, const Architecture &model, FormatAttr format,
                  const std::optional<std::string> &given) {
   const int64_t count = std::ssize(model.layers);
   std::set<int64_t> skipped;
-  if (given && *given != "none")
+  if (given && canonicalName(*given) != "none")
     for (const StringRef word : llvm::split(*given, ',')) {
       int64_t index = 0;
       if (word.trim().getAsInteger(10, index) || index < 0 || index >= count)

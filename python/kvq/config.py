@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from kvq.formats import Encoding, Format, Rotation
+from kvq.spelling import canonical_name
 
 _PART_TAGS = {"key": "k", "value": "v", "key_rotation": "kr", "value_rotation": "vr"}
 _LONGEST_LABEL = 32
@@ -17,7 +18,8 @@ class Config:
     """The flag form of kvq-compile: each field is the option of the same name.
 
     `key`, `value` and the rotations each replace that part of the preset, which may be None if
-    both encodings are given.
+    both encodings are given. `preset`, `layout` and `dtype` take on kvq's own spelling, so
+    `torch.bfloat16` and "BF16" both become "bf16".
     """
 
     preset: str | None
@@ -38,6 +40,11 @@ class Config:
     key_rotation: Rotation | None = None
     value_rotation: Rotation | None = None
     scale: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("preset", "layout", "dtype"):
+            if (typed := getattr(self, name)) is not None:
+                object.__setattr__(self, name, canonical_name(typed))
 
     @property
     def takes_query_starts(self) -> bool:

@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from kvq.spelling import canonical_name
+
 LAYOUTS = ("aos", "soa")
 PRESETS = (
     "turboquant_4bit_nc",
@@ -26,9 +28,21 @@ _CODE_BITS = (2, 3, 4)
 _FLOAT_BITS = {"bf16": 16, "f16": 16, "f8E4M3FN": 8}
 
 
-def _expect(name: str, actual: object, known: tuple[object, ...]) -> None:
-    if actual not in known:
-        raise ValueError(f"expected {name} to be one of {known}, got {actual!r}")
+def _check_bits(bits: int) -> None:
+    if bits not in _CODE_BITS:
+        raise ValueError(f"expected bits to be one of {_CODE_BITS}, got {bits!r}")
+
+
+def _choose(name: str, typed: object, known: tuple[str, ...]) -> str:
+    """The one of `known` that `typed` spells."""
+    for choice in known:
+        if canonical_name(choice) == canonical_name(typed):
+            return choice
+    raise ValueError(f"expected {name} to be one of {known}, got {typed!r}")
+
+
+def _respell(part: object, name: str, known: tuple[str, ...]) -> None:
+    object.__setattr__(part, name, _choose(name, getattr(part, name), known))
 
 
 def _check_seed(seed: int | None) -> None:
@@ -63,8 +77,8 @@ class Codebook:
     centroids: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        _expect("bits", self.bits, _CODE_BITS)
-        _expect("norm", self.norm, ("corrected", "folded", "plain"))
+        _check_bits(self.bits)
+        _respell(self, "norm", ("corrected", "folded", "plain"))
         if self.centroids is None:
             return
         centroids = _as_f32(self.centroids)
@@ -91,7 +105,7 @@ class Uniform:
     bits: int
 
     def __post_init__(self) -> None:
-        _expect("bits", self.bits, _CODE_BITS)
+        _check_bits(self.bits)
 
     def part_bytes(self, head_dim: int) -> dict[str, int]:
         return {"codes": _code_bytes(self.bits, head_dim), "scale": 2, "zero": 2}
@@ -121,7 +135,7 @@ class Float:
     scale: float = 1
 
     def __post_init__(self) -> None:
-        _expect("type", self.type, tuple(_FLOAT_BITS))
+        _respell(self, "type", tuple(_FLOAT_BITS))
         object.__setattr__(self, "scale", float(np.float32(self.scale)))
         if not 0 < self.scale < np.inf:
             raise ValueError(f"expected a scale that is positive and finite, got {self.scale}")
@@ -145,8 +159,8 @@ class QJL:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _expect("bits", self.bits, _CODE_BITS)
-        _expect("projection", self.projection, ("gaussian", "orthogonal", "hadamard"))
+        _check_bits(self.bits)
+        _respell(self, "projection", ("gaussian", "orthogonal", "hadamard"))
         _check_seed(self.seed)
 
     def part_bytes(self, head_dim: int) -> dict[str, int]:
@@ -215,7 +229,7 @@ class Format:
     value_rotation: Rotation = NoRotation()
 
     def __post_init__(self) -> None:
-        _expect("layout", self.layout, LAYOUTS)
+        _respell(self, "layout", LAYOUTS)
         for name in ("key", "value"):
             if not isinstance(part := getattr(self, name), Encoding):
                 raise TypeError(f"expected {name} to be an encoding of kvq.formats, got {part!r}")
@@ -227,7 +241,7 @@ class Format:
 
     @classmethod
     def preset(cls, name: str, layout: str) -> Self:
-        _expect("preset", name, PRESETS)
+        name, layout = _choose("preset", name, PRESETS), _choose("layout", layout, LAYOUTS)
         norm = "folded" if layout == "soa" else "corrected"
         fp8 = Float("f8E4M3FN")
         parts: dict[str, tuple[Encoding, Encoding, Rotation]] = {

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 from kvq import driver
 from kvq.config import Config
 from kvq.formats import Encoding, Rotation
+from kvq.spelling import canonical_name
 
 
 class _TransformersConfig(Protocol):
@@ -102,7 +103,7 @@ def plan(
         "tp": tp,
         "layout": layout,
         "block_size": block_size,
-        "dtype": dtype,
+        "dtype": None if dtype is None else canonical_name(dtype),
         "skip_layers": None if skip_layers is None else ",".join(map(str, skip_layers)) or "none",
         "max_query_len": max_query_len,
         "raw_chunk": "true" if raw_chunk else None,

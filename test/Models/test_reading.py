@@ -66,14 +66,15 @@ def test_an_error_points_at_the_element():
     ("contents", "line", "message"),
     [
         (b"", 1, "expected JSON: Unexpected EOF"),
-        (b'{\r\n"a": 1,\r\n}', 3, "expected JSON: Expected object key"),
+        (b'{\r\n"a": 1,\r\n}', 3, "Expected object key; JSON has no comma before a closing"),
+        (b'{\n// note\n"a": 1}', 2, "JSON has no comments"),
         (b'{"a": "\xff"}', 1, "expected JSON: Invalid UTF-8"),
         (b"[1, 2]", 1, "expected a JSON object, but got [1,2]"),
-        (b"[" * 500, 1, "expected JSON nested at most 100 deep, but got 500"),
+        (b"\n" + b"[" * 500, 0, "nested at most 256 deep, but got more on line 2"),
         (b"{}", 1, "expected num_hidden_layers to be an integer from 1 to 4096, but got nothing"),
         (b"\x08\0\0\0", 0, "but got a null byte at offset 1"),
     ],
-    ids=["empty", "comma", "encoding", "list", "deep", "no fields", "binary"],
+    ids=["empty", "comma", "comment", "encoding", "list", "deep", "no fields", "binary"],
 )
 def test_files_that_are_no_config(contents, line, message, tmp_path):
     (tmp_path / "config.json").write_bytes(contents)
@@ -105,6 +106,10 @@ def test_files_that_are_no_config(contents, line, message, tmp_path):
         ({"attn_layer_period": 8}, "attn_layer_period suggests that layers differ"),
         ({"text_config": []}, "text_config to be an object, but got []"),
         ({"attn_logit_softcapping": -1}, "a positive number, but got -1"),
+        ({"query_pre_attn_scalar": 1e300}, "it is beyond f32"),
+        ({"num_hidden_layers": 2.0**63}, "num_hidden_layers to be an integer from 1 to 4096"),
+        ({"num_hidden_layers": math.nan}, "from 1 to 4096, but got NaN"),
+        ({"multi_query": "false"}, 'multi_query to be true or false, but got "false"'),
         ({"torch_dtype": "float32"}, 'but got "float32": choose one with --dtype'),
     ],
 )

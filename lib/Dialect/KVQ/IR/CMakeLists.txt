@@ -11,4 +11,5 @@ kvq_add_mlir_library(KVQDialect
   Format.cpp
   KVQDialect.cpp
   KVQOps.cpp
-  Rotations.cpp)
+  Rotations.cpp
+  Spelling.cpp)

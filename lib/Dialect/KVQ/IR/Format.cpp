@@ -1,6 +1,7 @@
 // Formats and their presets.
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -75,8 +76,9 @@ SmallVector<StringRef> FormatAttr::getPresetNames() {
 
 FormatAttr FormatAttr::getPreset(MLIRContext *context, StringRef name,
                                  CacheLayout layout) {
+  const std::string canonical = canonicalName(name);
   for (const Preset &preset : presets)
-    if (preset.name == name)
+    if (preset.name == canonical)
       return preset.build(context, layout);
   return {};
 }

@@ -10,6 +10,7 @@ cmake_dependent_option(KVQ_BUILD_TESTS "Build the tests and the reference pages"
   "KVQ_BUILD_TOOLS;PROJECT_IS_TOP_LEVEL" OFF)
 cmake_dependent_option(KVQ_BUILD_PYTHON "Build the Python package's extension" OFF
   KVQ_BUILD_TOOLS OFF)
+option(KVQ_SANITIZE "Build with ASan and UBSan, and link the fuzzers with libFuzzer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,6 +27,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(FindDependencies)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
 include_directories(${PROJECT_SOURCE_DIR}/include)
+include(Sanitizers)
 include(LinkMLIR)
 include(LinkPrivately)
 include(PrecompiledHeaders)

@@ -32,6 +32,11 @@ install_packages() {
       "set MLIR_DIR to the lib/cmake/mlir folder of an MLIR 22."
 }
 
+# cached <build folder> <CMake variable>: prints nothing if there is no such thing.
+cached() {
+  sed -n "s/^$2:[A-Z]*=//p" "$1/CMakeCache.txt" 2>/dev/null || true
+}
+
 create_venv() {
   [[ ! -x $venv/pip ]] || return 0
   python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||

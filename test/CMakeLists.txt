@@ -7,6 +7,7 @@ add_dependencies(check-kvq kvq-compile kvq-opt kvq-lsp-server kvq-reference-page
 if(TARGET kvq-plugin)
   add_dependencies(check-kvq kvq-plugin)
 endif()
+add_subdirectory(Fuzz)
 add_subdirectory(Hosts)
 add_subdirectory(Runtime)
 add_subdirectory(Support)

@@ -187,7 +187,8 @@ def test_unregistered_dialects_on_request():
     assert '"a.b"' in kvq.run_pipeline('"a.b"() : () -> ()', "", allow_unregistered_dialects=True)
 
 
-def test_a_machine_with_only_the_runtime(tmp_path):
+def test_a_machine_with_only_the_runtime(tmp_path, monkeypatch):
+    monkeypatch.delenv("KVQ_BUILD_DIR", raising=False)
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "python" / "kvq", tmp_path / "python" / "kvq", ignore=ignored)
     (tmp_path / "build" / "lib").mkdir(parents=True)

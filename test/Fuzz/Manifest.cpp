@@ -1,0 +1,67 @@
+// manifest.json: what is read must write back, and bind to tensors.
+
+#include "Binding.h"
+#include "Error.h"
+#include "Fuzz.h"
+#include "kvq/Bundle/DType.h"
+#include "kvq/Bundle/Parser.h"
+
+using namespace kvq;
+using fuzzing::require;
+
+/// Nothing reads it, and it suits every alignment.
+// NOLINTNEXTLINE(performance-no-int-to-ptr)
+static void *const address = reinterpret_cast<void *>(uintptr_t{1} << 40);
+
+/// Dense, with `size` for each extent that has a name.
+static KvqTensor supply(const bundle::Tensor &expected, int64_t size) {
+  const bundle::DType *dtype = bundle::findDType(expected.dtype);
+  KvqTensor tensor = {};
+  tensor.name = expected.name.c_str();
+  tensor.data = address;
+  tensor.dtype = static_cast<KvqDType>(dtype - bundle::dtypes.data());
+  tensor.rank = expected.shape.size();
+  uint64_t stride = dtype->bytes;
+  for (size_t d = tensor.rank; d-- > 0;) {
+    const auto *fixed = std::get_if<int64_t>(&expected.shape[d]);
+    tensor.shape[d] = fixed ? *fixed : size + expected.queryStarts.has_value();
+    tensor.byteStrides[d] = static_cast<int64_t>(stride);
+    stride *= tensor.shape[d];
+  }
+  return tensor;
+}
+
+static void evaluate(const bundle::Entry &entry, int64_t size) {
+  std::vector<KvqTensor> tensors;
+  tensors.reserve(entry.tensors.size());
+  for (const bundle::Tensor &expected : entry.tensors)
+    tensors.push_back(supply(expected, size));
+  try {
+    runtime::Binding binding(entry, tensors);
+    binding.bindMemory(address, binding.scratchBytes());
+    for (const bundle::Launch &launch : entry.launches) {
+      const runtime::KernelCall call = binding.prepare(launch);
+      require(std::ranges::equal(call.workgroup, launch.workgroup),
+              "a workgroup's size fits in 32 bits");
+    }
+  } catch (const runtime::Error &error) {
+    require(error.status == KVQ_ERROR_ARGUMENT,
+            "a manifest that was read is never at fault in a launch");
+  }
+}
+
+bool fuzzing::fuzz(std::string_view input) {
+  bundle::Manifest manifest;
+  try {
+    manifest = bundle::parseManifest(input);
+  } catch (const std::runtime_error &) {
+    return false;
+  }
+  const std::string written = toJson(manifest);
+  require(toJson(bundle::parseManifest(written)) == written,
+          "a manifest reads back as it was written");
+  for (const bundle::Entry &entry : manifest.entries)
+    for (const int64_t size : {0U, 1U, 3U, UINT32_MAX - 1})
+      evaluate(entry, size);
+  return true;
+}

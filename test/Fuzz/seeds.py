@@ -1,0 +1,118 @@
+"""Valid inputs for each fuzzer, and the words that its reader knows.
+
+`python seeds.py FOLDER` writes FOLDER/NAME/ and FOLDER/NAME.dict for each.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+import kvq
+from kvq import formats
+from kvq.paths import ROOT
+from kvq_testing import llvm_tool
+
+READERS = {
+    "attribute": ["include/kvq/Dialect/*/IR/*.td", "lib/Dialect/KVQ/IR/Format.cpp"],
+    "code-object": ["lib/Emulator/CodeObject.cpp", "lib/Emulator/Dispatch.cpp"],
+    "config": ["lib/Compiler/Architecture.cpp"],
+    "manifest": ["lib/Bundle/*.cpp", "lib/Bundle/*.h", "include/kvq/Bundle/DType.h"],
+    "safetensors": ["tools/kvq-run/Safetensors.cpp"],
+}
+NUMBERS = [0, -1, 2**16, 2**31, 2**32, 2**62, 2**63 - 1, 2**63, 2**64, "0.5", "1.0e308", "1.0e-45"]
+LITERALS = ["null", "true", "false", "[]", "{}", "NaN", "Infinity", "0x7FC00000"]
+
+
+def attributes():
+    parts = [
+        formats.Codebook(2, "plain", (-0.2, -0.1, 0.1, 0.2)),
+        formats.Float("f8E4M3FN", 0.5),
+        formats.QJL(3, "gaussian", 7),
+        formats.Hadamard(7),
+        formats.Orthogonal(7),
+        formats.Orthogonal(matrix=((0, 1), (1, 0))),
+        "mxfp4<scale_factor = 0.25 : f32>",
+    ]
+    shape = "block_size = 16, kv_heads = 2, head_dim = 32"
+    return [
+        *(f"#kvq.{part}" for part in parts),
+        f"!kvq.cache<{formats.Format.preset('turboquant_k8v4', 'aos')}, {shape}>",
+        f'!kvq.cache<#kvq.format<preset = "turboquant_3bit_nc", layout = soa>, {shape}>',
+        "!kvq.quantized<?x4x64, #kvq.mxfp4>",
+        "#kvq_tile.layout<registers = [r0, r1], lanes = [c0, c1, c2, _, r2, r3]>",
+        '#kvq_tile.argument<stride, "cache", dimension = 1, alignment = 2>',
+        '#kvq_tile.count<base = 1, factor = 2, tensor = "query", divisor = 4>',
+    ]
+
+
+def configs():
+    heads = {"num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 256}
+    models = [
+        heads | {"model_type": "gemma2", "sliding_window": 8, "attn_logit_softcapping": 50.0},
+        heads | {"layer_types": ["full_attention", "linear_attention"] * 2, "dtype": "float16"},
+        heads | {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": True},
+        {"architectures": ["A"], "text_config": heads | {"full_attention_interval": 2}},
+        heads | {"attn_config": {"kv_n_heads": 2}, "limit": np.inf, "n_positions": 99},
+    ]
+    example = (ROOT / "examples" / "gpt_oss_120b.json").read_text()
+    return [example, json.dumps(heads).encode("utf-16"), *map(json.dumps, models)]
+
+
+def tensor_files():
+    tensors = {"query": np.ones((2, 3), np.float16), "seq_lens": np.arange(2, dtype=np.int32)}
+    return [
+        safetensors.numpy.save(tensors, {"preset": "fp8", "layout": "aos"}),
+        safetensors.numpy.save({"cache": np.zeros((0, 4), np.uint8)}),
+    ]
+
+
+def small_code_object(chip):
+    command = [llvm_tool("clang"), "--target=amdgcn-amd-amdhsa", f"-mcpu={chip}", "-nogpulib", "-s"]
+    command += ["-ffreestanding", "-O2", ROOT / "test" / "Runtime" / "Kernels.c", "-o", "-"]
+    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+
+def seeds():
+    config = kvq.Config("ultraquant_4bit", "aos", 32, 2, 1, 16, max_query_len=2)
+    with tempfile.TemporaryDirectory() as cache:
+        bundle = kvq.compile(config, "gfx950", cache=cache)
+        manifest = json.loads((bundle / "manifest.json").read_text())
+        code_object = (bundle / manifest["code_object"]).read_bytes()
+    return {
+        "attribute": attributes(),
+        "code-object": [code_object, *map(small_code_object, ("gfx942", "gfx950"))],
+        "config": configs(),
+        "manifest": [
+            json.dumps(manifest | {"entries": [entry]}, separators=(",", ":"))
+            for entry in manifest["entries"]
+        ],
+        "safetensors": tensor_files(),
+    }
+
+
+def dictionary(name):
+    """The names that the reader's source quotes, alone and as the start of a JSON field."""
+    paths = [path for pattern in READERS[name] for path in ROOT.glob(pattern)]
+    names = {word for path in paths for word in re.findall(r'"([\w.]+)"', path.read_text())}
+    fields = [] if name in ("attribute", "code-object") else [f'"{word}":1,' for word in names]
+    words = sorted([*names, *fields, *map(str, NUMBERS), *LITERALS])
+    return "".join(json.dumps(word) + "\n" for word in words)
+
+
+def write_seeds(folder):
+    for name, inputs in seeds().items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.dict").write_text(dictionary(name))
+        for index, seed in enumerate(inputs):
+            contents = seed.encode() if isinstance(seed, str) else seed
+            (folder / name / f"seed-{index}").write_bytes(contents)
+
+
+if __name__ == "__main__":
+    write_seeds(Path(sys.argv[1]))

@@ -6,6 +6,7 @@
 #include "Spellings.h"
 #include "kvq/Bundle/DType.h"
 #include "kvq/Bundle/JsonField.h"
+#include "kvq/Support/Limits.h"
 
 #include <algorithm>
 #include <bit>
@@ -179,7 +180,8 @@ static Entry parseEntry(const Field &field) {
   if (field.has("remarks"))
     for (const Field &remark : field["remarks"].elements())
       entry.remarks.push_back(remark.string());
-  for (const Field &item : field["tensors"].atMost(maxTensors, "tensors")) {
+  for (const Field &item :
+       field["tensors"].atMost(limits::tensors, "tensors")) {
     Tensor tensor = parseTensor(item);
     item["name"].expect(
         std::ranges::count(entry.tensors, tensor.name, &Tensor::name) == 0,

@@ -2,7 +2,6 @@
 
 #include "Request.h"
 #include "Session.h"
-#include "kvq/Compiler/Input.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
 
@@ -88,9 +87,10 @@ static LogicalResult runCommand(CommandLine &commandLine) {
   if (!path)
     return session.compile(nullptr, commandLine.getOptions(), llvm::outs());
 
-  Input file = readInput(*path, largestProgram);
+  const auto file = llvm::MemoryBuffer::getFileOrSTDIN(*path);
   if (!file)
-    return emitError(session.getLoc()) << toString(file.takeError());
+    return emitError(session.getLoc())
+           << "cannot read '" << *path << "': " << file.getError().message();
   const std::string name = (*file)->getBufferIdentifier().str();
   const KvqProgram program = {name.c_str(), (*file)->getBufferStart(),
                               (*file)->getBufferSize()};

@@ -78,7 +78,7 @@ BAD_MANIFESTS = {
     f"alignment: expected at most {2**30}": replace('"alignment": 2', f'"alignment": {2**62}'),
     "a name that no other entry has": replace("skips_output", "double"),
     "expected no null character": replace("kernels.so", r"kernels.so\u0000.old"),
-    "at most 65536 tensors, got 65539": replace('"tensors": [', '"tensors": [' + "{}, " * 65536),
+    "at most 4096 tensors, got 4099": replace('"tensors": [', '"tensors": [' + "{}, " * 4096),
 }
 
 

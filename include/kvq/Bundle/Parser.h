@@ -9,13 +9,10 @@
 
 namespace kvq::bundle {
 
-/// Of one entry, whose names are found by linear search.
-inline constexpr size_t maxTensors = 65536;
 inline constexpr size_t maxRank = 8;
 
 /// Throws std::runtime_error, naming the field at fault, unless `text` is a
-/// manifest of a known version whose parts agree with each other, and keep
-/// within those limits.
+/// manifest of a known version whose parts agree with each other.
 Manifest parseManifest(std::string_view text);
 
 } // namespace kvq::bundle

@@ -4,6 +4,27 @@
 
 namespace mlir::kvq::tile {
 
+/// The interface can state more than the kernels can decode.
+static LogicalResult
+checkEncoding(Operation *op, EncodingAttrInterface encoding, int64_t headDim) {
+  auto refuse = [&](StringRef expected) {
+    return op->emitOpError()
+           << "expected " << expected << " on a GPU, but got " << encoding;
+  };
+  if (!encoding.getCodeType() &&
+      (encoding.getBits() < 2 || encoding.getBits() > 4))
+    return refuse("codes of 2 to 4 bits, or floats,");
+  int64_t group = encoding.getGroupSize(headDim);
+  if (group == headDim)
+    return success();
+  if (group < 8 || !llvm::isPowerOf2_64(group))
+    return refuse("groups of a power of two of channels, at least 8,");
+  if (encoding.hasOffset() || encoding.hasSketch() ||
+      encoding.normalizesLevels())
+    return refuse("nothing but a scale for each group of channels");
+  return success();
+}
+
 LogicalResult checkCache(Operation *op, CacheType cache) {
   if (cache.getHeadDim() % 16 != 0 || cache.getHeadDim() > limits::gpuHeadDim)
     return op->emitOpError()
@@ -14,6 +35,10 @@ LogicalResult checkCache(Operation *op, CacheType cache) {
     return op->emitOpError() << "expected blocks of a multiple of 16 tokens on "
                                 "a GPU, but got "
                              << cache.getBlockSize();
+  for (Side side : {Side::Key, Side::Value})
+    if (failed(checkEncoding(op, cache.getFormat().getEncoding(side),
+                             cache.getHeadDim())))
+      return failure();
   return success();
 }
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kvq.benchmark import BLOCK_SIZE, SHAPES
 from kvq.config import Config
-from kvq.formats import Codebook, Uniform
+from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 TURBOQUANT = "turboquant_4bit_nc"
 ULTRAQUANT = "ultraquant_4bit"
@@ -31,8 +31,7 @@ class Case:
         heads = (self.group * self.kv_heads, self.kv_heads)
         config = Config(self.preset, self.layout, self.head_dim, *heads, BLOCK_SIZE)
         if self.bits:
-            key = Codebook(self.bits[0], "folded" if self.layout == "soa" else "corrected")
-            config = replace(config, key=key, value=Uniform(self.bits[1]))
+            config = with_bits(config, *self.bits)
         return replace(config, max_query_len=self.query_tokens if self.query_tokens > 1 else None)
 
     @property
@@ -80,7 +79,7 @@ LOW_BITS = [
     replace(case, group=6, bits=bits)
     for case in FORMATS
     if case.preset == TURBOQUANT
-    for bits in ((3, 4), (3, 3), (4, 2), (2, 2))
+    for bits in KEY_AND_VALUE_BITS
 ]
 PREFILLS = [replace(case, group=6, kv_heads=1, query_tokens=PREFILL_TOKENS) for case in FORMATS]
 FP8 = Case("gfx950", "fp8", "aos").with_heads_of("G")

@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from cdna import workloads
 from cdna.cases import ULTRAQUANT, Case
 from cdna.cost_model import CONTEXTS, STORED_TOKENS, TokenCost, count_token
-from kvq.reference.rotations import hadamard_matrix
 from kvq.tensors import Array
 from kvq.workload import random_batch
 from peers import vllm_kernels
@@ -28,15 +26,6 @@ def counterpart(peer: Peer, case: Case) -> Case | None:
     return None if vllm_kernels.unsupported(peer, case.chip, case.config) else case
 
 
-def _as_seen_by_peer(case: Case, query: Array) -> Array:
-    if case.preset != ULTRAQUANT:
-        return query
-    # These kernels cast the rotated query to E4M3.
-    rotation = hadamard_matrix(case.head_dim)
-    rotated = (query.astype(np.float64) @ rotation).astype(ml_dtypes.float8_e4m3fn)
-    return np.asarray(rotated.astype(np.float64) @ rotation)
-
-
 def decode(peer: Peer, case: Case) -> TokenCost | None:
     """None if the kernel asks for more LDS than the chip has."""
     config = case.config
@@ -52,7 +41,7 @@ def decode(peer: Peer, case: Case) -> TokenCost | None:
             padding = width - step["block_table"].shape[1]
             step = step | {"block_table": np.pad(step["block_table"], ((0, 0), (0, padding)))}
         output, stats = vllm_kernels.decode(peer, case.chip, launched, step)
-        seen = step | {"query": _as_seen_by_peer(case, step["query"])}
+        seen = step | {"query": vllm_kernels.query_as_seen(config, step["query"])}
         workloads.check_attention(f"{peer} {case}", config, seen, output)
         return stats
 

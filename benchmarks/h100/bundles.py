@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from h100.cases import CHIP
+from kvq.cache import fill_once
 from kvq.compiler import compile_bundle
 from kvq.config import Config
 
@@ -17,9 +19,5 @@ class Bundles:
     def folder(self, config: Config) -> Path:
         """Compiles the bundle unless it is there."""
         words = [str(config), CHIP, *re.findall(r"[\w-]+", self.pipeline_options)]
-        folder = self.root / "-".join(words)
-        if not (folder / "manifest.json").exists():
-            self.root.mkdir(parents=True, exist_ok=True)
-            flags = [*config.flags(), f"--pipeline-options={self.pipeline_options}"]
-            compile_bundle(flags, CHIP, folder)
-        return folder
+        flags = [*config.flags(), f"--pipeline-options={self.pipeline_options}"]
+        return fill_once(self.root / "-".join(words), partial(compile_bundle, flags, CHIP))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from kvq.benchmark import SHAPES, Shape
 from kvq.config import Config
-from kvq.formats import LAYOUTS, Codebook, Uniform
+from kvq.formats import LAYOUTS
+from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 CHIP = "sm_90"
 TURBOQUANT, ULTRAQUANT = "turboquant_4bit_nc", "ultraquant_4bit"
@@ -34,8 +35,6 @@ STORED_TOKENS = (64, 8192)
 SPECULATIVE_SHAPES = "BG"
 SPECULATIVE_TOKENS = 3
 SINKS_SHAPE = replace(SHAPES["C"], head_dim=64)
-# TurboQuant's key and value bits.
-LOW_BITS = ((3, 4), (3, 3), (4, 2), (2, 2))
 PREFILL_TOKENS = 2048
 PREFILL_SHAPE = replace(BASE_SHAPE, batch=1, context=(25 << 10) + PREFILL_TOKENS)
 
@@ -104,9 +103,8 @@ def _decodes() -> Iterator[tuple[str, str, Case]]:
 def _other_formats() -> Iterator[tuple[str, str, Case]]:
     shape = SHAPES["B"]
     for layout in LAYOUTS:
-        for bits in LOW_BITS:
-            key = Codebook(bits[0], "folded" if layout == "soa" else "corrected")
-            config = replace(shape.config(TURBOQUANT, layout), key=key, value=Uniform(bits[1]))
+        for bits in KEY_AND_VALUE_BITS:
+            config = with_bits(shape.config(TURBOQUANT, layout), *bits)
             yield "B", low_bit_kernel(bits, layout), _even(shape, config)
     for preset, name in PLAIN_CACHES.items():
         yield "B", name, _even(shape, shape.config(preset, "aos"))

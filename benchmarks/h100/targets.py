@@ -7,6 +7,7 @@ from statistics import geometric_mean
 from h100 import cases
 from h100.cases import BF16, FLASH, FORMATS, PLAIN_CACHES, READ, VLLM, VLLM_FORMAT, named
 from kvq.formats import LAYOUTS
+from low_bits import KEY_AND_VALUE_BITS
 
 # Microseconds, by the name of the case.
 Times = Mapping[str, float]
@@ -85,7 +86,7 @@ def _variants() -> Iterator[Target]:
 
 def _other_formats() -> Iterator[Target]:
     for layout in LAYOUTS:
-        for bits in cases.LOW_BITS:
+        for bits in KEY_AND_VALUE_BITS:
             name = cases.low_bit_kernel(bits, layout)
             pair = named("B", name), named("B", f"TurboQuant {layout}")
             yield Target("Time over 4-bit TurboQuant's, shape B", name, [pair], 1.0, True)

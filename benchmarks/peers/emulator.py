@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvq.paths import BUILD
+from kvq.tensors import Array
 
-Array = NDArray[Any]
 Stats = dict[str, Any]
 # An array passes its address, and a NumPy scalar its bytes.
 Argument = Array | np.generic

@@ -8,12 +8,15 @@ rotation, and the query's rotation except in Triton's `soa` and FlyDSL's UltraQu
 from collections.abc import Mapping
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from kvq import reference
 from kvq.config import Config
+from kvq.reference.rotations import hadamard_matrix
+from kvq.tensors import Array
 from kvq.workload import random_batch
-from peers.emulator import Array, Stats
+from peers.emulator import Stats
 from peers.isolation import call
 from peers.vllm_calls import MAX_SPLITS
 
@@ -68,6 +71,15 @@ def decode(
     tensors["block_table"] = np.maximum(inputs["block_table"], 0)
     splits = config.splits or MAX_SPLITS
     return call(chip, f"{_LAUNCHERS}:decode", peer, config.preset, config.layout, tensors, splits)
+
+
+def query_as_seen(config: Config, query: Array) -> Array:
+    """The UltraQuant kernels cast the rotated query to E4M3. This is that query, rotated back."""
+    if config.preset != "ultraquant_4bit":
+        return query
+    rotation = hadamard_matrix(config.head_dim)
+    rotated = (query.astype(np.float64) @ rotation).astype(ml_dtypes.float8_e4m3fn)
+    return np.asarray(rotated.astype(np.float64) @ rotation)
 
 
 def count_store(chip: str, config: Config, tokens: int) -> Stats:

@@ -1,13 +1,12 @@
 """vLLM's kernels, from its wheel, give on the emulator what they gave on an H100."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
+from batch_checks import assert_stored, expected_attention, fill_cache
 from kvq import reference
 from kvq.config import Config
 from kvq.reference.encodings.centroids import default_centroids
-from kvq.reference.rotations import hadamard_matrix
 from kvq.workload import random_batch
 from kvq_testing import load_vector
 from peers import isolation, vllm_kernels
@@ -20,13 +19,8 @@ VECTORS = (TURBOQUANT_AOS, TURBOQUANT_SOA, ULTRAQUANT)
 
 
 def expected_output(config, tensors):
-    query = tensors["query"].astype(np.float64)
-    if config.preset == "ultraquant_4bit":
-        # These kernels cast the rotated query to E4M3.
-        rotation = hadamard_matrix(config.head_dim)
-        query = (query @ rotation).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) @ rotation
-    others = (tensors[name] for name in ("cache", "block_table", "seq_lens"))
-    return reference.attention(config.format, query, *others)
+    query = vllm_kernels.query_as_seen(config, tensors["query"])
+    return expected_attention(config, tensors | {"query": query})
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -35,8 +29,7 @@ def test_store_writes_the_documented_bytes(name, chip):
     _, config, tensors = load_vector(name)
     empty = np.zeros_like(tensors["cache"])
     cache, _ = vllm_kernels.store(chip, config, tensors | {"cache": empty})
-    tokens = (tensors[name] for name in ("key", "value", "slot_mapping"))
-    assert reference.store_mismatches(config.format, *tokens, before=empty, after=cache) == []
+    assert_stored(config, tensors, empty, cache)
     if name == ULTRAQUANT:
         np.testing.assert_array_equal(cache, tensors["cache"])
 
@@ -61,9 +54,7 @@ def test_decode_gives_the_recorded_output(peer, name, chip):
 @pytest.mark.parametrize("peer", vllm_kernels.PEERS)
 def test_decode_merges_the_splits_of_long_sequences(peer):
     config = Config("ultraquant_4bit", "aos", 256, 8, 1, 32)
-    batch = random_batch(config, [1100, 300])
-    tokens = (batch[name] for name in ("key", "value", "slot_mapping", "cache"))
-    reference.store(config.format, *tokens)
+    batch = fill_cache(config, random_batch(config, [1100, 300]))
     output, stats = vllm_kernels.decode(peer, "gfx950", config, batch)
     error = reference.relative_error(output, expected_output(config, batch))
     assert error <= reference.attention_bound()

@@ -8,8 +8,6 @@ import pytest
 
 from kvq.paths import BUILD
 
-pytest.register_assert_rewrite("host_testing")
-
 # IREE reads this once, when it first opens its HIP driver.
 os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{BUILD / 'lib' / 'libkvq-hip-for-iree.so'}"
 

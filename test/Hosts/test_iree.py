@@ -9,17 +9,8 @@ import numpy as np
 import pytest
 
 import kvq.iree
-from host_testing import (
-    PREFILL,
-    VARIANT,
-    assert_close_rows,
-    assert_stored,
-    batch_for,
-    expected_attention,
-    load_example,
-    load_in_iree,
-    store_in_reference,
-)
+from batch_checks import assert_stored, assert_within, expected_attention, fill_cache
+from host_testing import PREFILL, VARIANT, batch_for, load_example, load_in_iree
 from kvq import Bundle
 from kvq.workload import random_batch
 
@@ -78,11 +69,11 @@ def test_iree_passes_what_the_manifest_asks_for(monkeypatch, tmp_path):
 
 
 def test_an_empty_launch_is_skipped():
-    batch = store_in_reference(example.CONFIG, random_batch(example.CONFIG, [40, 7]))
+    batch = fill_cache(example.CONFIG, random_batch(example.CONFIG, [40, 7]))
     batch |= {name: batch[name][:0] for name in ("key", "value", "slot_mapping")}
     step = load_in_iree(example_module("gfx950"), "gfx950", "step")
     _, output = step(*(batch[name] for name in STEP_INPUTS))
-    assert_close_rows(output.to_host(), expected_attention(example.CONFIG, batch))
+    assert_within(output.to_host(), expected_attention(example.CONFIG, batch))
 
 
 @pytest.mark.parametrize(
@@ -119,11 +110,11 @@ def test_a_layer_from_flags(chip, config):
 
     store = load_in_iree(module, chip, "store")
     cache = store(*(batch[name] for name in inputs["store"])).to_host().view(np.uint8)
-    assert_stored(config, batch, cache)
+    assert_stored(config, batch, batch["cache"], cache)
     batch["cache"] = cache
     attend = load_in_iree(module, chip, "attention")
     output = attend(*(batch[name] for name in inputs["attention"]))
-    assert_close_rows(output.to_host(), expected_attention(config, batch))
+    assert_within(output.to_host(), expected_attention(config, batch))
 
     batch["query_start_loc"] = batch["query_start_loc"][1:]
     with pytest.raises(RuntimeError, match=r"'query_start_loc' to have batch \+ 1 elements"):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import kvq.iree
-from host_testing import assert_close_rows, load_example, load_in_iree
+from batch_checks import assert_within
+from host_testing import load_example, load_in_iree
 from kvq import Bundle, CompileError
 from kvq.formats import Hadamard
 from kvq.torch_mlir import import_program
@@ -51,7 +52,7 @@ def test_the_decoder_runs_in_iree():
     caches = [cache.numpy().copy() for cache in eager_caches.values()]
     for step in steps:
         *caches, output = main(*(tensor.numpy() for tensor in step.values()), *caches)
-        assert_close_rows(output.to_host(), model(**step, **eager_caches).numpy())
+        assert_within(output.to_host(), model(**step, **eager_caches).numpy())
 
 
 def test_iree_copies_no_cache_of_the_decoder_on_a_gpu():
@@ -110,7 +111,7 @@ def test_every_op_runs_in_iree_on_a_gpu():
     inputs = variant_inputs([2, 4])
     arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
     _, output, _ = attend(*arrays.values())
-    assert_close_rows(output.to_host(), every_op(**inputs)[1].numpy())
+    assert_within(output.to_host(), every_op(**inputs)[1].numpy())
 
 
 def test_an_op_of_torch_mlirs_own_dialect_passes_through():
@@ -121,7 +122,7 @@ def test_an_op_of_torch_mlirs_own_dialect_passes_through():
     program = import_program(export(scan, {"rows": rows}))
     assert "tm_tensor.scan" in program
     main = load_in_iree(kvq.iree.compile(program, "cpu"), "cpu", "main")
-    assert_close_rows(main(rows.numpy()).to_host(), scan(rows).numpy())
+    assert_within(main(rows.numpy()).to_host(), scan(rows).numpy())
 
 
 def store_in_place(cache, rows, slots):
@@ -155,7 +156,7 @@ def test_iree_keeps_value_semantics_and_takes_slices_of_one_tensor():
     main = load_in_iree(module, "gfx942", "main")
     caches, output = main(*(tensor.numpy() for tensor in inputs.values()))
     with kvq.torch.emulate("gfx942"):
-        assert_close_rows(output.to_host(), stacked(**inputs).numpy())
+        assert_within(output.to_host(), stacked(**inputs).numpy())
     assert caches.to_host().tobytes() == inputs["caches"].numpy().tobytes()
 
 

@@ -12,21 +12,12 @@ import pytest
 import torch
 
 import kvq.torch
-from host_testing import (
-    CONFIG,
-    LENGTHS,
-    OPTIONAL_TENSORS,
-    PREFILL,
-    VARIANT,
-    assert_close_rows,
-    assert_stored,
-    batch_for,
-    expected_attention,
-    store_in_reference,
-)
+from batch_checks import assert_stored, assert_within, expected_attention, fill_cache
+from host_testing import CONFIG, LENGTHS, PREFILL, VARIANT, batch_for
 from kvq import CompileError, KvqError
 from kvq.workload import random_batch
 
+OPTIONAL_TENSORS = ("query_start_loc", "sinks", "chunk_key", "chunk_value")
 ops = torch.ops.kvq
 FORMAT = str(CONFIG.format)
 
@@ -62,7 +53,7 @@ def attention_arguments(tensors, config=CONFIG):
 
 
 def filled_batch(config=CONFIG, lengths=LENGTHS):
-    return store_in_reference(config, batch_for(config, lengths))
+    return fill_cache(config, batch_for(config, lengths))
 
 
 def step(cache, key, value, slot_mapping, query, block_table, seq_lens):
@@ -74,9 +65,9 @@ def check_step(function, batch, device, config=CONFIG):
     tensors = to_torch(batch, device)
     output = function(**tensors)
     cache = to_numpy(tensors["cache"])
-    assert_stored(config, batch, cache)
+    assert_stored(config, batch, batch["cache"], cache)
     assert output.dtype == tensors["query"].dtype
-    assert_close_rows(to_numpy(output), expected_attention(config, batch | {"cache": cache}))
+    assert_within(to_numpy(output), expected_attention(config, batch | {"cache": cache}))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +87,7 @@ def test_store_returns_a_new_cache(device):
     batch = random_batch(CONFIG, LENGTHS)
     batch["cache"][...] = 7
     tensors = to_torch(batch, device)
-    assert_stored(CONFIG, batch, to_numpy(ops.store(**store_arguments(tensors))))
+    assert_stored(CONFIG, batch, batch["cache"], to_numpy(ops.store(**store_arguments(tensors))))
     assert (tensors["cache"] == 7).all()
 
 
@@ -112,7 +103,7 @@ def test_scale_and_out_dtype(device):
     output = ops.paged_attention(**arguments, scale=1 / 32, out_dtype=torch.float32)
     assert output.dtype == torch.float32
     quarter = {"query": batch["query"].astype(np.float64) / 4}
-    assert_close_rows(to_numpy(output), expected_attention(CONFIG, batch | quarter))
+    assert_within(to_numpy(output), expected_attention(CONFIG, batch | quarter))
 
 
 def test_separate_rotations_equal_the_built_in_ones(device):
@@ -151,7 +142,7 @@ def test_merged_parts_equal_the_whole(device):
     parts[2][1:] = torch.nan
 
     output, lse = ops.merge_attention(*parts)
-    assert_close_rows(to_numpy(output), expected_attention(CONFIG, batch))
+    assert_within(to_numpy(output), expected_attention(CONFIG, batch))
     expected = ops.paged_attention_with_lse(**whole)[1]
     torch.testing.assert_close(lse, expected, rtol=0, atol=6e-3)
 

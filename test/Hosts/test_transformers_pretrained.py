@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvq.accuracy.__main__ as command
 import kvq.torch
-from host_testing import assert_close_rows, assert_stored, expected_attention, load_example
+from batch_checks import assert_stored, assert_within, expected_attention
+from host_testing import load_example
 from kvq import Config
 from kvq.accuracy.measure import Predictions, spread_windows
 from kvq.accuracy.scores import STOCK, Score
@@ -83,8 +84,8 @@ def test_gfx950_kernels_take_the_real_rows_of_every_layer(preset, bf16_pass):
             "seq_lens": lengths.numpy(),
             "cache": cache.numpy(),
         }
-        assert_stored(config, batch | {"cache": np.zeros_like(batch["cache"])}, batch["cache"])
-        assert_close_rows(output.double().numpy(), expected_attention(config, batch))
+        assert_stored(config, batch, np.zeros_like(batch["cache"]), batch["cache"])
+        assert_within(output.double().numpy(), expected_attention(config, batch))
 
 
 def test_accuracy_of_presets(model, tokens, tmp_path):

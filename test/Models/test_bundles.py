@@ -2,12 +2,13 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 from geometries import QWEN3_8, TURBOQUANT, heads
 
 import kvq
-from kvq import reference
+from batch_checks import assert_within, expected_attention
 from kvq.paths import KVQ_COMPILE
 from kvq.workload import random_batch
 from kvq_testing import assert_refused, assert_succeeded
@@ -30,10 +31,7 @@ def assert_attends(folder, config, **variant):
     batch = random_batch(config, [45, 7], query_lengths=queries)
     bundle["store"].run(batch)
     output = bundle["attention"].run(batch)["output"]
-    inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
-    optional = {name: batch[name] for name in ("query_start_loc", "sinks") if name in batch}
-    expected = reference.attention(config.format, *inputs, **optional, **variant)
-    assert max(map(reference.relative_error, output, expected)) <= reference.attention_bound()
+    assert_within(output, expected_attention(replace(config, **variant), batch))
 
 
 def test_the_map_leads_each_layer_to_kernels_that_compute_it(tmp_path):

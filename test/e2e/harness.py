@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 
+from batch_checks import assert_stored, assert_within, expected_attention, fill_cache
 from kvq import aligned_full, reference
 from kvq.config import Config
 from kvq.formats import LAYOUTS, QJL, Codebook, Hadamard, Orthogonal, Uniform
@@ -33,46 +34,13 @@ STANDARD_CONFIGS = [
 INT32_MAX = 2**31 - 1
 
 
-def fill_cache(config, batch):
-    """Stores the tokens with the reference, so that attention is judged on its own."""
-    inputs = (batch[name] for name in ("key", "value", "slot_mapping", "cache"))
-    reference.store(config.format, *inputs)
-    return batch
-
-
 def filled_batch(config, lengths, seed=0, query_lengths=None):
     return fill_cache(config, random_batch(config, lengths, seed, query_lengths))
-
-
-def assert_stored(config, batch, before, after):
-    inputs = (batch[name] for name in ("key", "value", "slot_mapping"))
-    assert reference.store_mismatches(config.format, *inputs, before=before, after=after) == []
 
 
 def check_store(target, config, batch):
     before = aligned_copy(batch["cache"])
     assert_stored(config, batch, before, target.store(config, batch))
-
-
-def expected_attention(config, batch):
-    inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
-    return reference.attention(
-        config.format,
-        *inputs,
-        query_start_loc=batch["query_start_loc"] if config.takes_query_starts else None,
-        sinks=batch["sinks"] if config.sinks else None,
-        window=config.window,
-        soft_cap=config.soft_cap,
-        scale=config.scale,
-        **{name: batch[name] for name in ("chunk_key", "chunk_value") if config.raw_chunk},
-    )
-
-
-def assert_within(output, expected, bound):
-    """Holds each row to the bound, or a short sequence's large output would hide the rest."""
-    assert output.shape == expected.shape
-    errors = list(map(reference.relative_error, output, expected))
-    assert max(errors) <= bound, f"errors by row: {[f'{error:.1e}' for error in errors]}"
 
 
 def check_attention(target, config, batch, largest_logit=0):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from kvq.tensors import Array
 from peers.child import device
-from peers.emulator import Argument, Array
+from peers.emulator import Argument
 
 # Both decode launchers take these, then the grid and the stream.
 _TENSORS = ("out", "sums", "maxima", "query", "cache", "centroids", "block_table", "seq_lens")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from kvq.tensors import Array
 from peers import vllm_calls, vllm_modules
 from peers.child import device, flydsl_driver, numpy_torch, triton_driver
 from peers.child.numpy_torch import Tensor, tensor
-from peers.emulator import Array
 
 triton_driver.activate()
 vllm_modules.install(device.chip, numpy_torch.float8_e4m3fn)

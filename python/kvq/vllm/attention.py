@@ -75,6 +75,7 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
             dtype=_DTYPES[dtype],
             max_query_len=max(self._max_rows, 2),
             sinks=sinks is not None,
+            scale=scale,
             window=sliding_window,
             soft_cap=logits_soft_cap or None,
             # A layer that reads another's cache is not handed that layer's keys.
@@ -91,7 +92,7 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
     def prepare(self, block_size: int, max_decode_len: int, device: torch.device) -> None:
         """Compiles, loads and reserves all that later calls need."""
         config = replace(self._config, block_size=block_size)
-        self._kernels = LayerKernels(config, self.scale, max_decode_len, device)
+        self._kernels = LayerKernels(config, max_decode_len, device)
         # The workspace cannot give an empty view.
         self._scratch_bytes = max(self._kernels.scratch_bytes(self._max_rows), 1)
         self._scratch()

@@ -10,9 +10,7 @@ import torch
 
 import kvq
 from kvq.config import Config
-from kvq.torch import programs
 from kvq.torch.launch import chip_of
-from kvq.torch.programs import TensorType
 
 
 class LayerKernels:
@@ -21,22 +19,17 @@ class LayerKernels:
     `config` describes the prefill. Decodes have up to `max_decode_len` query tokens.
     """
 
-    def __init__(
-        self, config: Config, scale: float, max_decode_len: int, device: torch.device
-    ) -> None:
+    def __init__(self, config: Config, max_decode_len: int, device: torch.device) -> None:
         self._device = device
 
-        def load(op: str, program: str) -> kvq.Entry:
-            return _load(op, program, chip_of(device), device)
+        def load(variant: Config) -> kvq.Bundle:
+            return _load(variant, chip_of(device), device)
 
-        def attention(variant: Config) -> kvq.Entry:
-            return load("paged_attention", _attention_program(variant, scale))
-
-        self.store = load("store", _store_program(config))
-        self.prefill = attention(config)
         from_cache = replace(config, raw_chunk=False)
-        self.decode = attention(replace(from_cache, max_query_len=1))
-        self.verify = attention(replace(from_cache, max_query_len=max_decode_len))
+        decode = load(replace(from_cache, max_query_len=1))
+        self.store, self.decode = decode["store"], decode["attention"]
+        self.verify = load(replace(from_cache, max_query_len=max_decode_len))["attention"]
+        self.prefill = load(config)["attention"]
 
     def scratch_bytes(self, rows: int) -> int:
         """Enough for any entry, with up to `rows` tokens in as many requests."""
@@ -55,53 +48,8 @@ def _evaluate(formula: Mapping[str, Any], every_extent: int) -> int:
 
 
 @functools.cache
-def _load(op: str, program: str, chip: str, device: torch.device) -> kvq.Entry:
-    """Layers share entries, which stay loaded because a captured graph may hold their kernels."""
+def _load(config: Config, chip: str, device: torch.device) -> kvq.Bundle:
+    """Layers share bundles, which stay loaded because a captured graph may hold their kernels."""
     on_gpu = device.type == "cuda"
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-        return kvq.Bundle(kvq.compile(program, chip), emulate=not on_gpu and chip != "cpu")[op]
-
-
-def _rows(config: Config, heads: int) -> TensorType:
-    return TensorType((None, heads, config.head_dim), config.dtype)
-
-
-def _cache(config: Config) -> TensorType:
-    return TensorType((None, *config.cache_shape(0)[1:]), "i8")
-
-
-def _store_program(config: Config) -> str:
-    arguments = {
-        "cache": _cache(config),
-        "key": _rows(config, config.kv_heads),
-        "value": _rows(config, config.kv_heads),
-        "slot_mapping": TensorType((None,), "i64"),
-        "format": str(config.format),
-        "rotate_key": True,
-        "rotate_value": True,
-    }
-    return programs.function("store", arguments, [_cache(config)])
-
-
-def _attention_program(config: Config, scale: float) -> str:
-    """Written as IR because a Config has no scale, and models choose their own."""
-    query, lengths = _rows(config, config.q_heads), TensorType((None,), "i32")
-    chunk = _rows(config, config.kv_heads) if config.raw_chunk else None
-    arguments = {
-        "query": query,
-        "cache": _cache(config),
-        "block_table": TensorType((None, None), "i32"),
-        "seq_lens": lengths,
-        "format": str(config.format),
-        "query_start_loc": lengths if config.takes_query_starts else None,
-        "sinks": TensorType((config.q_heads,), "f32") if config.sinks else None,
-        "chunk_key": chunk,
-        "chunk_value": chunk,
-        "max_query_len": config.max_query_len if config.takes_query_starts else None,
-        "scale": scale,
-        "window": config.window,
-        "soft_cap": config.soft_cap,
-        "rotate_query": True,
-        "unrotate_output": True,
-    }
-    return programs.function("paged_attention", arguments, [query])
+        return kvq.Bundle(kvq.compile(config, chip), emulate=not on_gpu and chip != "cpu")

@@ -57,6 +57,12 @@ def aligned_copy(array):
     return copy
 
 
+def read_tree(folder):
+    """The bytes of each file, by its path within the folder."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def load_file(path):
     """A safetensors file's tensors and metadata."""
     with safetensors.safe_open(path, "numpy") as file:

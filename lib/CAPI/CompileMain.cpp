@@ -2,6 +2,7 @@
 
 #include "Request.h"
 #include "Session.h"
+#include "kvq/Bundle/OutputFiles.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
 
@@ -99,6 +100,7 @@ static LogicalResult runCommand(CommandLine &commandLine) {
 
 int kvqCompileMain(int argc, char **argv) {
   const llvm::InitLLVM initLLVM(argc, argv);
+  ::kvq::bundle::reportFileSizeLimit();
   CommandLine commandLine(argc, argv);
   return succeeded(runCommand(commandLine)) ? 0 : 1;
 }

@@ -1,6 +1,7 @@
 // The command line of kvq-opt.
 
 #include "Session.h"
+#include "kvq/Bundle/OutputFiles.h"
 #include "kvq/Compiler/Compiler.h"
 #include "kvq/Compiler/Input.h"
 #include "kvq/Registration.h"
@@ -38,5 +39,6 @@ int kvqOptMain(int argc, char **argv) {
   if (config.shouldShowDialects() || config.shouldListPasses())
     return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
   const llvm::InitLLVM initLLVM(argc, argv);
+  ::kvq::bundle::reportFileSizeLimit();
   return asMainReturnCode(optimize(input, output, registry, config));
 }

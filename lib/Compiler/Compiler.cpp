@@ -6,7 +6,6 @@
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
-#include "llvm/Support/FileSystem.h"
 
 namespace mlir::kvq {
 
@@ -104,34 +103,6 @@ LogicalResult emitLevel(ModuleOp module, const Backend &backend,
     return stages[last].print(module, os);
   module.print(os);
   return success();
-}
-
-LogicalResult writeFile(Location loc, StringRef path, StringRef contents) {
-  llvm::Error error = llvm::writeToOutput(path, [&](raw_ostream &os) {
-    os << contents;
-    return llvm::Error::success();
-  });
-  if (error)
-    return emitError(loc) << "cannot write '" << path << "': "
-                          << errorToErrorCode(std::move(error)).message();
-  return success();
-}
-
-LogicalResult writeBundle(Location loc, StringRef directory,
-                          const Bundle &bundle) {
-  const std::string manifest = (directory + "/manifest.json").str();
-  std::error_code error = llvm::sys::fs::create_directories(
-      directory, /*IgnoreExisting=*/true, llvm::sys::fs::all_all);
-  if (!error)
-    error = llvm::sys::fs::remove(manifest);
-  if (error)
-    return emitError(loc) << "cannot write to the directory '" << directory
-                          << "': " << error.message();
-  if (failed(writeFile(loc,
-                       (directory + "/" + bundle.manifest.codeObject).str(),
-                       bundle.codeObject)))
-    return failure();
-  return writeFile(loc, manifest, toJson(bundle.manifest));
 }
 
 } // namespace mlir::kvq

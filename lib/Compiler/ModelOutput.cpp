@@ -1,47 +1,14 @@
-// What becomes of a plan: its bundles, model.json and the report.
+// A plan as text: model.json and the report.
 
 #include "kvq/Compiler/Model.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
 namespace mlir::kvq {
 
 using Row = std::vector<std::string>;
-
-LogicalResult compileModel(Location loc, const ModelPlan &plan,
-                           const Backend &backend, StringRef directory) {
-  std::map<std::string, Bundle> bundles;
-  for (const auto &[name, config] : plan.bundles) {
-    // Kernels have the same names in every bundle.
-    const ScopedDiagnosticHandler nameBundle(
-        loc.getContext(), [&](Diagnostic &diagnostic) {
-          if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
-            diagnostic << " (in " << name << ")";
-          return failure();
-        });
-    const OwningOpRef<ModuleOp> module = buildLayerProgram(loc, config);
-    FailureOr<Bundle> bundle =
-        module ? compile(*module, backend) : FailureOr<Bundle>();
-    if (failed(bundle))
-      return emitError(loc)
-             << "cannot compile " << name << ", with " << config.queryHeads
-             << " query and " << config.kvHeads << " KV heads of size "
-             << config.headDim;
-    bundles.emplace(name, std::move(*bundle));
-  }
-  // An earlier map must never name these bundles.
-  const std::string map = (directory + "/model.json").str();
-  if (const std::error_code error = llvm::sys::fs::remove(map))
-    return emitError(loc) << "cannot write to the directory '" << directory
-                          << "': " << error.message();
-  for (const auto &[name, bundle] : bundles)
-    if (failed(writeBundle(loc, (directory + "/" + name).str(), bundle)))
-      return failure();
-  return writeFile(loc, map, toJson(plan));
-}
 
 static StringRef getKindName(LayerKind kind) {
   if (kind == LayerKind::NoCache)

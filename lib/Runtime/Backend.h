@@ -6,7 +6,7 @@
 #include "kvq/Emulator/Api.h"
 
 #include <array>
-#include <filesystem>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -33,11 +33,18 @@ public:
   /// Returns a handle for `launch`, valid while `name` and the backend live.
   virtual void *findKernel(const std::string &name) = 0;
   virtual void launch(void *kernel, KernelCall &call, void *stream) = 0;
+  /// Reads what the kernels can, once all their work is done.
+  virtual void copyToHost(void *host, const void *source,
+                          uint64_t bytes) const {
+    std::memcpy(host, source, bytes);
+  }
+  /// Whether a graph is capturing what goes to `stream`.
+  virtual bool isCapturing(void *stream) const { return false; }
   /// Returns null unless the backend counts instructions.
   virtual const char *takeStats() { return nullptr; }
 };
 
-std::unique_ptr<Backend> openHost(const std::filesystem::path &sharedObject);
+std::unique_ptr<Backend> openHost(const std::string &sharedObject);
 std::unique_ptr<Backend> openEmulator(std::string codeObject);
 std::unique_ptr<Backend> openHip(const std::string &chip,
                                  std::string codeObject);

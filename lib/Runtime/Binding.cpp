@@ -1,6 +1,6 @@
 #include "Binding.h"
 
-#include "Error.h"
+#include "Overlap.h"
 #include "kvq/Bundle/DType.h"
 
 #include <algorithm>
@@ -11,6 +11,8 @@ namespace kvq::runtime {
 using bundle::Argument;
 
 static constexpr int64_t maxScalar = UINT32_MAX;
+/// Kernels compare extents with signed indices.
+static constexpr int64_t maxExtent = INT32_MAX;
 
 static int64_t multiplyAdd(int64_t left, int64_t right, int64_t addend = 0) {
   int64_t result = 0;
@@ -38,35 +40,11 @@ static bool isEmpty(const KvqTensor &tensor) {
   return std::count(tensor.shape, tensor.shape + tensor.rank, 0) != 0;
 }
 
-/// True unless each stride steps over all the dimensions with smaller ones.
-static bool mayOverlapItself(const KvqTensor &tensor) {
-  std::array<std::pair<int64_t, int64_t>, KVQ_MAX_RANK> steps{};
-  size_t count = 0;
-  for (size_t d = 0; d < tensor.rank; ++d)
-    if (tensor.shape[d] > 1)
-      steps[count++] = {tensor.byteStrides[d], tensor.shape[d]};
-  std::sort(steps.begin(), steps.begin() + count);
-  int64_t span = bundle::dtypes[tensor.dtype].bytes;
-  for (auto [stride, extent] : std::span(steps).first(count)) {
-    if (stride < span)
-      return true;
-    span = multiplyAdd(stride, extent - 1, span);
-  }
-  return false;
-}
-
-template <typename... Parts>
-void Binding::refuse(size_t tensor, const Parts &...parts) const {
-  fail(KVQ_ERROR_ARGUMENT, "entry '", entry.name, "', tensor '",
-       entry.tensors[tensor].name, "': ", parts...);
-}
-
-Binding::Binding(const bundle::Entry &entry,
-                 std::span<const KvqTensor> supplied)
+Binding::Binding(const bundle::Entry &entry, std::span<const KvqTensor> given)
     : entry(entry), tensors(entry.tensors.size(), &arena),
       buffers(entry.tensors.size() + 1, &arena), arguments(&arena) {
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
-    for (const KvqTensor &candidate : supplied) {
+    for (const KvqTensor &candidate : given) {
       if (!candidate.name || entry.tensors[i].name != candidate.name)
         continue;
       if (tensors[i].supplied)
@@ -86,13 +64,13 @@ Binding::Binding(const bundle::Entry &entry,
 
 void Binding::checkFormat(size_t tensor) const {
   const auto &cache = entry.tensors[tensor].cache;
-  const KvqTensor &actual = *tensors[tensor].supplied;
+  const KvqTensor &actual = supplied(tensor);
   if (!cache)
     return;
   if (actual.preset && cache->preset != actual.preset)
     refuse(tensor, "expected the format ",
-           cache->preset.empty() ? cache->format : cache->preset, ", got ",
-           actual.preset);
+           cache->preset.empty() ? shortened(cache->format) : cache->preset,
+           ", got ", actual.preset);
   if (actual.layout && cache->layout != actual.layout)
     refuse(tensor, "expected the layout ", cache->layout, ", got ",
            actual.layout);
@@ -100,7 +78,7 @@ void Binding::checkFormat(size_t tensor) const {
 
 void Binding::checkType(size_t tensor) const {
   const bundle::Tensor &expected = entry.tensors[tensor];
-  const KvqTensor &actual = *tensors[tensor].supplied;
+  const KvqTensor &actual = supplied(tensor);
   auto dtype = static_cast<size_t>(actual.dtype);
   const char *name = dtype < bundle::dtypes.size() ? bundle::dtypes[dtype].name
                                                    : "an unknown dtype";
@@ -113,11 +91,11 @@ void Binding::checkType(size_t tensor) const {
 
 void Binding::checkExtents(size_t tensor) const {
   const bundle::Tensor &expected = entry.tensors[tensor];
-  const KvqTensor &actual = *tensors[tensor].supplied;
+  const KvqTensor &actual = supplied(tensor);
   for (size_t d = 0; d < actual.rank; ++d) {
     int64_t extent = actual.shape[d];
-    if (extent < 0 || extent > maxScalar)
-      refuse(tensor, "expected an extent from 0 to ", maxScalar,
+    if (extent < 0 || extent > maxExtent)
+      refuse(tensor, "expected an extent from 0 to ", maxExtent,
              " in dimension ", d, ", got ", extent);
     if (const auto *name = std::get_if<std::string>(&expected.shape[d])) {
       Dimension first = firstUseOf(*name);
@@ -127,8 +105,8 @@ void Binding::checkExtents(size_t tensor) const {
                entry.tensors[first.tensor].name, "', got ", extent);
     } else if (extent != std::get<int64_t>(expected.shape[d])) {
       refuse(tensor, "expected shape ", describe(expected.shape),
-             expected.cache ? " for " + expected.cache->format : "", ", got ",
-             describeShape(actual));
+             expected.cache ? " for " + shortened(expected.cache->format) : "",
+             ", got ", describeShape(actual));
     }
   }
   // Kernels may redirect an index that is out of range to a block that exists.
@@ -142,8 +120,7 @@ void Binding::checkQueryStarts(size_t tensor) const {
   if (!starts)
     return;
   const auto *name = std::get_if<std::string>(&starts->sequences);
-  int64_t sequences =
-      name ? extentOf(firstUseOf(*name)) : std::get<int64_t>(starts->sequences);
+  int64_t sequences = valueOf(starts->sequences);
   int64_t extent = extentOf({tensor, 0});
   if (extent - 1 != sequences)
     refuse(tensor, "expected ", name ? *name : "sequences",
@@ -166,6 +143,16 @@ int64_t Binding::extentOf(Dimension dimension) const {
   return tensors[dimension.tensor].supplied->shape[dimension.index];
 }
 
+int64_t Binding::valueOf(const bundle::Extent &extent) const {
+  const auto *name = std::get_if<std::string>(&extent);
+  return name ? extentOf(firstUseOf(*name)) : std::get<int64_t>(extent);
+}
+
+size_t Binding::indexOf(const std::string &tensor) const {
+  return std::ranges::find(entry.tensors, tensor, &bundle::Tensor::name) -
+         entry.tensors.begin();
+}
+
 uint64_t Binding::evaluate(const bundle::Formula &formula) const {
   int64_t sum = formula.constant;
   for (const auto &[name, factor] : formula.factors)
@@ -185,7 +172,7 @@ bool Binding::isStrideAnArgument(size_t tensor, size_t dimension) const {
 
 void Binding::bindStrides(size_t tensor) {
   const bundle::Tensor &expected = entry.tensors[tensor];
-  const KvqTensor &actual = *tensors[tensor].supplied;
+  const KvqTensor &actual = supplied(tensor);
 
   int64_t dense = bundle::dtypes[actual.dtype].bytes;
   int64_t span = dense;
@@ -217,7 +204,7 @@ void Binding::bindStrides(size_t tensor) {
 
 void Binding::bindPointer(size_t tensor) {
   const bundle::Tensor &expected = entry.tensors[tensor];
-  const KvqTensor &actual = *tensors[tensor].supplied;
+  const KvqTensor &actual = supplied(tensor);
   KvqEmulatorBuffer &buffer = buffers[tensor];
   buffer.name = expected.name.c_str();
   buffer.data = actual.data;
@@ -228,18 +215,41 @@ void Binding::bindPointer(size_t tensor) {
       reinterpret_cast<uintptr_t>(actual.data) % expected.alignment != 0)
     refuse(tensor, "expected a pointer aligned to ", expected.alignment,
            " bytes, got ", actual.data);
-  if (buffer.writable && mayOverlapItself(actual))
+  if (buffer.writable && Footprint(actual).mayOverlapItself())
     refuse(tensor, "it is written, but with shape ", describeShape(actual),
            " the byte strides ",
            describe({actual.byteStrides, actual.byteStrides + actual.rank}),
            " overlap");
 }
 
-void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
+void Binding::checkApart(size_t tensor, const KvqTensor &other,
+                         const KvqEmulatorBuffer &otherBuffer) const {
+  auto start = [](const KvqEmulatorBuffer &buffer) {
+    return reinterpret_cast<uintptr_t>(buffer.data);
+  };
+  const KvqEmulatorBuffer &buffer = buffers[tensor];
+  bool spansMeet = std::max(start(buffer), start(otherBuffer)) <
+                   std::min(start(buffer) + buffer.bytes,
+                            start(otherBuffer) + otherBuffer.bytes);
+  if (spansMeet && (buffer.writable || otherBuffer.writable) &&
+      Footprint(supplied(tensor)).overlaps(Footprint(other)))
+    refuse(tensor, "it shares memory with '", otherBuffer.name,
+           "', and one of them is written");
+}
+
+void Binding::bindTensors() {
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
     bindStrides(i);
     bindPointer(i);
+    // Layers may keep their blocks in one pool.
+    for (size_t earlier = 0; earlier < i; ++earlier)
+      if (!entry.tensors[i].cache || !entry.tensors[earlier].cache)
+        checkApart(i, supplied(earlier), buffers[earlier]);
   }
+}
+
+void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
+  bindTensors();
   uint64_t needed = scratchBytes();
   if (scratchCapacity < needed)
     fail(KVQ_ERROR_ARGUMENT, "entry '", entry.name, "': expected ", needed,
@@ -251,6 +261,13 @@ void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
          "': expected scratch aligned to ", entry.scratchAlignment,
          " bytes, got ", scratch);
   buffers[entry.tensors.size()] = {"scratch", scratch, needed, 1};
+  const KvqTensor bytes = {.data = scratch,
+                           .dtype = KVQ_U8,
+                           .rank = 1,
+                           .shape = {static_cast<int64_t>(needed)},
+                           .byteStrides = {1}};
+  for (size_t i = 0; i < entry.tensors.size(); ++i)
+    checkApart(i, bytes, buffers.back());
 }
 
 KernelCall Binding::prepare(const bundle::Launch &launch) {
@@ -276,9 +293,7 @@ KernelCall Binding::prepare(const bundle::Launch &launch) {
   for (const Argument &argument : launch.arguments) {
     size_t tensor = argument.kind == Argument::Kind::Scratch
                         ? entry.tensors.size()
-                        : std::ranges::find(entry.tensors, argument.tensor,
-                                            &bundle::Tensor::name) -
-                              entry.tensors.begin();
+                        : indexOf(argument.tensor);
     switch (argument.kind) {
     case Argument::Kind::Pointer:
     case Argument::Kind::Scratch:

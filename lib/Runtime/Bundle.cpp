@@ -31,20 +31,19 @@ static std::string readFile(const std::filesystem::path &path) {
 }
 
 static std::unique_ptr<Backend>
-openBackend(const std::string &chip, const std::filesystem::path &codeObject,
-            bool emulate) {
+openBackend(const std::string &chip, std::string codeObject, bool emulate) {
   if (chip == "cpu")
     return openHost(codeObject);
   if (chip.starts_with("gfx"))
-    return emulate ? openEmulator(readFile(codeObject))
-                   : openHip(chip, readFile(codeObject));
+    return emulate ? openEmulator(std::move(codeObject))
+                   : openHip(chip, std::move(codeObject));
   if (!chip.starts_with("sm_"))
     fail(KVQ_ERROR_BUNDLE, "expected the chip cpu, gfx* or sm_*, got '", chip,
          "'");
   if (emulate)
     fail(KVQ_ERROR_UNAVAILABLE,
          "the emulator runs AMD code objects, but the bundle is for ", chip);
-  return openCuda(chip, readFile(codeObject));
+  return openCuda(chip, std::move(codeObject));
 }
 
 KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
@@ -55,14 +54,22 @@ KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
   } catch (const std::runtime_error &error) {
     fail(KVQ_ERROR_BUNDLE, path.string(), ": ", error.what());
   }
-  backend = openBackend(manifest.chip, directory / manifest.codeObject,
-                        kind == KVQ_BACKEND_EMULATOR);
-  device = backend->deviceName();
-  for (const bundle::Entry &entry : manifest.entries) {
-    entries.push_back({*this, entry, {}});
-    for (const bundle::Launch &launch : entry.launches)
-      entries.back().kernels.push_back(backend->findKernel(launch.kernel));
+  path = directory / manifest.codeObject;
+  std::string codeObject = readFile(path);
+  try {
+    backend = openBackend(manifest.chip, std::move(codeObject),
+                          kind == KVQ_BACKEND_EMULATOR);
+    for (const bundle::Entry &entry : manifest.entries) {
+      entries.push_back({*this, entry, {}});
+      for (const bundle::Launch &launch : entry.launches)
+        entries.back().kernels.push_back(backend->findKernel(launch.kernel));
+    }
+  } catch (const Error &error) {
+    if (error.status != KVQ_ERROR_BUNDLE)
+      throw;
+    fail(error.status, path.string(), ": ", error.what());
   }
+  device = backend->deviceName();
 }
 
 void KvqEntry::launch(std::span<const KvqTensor> tensors, void *scratch,

@@ -7,6 +7,8 @@
 #include "kvq/Bundle/Manifest.h"
 #include "kvq/Runtime/kvq.h"
 
+#include <filesystem>
+
 struct KvqEntry {
   void launch(std::span<const KvqTensor> tensors, void *scratch,
               uint64_t scratchBytes, void *stream) const;

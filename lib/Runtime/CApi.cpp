@@ -4,6 +4,7 @@
 #include "Bundle.h"
 #include "Error.h"
 #include "Gpu.h"
+#include "Indices.h"
 #include "kvq/Bundle/DType.h"
 
 using namespace kvq;
@@ -51,6 +52,13 @@ static const Gpu &gpuOf(const KvqBundle *bundle, const char *purpose) {
     fail(KVQ_ERROR_ARGUMENT, purpose,
          " needs a real GPU, but the bundle runs on the ", bundle->device);
   return *gpu;
+}
+
+static const bundle::Tensor &cacheAt(const KvqEntry *entry, size_t index) {
+  const auto &tensor = elementAt(NON_NULL(entry)->description.tensors, index);
+  if (!tensor.cache)
+    refuseTensor(entry->description.name, tensor.name, "it is not a cache");
+  return tensor;
 }
 
 const char *kvqLastError() { return lastError.c_str(); }
@@ -131,6 +139,31 @@ KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
   });
 }
 
+KvqStatus kvqGetCacheLabel(const KvqEntry *entry, size_t index,
+                           KvqCacheLabel *label) {
+  return guarded([&] {
+    const bundle::CacheFormat &cache = *cacheAt(entry, index).cache;
+    *NON_NULL(label) = {cache.format.c_str(), cache.layoutVersion};
+  });
+}
+
+KvqStatus kvqCheckCacheLabel(const KvqEntry *entry, size_t index,
+                             const KvqCacheLabel *label) {
+  return guarded([&] {
+    const bundle::Tensor &tensor = cacheAt(entry, index);
+    const bundle::CacheFormat &cache = *tensor.cache;
+    // First, because a newer version may spell its format differently.
+    if (NON_NULL(label)->layoutVersion != cache.layoutVersion)
+      refuseTensor(entry->description.name, tensor.name,
+                   "its layout has version ", label->layoutVersion,
+                   ", but the bundle reads version ", cache.layoutVersion,
+                   "; compile it with the kvq that wrote the cache");
+    if (NON_NULL(label->format) != cache.format)
+      refuseTensor(entry->description.name, tensor.name, "expected the format ",
+                   shortened(cache.format), ", got ", shortened(label->format));
+  });
+}
+
 KvqStatus kvqGetScratchBytes(const KvqEntry *entry, const KvqTensor *tensors,
                              size_t tensorCount, uint64_t *bytes) {
   return guarded([&] {
@@ -149,6 +182,21 @@ KvqStatus kvqLaunch(const KvqEntry *entry, const KvqTensor *tensors,
   });
 }
 
+KvqStatus kvqCheckIndices(const KvqEntry *entry, const KvqTensor *tensors,
+                          size_t tensorCount, void *stream) {
+  return guarded([&] {
+    Binding binding(NON_NULL(entry)->description,
+                    {NON_NULL(tensors), tensorCount});
+    binding.bindTensors();
+    const Backend &backend = *entry->bundle.backend;
+    if (backend.isCapturing(stream))
+      fail(KVQ_ERROR_ARGUMENT, "entry '", entry->description.name,
+           "': cannot check indices while a graph captures the stream, since "
+           "that copies them to the host; run without graphs, or unchecked");
+    checkIndices(binding, backend);
+  });
+}
+
 KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json) {
   return guarded([&] {
     *NON_NULL(json) = NON_NULL(bundle)->backend->takeStats();
@@ -157,6 +205,11 @@ KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json) {
            "only the emulator counts instructions, but the bundle runs on the ",
            bundle->device);
   });
+}
+
+KvqStatus kvqGetGpuIndex(const KvqBundle *bundle, int *index) {
+  return guarded(
+      [&] { *NON_NULL(index) = gpuOf(bundle, "an index").deviceIndex(); });
 }
 
 KvqStatus kvqGpuAllocate(const KvqBundle *bundle, uint64_t bytes,
@@ -180,7 +233,7 @@ KvqStatus kvqCopyToGpu(const KvqBundle *bundle, void *gpu, const void *host,
 KvqStatus kvqCopyFromGpu(const KvqBundle *bundle, void *host, const void *gpu,
                          uint64_t bytes) {
   return guarded(
-      [&] { gpuOf(bundle, "GPU memory").copyFromGpu(host, gpu, bytes); });
+      [&] { gpuOf(bundle, "GPU memory").copyToHost(host, gpu, bytes); });
 }
 
 KvqStatus kvqTime(const KvqEntry *entry, const KvqTensor *tensors,

@@ -34,6 +34,8 @@
   X(beginCapture, hipStreamBeginCapture, cuStreamBeginCapture_v2,              \
     int(void *, int))                                                          \
   X(endCapture, hipStreamEndCapture, cuStreamEndCapture, int(void *, void **)) \
+  X(isCapturing, hipStreamIsCapturing, cuStreamIsCapturing,                    \
+    int(void *, int *))                                                        \
   X(destroyGraph, hipGraphDestroy, cuGraphDestroy, int(void *))                \
   X(instantiate, hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags,    \
     int(void **, void *, unsigned long long))                                  \
@@ -70,6 +72,7 @@ inline constexpr uintptr_t hipEndKey = 3;
 inline constexpr uintptr_t cudaEndKey = 0;
 
 inline constexpr int threadLocalCapture = 1;
+inline constexpr int notCapturing = 0;
 inline constexpr int cudaCapabilityMajor = 75;
 inline constexpr int cudaCapabilityMinor = 76;
 

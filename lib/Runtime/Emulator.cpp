@@ -5,6 +5,7 @@
 #include "SharedLibrary.h"
 
 #include <dlfcn.h>
+#include <filesystem>
 
 namespace kvq::runtime {
 

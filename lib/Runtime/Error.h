@@ -23,6 +23,20 @@ template <typename... Parts>
   throw Error(status, message.str());
 }
 
+template <typename... Parts>
+[[noreturn]] void refuseTensor(const std::string &entry,
+                               const std::string &tensor,
+                               const Parts &...parts) {
+  fail(KVQ_ERROR_ARGUMENT, "entry '", entry, "', tensor '", tensor,
+       "': ", parts...);
+}
+
+/// A format may hold a whole matrix.
+inline std::string shortened(const std::string &format) {
+  constexpr size_t longest = 400;
+  return format.size() > longest ? format.substr(0, longest) + "..." : format;
+}
+
 } // namespace kvq::runtime
 
 #endif // KVQ_LIB_RUNTIME_ERROR_H

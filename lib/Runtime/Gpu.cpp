@@ -34,7 +34,7 @@ void Gpu::check(int result, const char *action, KvqStatus failure) const {
 
 void Gpu::load(const std::string &chip, std::string codeObject) {
   check(api.init(0), "find a GPU", KVQ_ERROR_UNAVAILABLE);
-  int device = selectDevice();
+  device = selectDevice();
   std::array<char, 256> product{};
   check(api.deviceName(product.data(), product.size() - 1, device),
         "read the GPU's name");
@@ -88,10 +88,16 @@ void Gpu::copyToGpu(void *gpu, const void *host, uint64_t bytes) const {
   check(api.synchronize(), "copy to the GPU");
 }
 
-void Gpu::copyFromGpu(void *host, const void *gpu, uint64_t bytes) const {
+void Gpu::copyToHost(void *host, const void *gpu, uint64_t bytes) const {
   check(api.synchronize(), "finish the GPU's work");
   if (bytes != 0)
     check(api.copyToHost(host, gpu, bytes), "copy from the GPU");
+}
+
+bool Gpu::isCapturing(void *stream) const {
+  int status = 0;
+  check(api.isCapturing(stream, &status), "read the stream's state");
+  return status != driver::notCapturing;
 }
 
 Gpu::Handle Gpu::capture(const std::function<void(void *)> &enqueue,

@@ -21,11 +21,13 @@ public:
   std::string deviceName() const override { return name; }
   void *findKernel(const std::string &kernel) override;
   void launch(void *kernel, KernelCall &call, void *stream) override;
+  void copyToHost(void *host, const void *gpu, uint64_t bytes) const override;
+  bool isCapturing(void *stream) const override;
 
+  int deviceIndex() const { return device; }
   void *allocate(uint64_t bytes) const;
   void free(void *memory) const;
   void copyToGpu(void *gpu, const void *host, uint64_t bytes) const;
-  void copyFromGpu(void *host, const void *gpu, uint64_t bytes) const;
 
   /// Captures what `enqueue` puts on the stream that it is given, and times one
   /// replay for each element of `microseconds`.
@@ -62,6 +64,7 @@ private:
 #undef KVQ_DECLARE
   } api;
   uintptr_t endKey;
+  int device = 0;
   std::string name;
   /// HIP may read the image until the module is unloaded.
   std::string image;

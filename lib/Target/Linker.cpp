@@ -1,5 +1,6 @@
 #include "kvq/Target/Linker.h"
 
+#include "kvq/Support/WriteInPlace.h"
 #include "lld/Common/Driver.h"
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/ADT/ScopeExit.h"
@@ -40,11 +41,9 @@ linkSharedObject(Location loc, StringRef objectBytes,
   auto path = [&](StringRef name) { return (directory + "/" + name).str(); };
 
   const std::string object = path("kernels.o");
-  if (llvm::Error error = llvm::writeToOutput(object, [&](raw_ostream &os) {
-        os << objectBytes;
-        return llvm::Error::success();
-      }))
-    return emitError(loc) << "cannot write " << toString(std::move(error));
+  if (const std::error_code error = writeInPlace(object, objectBytes))
+    return emitError(loc) << "cannot write '" << object
+                          << "': " << error.message();
 
   const std::string linked = path("linked");
   SmallVector<std::string> arguments = {object, "-o", linked};

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvq import capi
-from kvq.capi import check, library
+from kvq.capi import c_string, check, library
 from kvq.tensors import NUMPY_DTYPES, Array, View, aligned_full, host_array, refusal, view_of
 
 Tensors = Mapping[str, Any]
@@ -24,7 +24,7 @@ class _Handle:
 
     def __init__(self, directory: str | os.PathLike[str], emulate: bool) -> None:
         self._as_parameter_ = ctypes.c_void_p()
-        check(library().kvqLoad(os.fsencode(directory), emulate, self._as_parameter_))
+        check(library().kvqLoad(c_string(directory), emulate, self._as_parameter_))
         weakref.finalize(self, library().kvqUnload, self._as_parameter_)
 
 
@@ -47,6 +47,10 @@ class Bundle:
         self.device: str = info.device.decode()
         self.on_gpu = bool(info.on_gpu)
         self.manifest: dict[str, Any] = json.loads(info.manifest)
+        self.gpu_index: int | None = None
+        if self.on_gpu:
+            check(library().kvqGetGpuIndex(self.handle, index := ctypes.c_int()))
+            self.gpu_index = index.value
 
     def __getitem__(self, name: str) -> "Entry":
         return Entry(self, name)
@@ -64,7 +68,9 @@ class Bundle:
             raise refusal(name, f"expected no negative stride, got {host.byte_strides}")
         memory = _GpuMemory(self.handle, host.span)
         check(library().kvqCopyToGpu(self.handle, memory.address, host.address, host.span))
-        return replace(host, address=memory.address, on_gpu=True, owner=memory)
+        return replace(
+            host, address=memory.address, on_gpu=True, owner=memory, gpu_index=self.gpu_index
+        )
 
     def download(self, view: View) -> Array:
         memory = np.empty(view.span, np.uint8)
@@ -78,7 +84,7 @@ class Entry:
     def __init__(self, bundle: Bundle, name: str) -> None:
         self.bundle = bundle
         self._handle = ctypes.c_void_p()
-        check(library().kvqFindEntry(bundle.handle, name.encode(), self._handle))
+        check(library().kvqFindEntry(bundle.handle, c_string(name), self._handle))
         self.manifest: dict[str, Any] = next(
             entry for entry in bundle.manifest["entries"] if entry["name"] == name
         )
@@ -91,20 +97,32 @@ class Entry:
         check(library().kvqGetScratchBytes(self._handle, descriptors, len(descriptors), size))
         return size.value
 
-    def launch(self, tensors: Tensors, scratch: Any = None, stream: Any = None) -> None:
+    def launch(
+        self,
+        tensors: Tensors,
+        scratch: Any = None,
+        stream: Any = None,
+        *,
+        checked: bool | None = None,
+    ) -> None:
         """Launches on tensors that are already where the kernels run.
 
         It allocates no GPU memory and does not synchronise. `scratch` is a dense u8 vector. A GPU
         needs `stream`: a torch.cuda.Stream or a raw handle, with 0 for the default stream.
+
+        `checked`, which defaults to KVQ_CHECKED, first refuses a slot, a length or a block index
+        that is out of range. That does wait for the GPU, and cannot be captured.
         """
         if self.bundle.on_gpu and stream is None:
             raise capi.KvqError(capi.Status.ARGUMENT, "a launch on a GPU needs a stream")
         descriptors = _describe([self._resident_views(tensors)])
         handle = getattr(stream, "cuda_stream", stream)
         arguments = (descriptors, len(descriptors), *self._scratch(scratch), handle)
+        if _is_checked_by_default() if checked is None else checked:
+            check(library().kvqCheckIndices(self._handle, descriptors, len(descriptors), handle))
         check(library().kvqLaunch(self._handle, *arguments))
 
-    def run(self, tensors: Tensors) -> dict[str, Array]:
+    def run(self, tensors: Tensors, *, checked: bool | None = None) -> dict[str, Array]:
         """Runs to the end on host memory, on any backend, and returns what was written as NumPy.
 
         Tensors are written in place. Scratch, and any output that is not given, starts as NaN.
@@ -117,11 +135,11 @@ class Entry:
         if self.bundle.on_gpu:
             views = {name: self.bundle.upload(array, name) for name, array in arrays.items()}
             gpu_scratch = self.bundle.upload(scratch)
-            self.launch(views, gpu_scratch, stream=0)
+            self.launch(views, gpu_scratch, stream=0, checked=checked)
             for name in self._written:
                 arrays[name][...] = self.bundle.download(views[name])
         else:
-            self.launch(arrays, scratch)
+            self.launch(arrays, scratch, checked=checked)
         return {name: arrays[name] for name in self._written}
 
     def time(self, sets: Sequence[Tensors], scratch: Any, replays: int) -> list[float]:
@@ -140,6 +158,9 @@ class Entry:
         if view.on_gpu != self.bundle.on_gpu:
             expected, actual = ("host", "GPU") if view.on_gpu else ("GPU", "host")
             raise refusal(name, f"expected {expected} memory, got {actual} memory")
+        if view.on_gpu and view.gpu_index not in (None, self.bundle.gpu_index):
+            expected = f"memory of GPU {self.bundle.gpu_index}, where the bundle was loaded"
+            raise refusal(name, f"expected {expected}, got GPU {view.gpu_index}")
         if written and not view.writable:
             raise refusal(name, "it is written, but the array is read-only")
 
@@ -172,6 +193,12 @@ class Entry:
             if spec["access"] == "write" and name not in arrays and known:
                 outputs[name] = aligned_full(shape, NUMPY_DTYPES[spec["dtype"]], _POISON)
         return outputs
+
+
+def _is_checked_by_default() -> bool:
+    if (setting := os.environ.get("KVQ_CHECKED", "")) not in ("", "0", "1"):
+        raise ValueError(f"expected KVQ_CHECKED to be 0 or 1, got {setting!r}")
+    return setting == "1"
 
 
 def _describe(sets: Sequence[Mapping[str, View]]) -> ctypes.Array[capi.Tensor]:

@@ -1,9 +1,10 @@
 """Folders of compiled bundles that threads and processes share."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from kvq.saving import replacing
 
 
 def default_cache() -> Path:
@@ -20,12 +21,11 @@ def fill_once(folder: Path, write: Callable[[Path], object]) -> Path:
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as workspace:
-        draft = Path(workspace, "bundle")
-        write(draft)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
+    try:
+        with replacing(folder) as draft:
+            write(draft)
+    except OSError:
+        # A rename fails on the folder that another caller has filled.
+        if not folder.exists():
+            raise
     return folder

@@ -57,7 +57,9 @@ _SIGNATURES = {
     "kvqFindEntry": (c_void_p, c_char_p, POINTER(c_void_p)),
     "kvqGetScratchBytes": (*_ENTRY_AND_TENSORS, POINTER(c_uint64)),
     "kvqLaunch": (*_ENTRY_AND_TENSORS, c_void_p, c_uint64, c_void_p),
+    "kvqCheckIndices": (*_ENTRY_AND_TENSORS, c_void_p),
     "kvqTakeEmulatorStats": (c_void_p, POINTER(c_char_p)),
+    "kvqGetGpuIndex": (c_void_p, POINTER(c_int)),
     "kvqGpuAllocate": (c_void_p, c_uint64, POINTER(c_void_p)),
     "kvqGpuFree": (c_void_p, c_void_p),
     "kvqCopyToGpu": (c_void_p, c_void_p, c_void_p, c_uint64),
@@ -81,6 +83,13 @@ def library() -> ctypes.CDLL:
     runtime.kvqUnload.argtypes = (c_void_p,)
     runtime.kvqUnload.restype = None
     return runtime
+
+
+def c_string(text: str | os.PathLike[str]) -> bytes:
+    """C would read only up to a null character, and so take another name."""
+    if b"\0" in (encoded := os.fspath(text).encode(errors="surrogateescape")):
+        raise ValueError(f"expected no null character, got {text!r}")
+    return encoded
 
 
 def check(status: int) -> None:

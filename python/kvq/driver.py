@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvq.cache import default_cache, fill_once
+from kvq.capi import c_string
 from kvq.config import Config
 from kvq.diagnostics import CompileError, CompileWarning, Diagnostic, Severity
 
@@ -33,7 +34,7 @@ def compile(
     name = hashlib.sha256(key.encode()).hexdigest()[:32]
 
     def write(draft: Path) -> None:
-        _text_of(native.compile(source, options | {"o": os.fsencode(draft)}), stacklevel=5)
+        _text_of(native.compile(source, options | {"o": c_string(draft)}), stacklevel=5)
 
     return fill_once(Path(default_cache() if cache is None else cache, name).absolute(), write)
 
@@ -50,7 +51,7 @@ def emit(
     from kvq import native
 
     source, options = _request(program, chip, splits, pipeline_options)
-    return _text_of(native.compile(source, options | {"emit": _c_string(level)}))
+    return _text_of(native.compile(source, options | {"emit": c_string(level)}))
 
 
 def run_pipeline(
@@ -60,21 +61,15 @@ def run_pipeline(
     from kvq import native
 
     source = _read(program)
-    return _text_of(native.run_pipeline(source, _c_string(pipeline), allow_unregistered_dialects))
+    return _text_of(native.run_pipeline(source, c_string(pipeline), allow_unregistered_dialects))
 
 
 def run_options(options: Mapping[str, str]) -> str:
     """What kvq-compile prints for these flags, which are named without their dashes."""
     from kvq import native
 
-    encoded = {name: _c_string(value) for name, value in options.items()}
+    encoded = {name: c_string(value) for name, value in options.items()}
     return _text_of(native.compile(None, encoded), stacklevel=4)
-
-
-def _c_string(text: str) -> bytes:
-    if "\0" in text:
-        raise ValueError(f"expected no null character, got {text!r}")
-    return text.encode(errors="surrogateescape")
 
 
 def _read(program: Program) -> _Source:
@@ -100,7 +95,7 @@ def _request(
         source = _read(program)
     if splits is not None and options.setdefault("splits", str(splits)) != str(splits):
         raise ValueError(f"expected the configuration's splits={options['splits']}, got {splits}")
-    return source, {name: _c_string(value) for name, value in options.items()}
+    return source, {name: c_string(value) for name, value in options.items()}
 
 
 def _text_of(result: _Result, stacklevel: int = 3) -> str:

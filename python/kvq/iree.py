@@ -7,6 +7,9 @@ import kvq
 
 def lower(program: str, chip: str) -> str:
     """The program as iree-compile takes it, with dispatches in place of its kvq ops."""
+    # In a pipeline's text, anything else could add options or passes.
+    if not chip.replace("_", "").isalnum():
+        raise ValueError(f"expected the name of a chip, got {chip!r}")
     pipeline = f"convert-kvq-to-iree-dispatch{{chip={chip}}}"
     return kvq.run_pipeline(program, pipeline, allow_unregistered_dialects=True)
 

@@ -37,6 +37,7 @@ _DLPACK_DTYPES = {
 # Whether a device of DLPack's is a GPU: the CPU, CUDA, its pinned and managed memory, ROCm and its
 # pinned memory.
 _DLPACK_ON_GPU = {1: False, 2: True, 3: False, 13: True, 10: True, 11: False}
+_DLPACK_ON_ONE_GPU = (2, 10)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class View:
     on_gpu: bool
     writable: bool
     owner: object
+    # Which GPU, where the array says.
+    gpu_index: int | None = None
 
     @property
     def span(self) -> int:
@@ -83,15 +86,18 @@ def view_of(name: str, tensor: Any) -> View:
 def _direct_view(name: str, tensor: Any) -> View:
     if isinstance(tensor, np.ndarray):
         address, strides = tensor.ctypes.data, tensor.strides
-        on_gpu, writable = False, tensor.flags.writeable
+        on_gpu, writable, index = False, tensor.flags.writeable, None
+    elif tensor.device.type not in ("cpu", "cuda"):
+        raise refusal(name, f"expected CPU, CUDA or ROCm memory, got {tensor.device.type}")
     else:
         address = tensor.data_ptr()
         strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
-        on_gpu, writable = tensor.device.type != "cpu", True
+        on_gpu, writable = tensor.device.type == "cuda", True
+        index = getattr(tensor.device, "index", None)
     dtype = _DTYPE_NAMES.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None:
         raise refusal(name, f"expected one of {', '.join(_DTYPE_NAMES)}, got {tensor.dtype}")
-    return View(address, dtype, tuple(tensor.shape), strides, on_gpu, writable, tensor)
+    return View(address, dtype, tuple(tensor.shape), strides, on_gpu, writable, tensor, index)
 
 
 def _dlpack_view(name: str, exporter: Any) -> View:
@@ -110,7 +116,8 @@ def _dlpack_view(name: str, exporter: Any) -> View:
         raise refusal(name, f"expected CPU, CUDA or ROCm memory, got {actual}")
     shape = tuple(extent for extent, _ in array.dimensions)
     strides = tuple(stride * NUMPY_DTYPES[dtype].itemsize for _, stride in array.dimensions)
-    return View(array.address, dtype, shape, strides, on_gpu, array.writable, array)
+    index = exporter.__dlpack_device__()[1] if array.device_type in _DLPACK_ON_ONE_GPU else None
+    return View(array.address, dtype, shape, strides, on_gpu, array.writable, array, index)
 
 
 def host_array(name: str, tensor: Any) -> Array:

@@ -39,7 +39,7 @@ foreach(name attribute config)
 endforeach()
 
 kvq_add_fuzzer(manifest Manifest.cpp KVQBundle)
-kvq_fuzz_inside(manifest kvq-runtime "/Binding[.]cpp")
+kvq_fuzz_inside(manifest kvq-runtime "/(Binding|Overlap)[.]cpp")
 
 find_package(nlohmann_json 3.9 REQUIRED)
 kvq_add_fuzzer(safetensors Safetensors.cpp KVQBundle nlohmann_json::nlohmann_json)

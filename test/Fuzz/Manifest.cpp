@@ -9,16 +9,17 @@
 using namespace kvq;
 using fuzzing::require;
 
-/// Nothing reads it, and it suits every alignment.
-// NOLINTNEXTLINE(performance-no-int-to-ptr)
-static void *const address = reinterpret_cast<void *>(uintptr_t{1} << 40);
+/// Nothing reads these. They suit every alignment, and lie far apart.
+static void *address(size_t index) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<void *>((index + 1) << 48);
+}
 
 /// Dense, with `size` for each extent that has a name.
 static KvqTensor supply(const bundle::Tensor &expected, int64_t size) {
   const bundle::DType *dtype = bundle::findDType(expected.dtype);
   KvqTensor tensor = {};
   tensor.name = expected.name.c_str();
-  tensor.data = address;
   tensor.dtype = static_cast<KvqDType>(dtype - bundle::dtypes.data());
   tensor.rank = expected.shape.size();
   uint64_t stride = dtype->bytes;
@@ -34,11 +35,13 @@ static KvqTensor supply(const bundle::Tensor &expected, int64_t size) {
 static void evaluate(const bundle::Entry &entry, int64_t size) {
   std::vector<KvqTensor> tensors;
   tensors.reserve(entry.tensors.size());
-  for (const bundle::Tensor &expected : entry.tensors)
+  for (const bundle::Tensor &expected : entry.tensors) {
     tensors.push_back(supply(expected, size));
+    tensors.back().data = address(tensors.size());
+  }
   try {
     runtime::Binding binding(entry, tensors);
-    binding.bindMemory(address, binding.scratchBytes());
+    binding.bindMemory(address(0), binding.scratchBytes());
     for (const bundle::Launch &launch : entry.launches) {
       const runtime::KernelCall call = binding.prepare(launch);
       require(std::ranges::equal(call.workgroup, launch.workgroup),
@@ -61,7 +64,7 @@ bool fuzzing::fuzz(std::string_view input) {
   require(toJson(bundle::parseManifest(written)) == written,
           "a manifest reads back as it was written");
   for (const bundle::Entry &entry : manifest.entries)
-    for (const int64_t size : {0U, 1U, 3U, UINT32_MAX - 1})
+    for (const int64_t size : {0, 1, 3, INT32_MAX - 1})
       evaluate(entry, size);
   return true;
 }

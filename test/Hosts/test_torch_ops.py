@@ -261,6 +261,8 @@ def test_a_captured_step_replays(pytestconfig):
         ("seq_lens", lambda t: t.long(), ValueError, "seq_lens to hold torch.int32, got .*int64"),
         ("cache", lambda t: t.to("meta"), ValueError, "cache on cpu, like query, got meta"),
         ("format", lambda _: "turbo", ValueError, "expected format to be #kvq.format.* 'turbo'"),
+        ("format", lambda text: f"{text}, head_dim = 8> //", ValueError, "to be one attribute"),
+        ("format", lambda text: f"{text[:-1]} // >", ValueError, "to be one attribute"),
         ("out_dtype", lambda _: torch.int8, ValueError, "expected out_dtype .* got torch.int8"),
         ("scale", lambda _: math.nan, ValueError, "expected scale to be finite, got nan"),
         ("chunk_key", lambda _: torch.zeros(3, 2, 64), ValueError, "got only chunk_key"),
@@ -273,6 +275,20 @@ def test_refusals(name, change, error, message):
     arguments = attention_arguments(to_torch(random_batch(CONFIG, LENGTHS)))
     with pytest.raises(error, match=message):
         ops.paged_attention(**arguments | {name: change(arguments.get(name))})
+
+
+def test_a_rotation_cannot_add_ops():
+    with pytest.raises(ValueError, match="expected rotation to be one attribute"):
+        ops.rotate(torch.zeros(1, 1, 64), "#kvq.hadamard) inverse //")
+
+
+def test_checked_mode_names_a_block_outside_the_cache(device, monkeypatch):
+    monkeypatch.setenv("KVQ_CHECKED", "1")
+    check_step(step, random_batch(CONFIG, LENGTHS), device)
+    tensors = to_torch(random_batch(CONFIG, LENGTHS), device)
+    tensors["block_table"][2, 1] = 8
+    with pytest.raises(KvqError, match=r"'block_table': at \[2, 1\], .* from 0 to 7 .* got 8"):
+        step(**tensors)
 
 
 def test_merge_refuses_parts_that_would_broadcast(device):

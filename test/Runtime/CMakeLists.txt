@@ -9,3 +9,7 @@ set_target_properties(kvq-test-kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMA
 
 add_library(kvq-stand-in-hip MODULE StandInHip.cpp)
 target_link_libraries(kvq-stand-in-hip PRIVATE kvq-emulator)
+
+add_library(kvq-write-hook MODULE WriteHook.cpp)
+target_link_libraries(kvq-write-hook PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(kvq-write-hook PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -46,6 +46,7 @@ KVQ_DRIVER_FUNCTIONS(CHECK_SHARED)
 KVQ_HIP_FUNCTIONS(CHECK)
 
 static_assert(hipSuccess == 0);
+static_assert(hipStreamCaptureStatusNone == notCapturing);
 static_assert(hipStreamCaptureModeThreadLocal == threadLocalCapture);
 static_assert(sizeof(hipDeviceProp_t) <= hipPropertiesCapacity);
 static_assert(offsetof(hipDeviceProp_t, name) == 0 &&
@@ -69,6 +70,7 @@ KVQ_DRIVER_FUNCTIONS(CHECK_SHARED)
 KVQ_CUDA_FUNCTIONS(CHECK)
 
 static_assert(CUDA_SUCCESS == 0);
+static_assert(CU_STREAM_CAPTURE_STATUS_NONE == notCapturing);
 static_assert(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL == threadLocalCapture);
 static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ==
               cudaCapabilityMajor);

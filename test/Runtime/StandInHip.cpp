@@ -188,6 +188,11 @@ int hipStreamEndCapture(void *stream, Graph **graph) {
   return record(__func__);
 }
 
+int hipStreamIsCapturing(void *stream, int *status) {
+  *status = captures.contains(stream);
+  return record(__func__);
+}
+
 int hipGraphDestroy(Graph *graph) { return destroy(graph, __func__); }
 
 int hipGraphInstantiateWithFlags(Graph **instance, Graph *graph,

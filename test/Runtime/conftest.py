@@ -35,14 +35,17 @@ def launch(kernel, pointers, extents, strides):
 
 
 def entry(name, *launches):
-    cache = {"format": "#toy", "preset": "toy", "layout": "aos", "head_dim": 8}
+    cache = {
+        "cache": {"format": "#toy", "preset": "toy", "layout": "aos", "head_dim": 8},
+        "indices": {"slot_mappings": [], "paged_reads": []},
+    }
     return {
         "name": name,
         "remarks": [],
         "tensors": [
             tensor("input", "f32", ["rows", 8], "read", 16),
             tensor("output", "f32", ["rows", 8], "write", 16),
-            tensor("cache", "u8", ["blocks", 8], "read_write", 2) | {"cache": cache},
+            tensor("cache", "u8", ["blocks", 8], "read_write", 2) | cache,
         ],
         "scratch_bytes": formula(rows=32),
         "scratch_alignment": 16,

@@ -1,6 +1,8 @@
 """The HIP path, through the stand-in library, and the declarations of both drivers."""
 
+import ctypes
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvq import Bundle, KvqError, Status
-from kvq_testing import assert_succeeded, cmake_variable, require
+from kvq_testing import STAND_IN_HIP, assert_succeeded, cmake_variable, require
 
 
 def check_declarations(vendor, include, folder):
@@ -56,6 +58,24 @@ def test_launch_needs_a_stream_and_gpu_memory(resident, tensors):
         entry.launch(views, scratch)
     with pytest.raises(KvqError, match="'input': expected GPU memory, got host memory"):
         entry.launch(tensors, scratch, 0)
+
+
+def test_tensor_of_another_gpu_is_refused(resident):
+    entry, views, scratch = resident
+    with pytest.raises(KvqError, match=r"'input': expected memory of GPU 0, .* got GPU 1"):
+        entry.launch(views | {"input": replace(views["input"], gpu_index=1)}, scratch, 0)
+
+
+def test_checked_launch_is_refused_during_a_capture(resident):
+    entry, views, scratch = resident
+    driver, stream = ctypes.CDLL(STAND_IN_HIP), ctypes.c_void_p(78)
+    driver.hipStreamBeginCapture(stream, 0)
+    with pytest.raises(KvqError, match="cannot check indices while a graph captures the stream"):
+        entry.launch(views, scratch, stream.value, checked=True)
+    driver.hipStreamEndCapture(stream, ctypes.byref(graph := ctypes.c_void_p()))
+    driver.hipGraphDestroy(graph)
+    entry.launch(views, scratch, stream.value, checked=True)
+    assert entry.bundle.download(views["output"]).any()
 
 
 def test_timing_replays_one_graph_over_every_set(hip, resident, tensors):

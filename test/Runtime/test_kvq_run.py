@@ -43,7 +43,8 @@ def test_writes_the_written_tensors(backend, source, target, tensors):
     assert written.keys() == {"output", "cache"}
     np.testing.assert_array_equal(written["output"], 2 * tensors["input"])
     assert written["cache"].tolist() == [[5] * 8, [6] * 8]
-    assert metadata == {"preset": "toy", "layout": "aos"}
+    label = {"cache.format": "#toy", "cache.layout_version": "1"}
+    assert metadata == label | {"preset": "toy", "layout": "aos"}
     assert source.read_bytes() == original
     assert list(target.parent.iterdir()) == [target]
 
@@ -153,8 +154,10 @@ def test_damaged_file_is_refused(cpu_bundle, source, target, contents, message):
 def test_bad_paths_and_options_are_refused(cpu_bundle, source, target, tmp_path):
     absent = tmp_path / "absent" / "file"
     assert_refused(kvq_run(cpu_bundle, "double", absent, target), f"cannot read {absent}")
-    assert_refused(kvq_run(cpu_bundle, "double", source, absent), f"cannot write {absent}")
+    assert_refused(kvq_run(cpu_bundle, "double", source, absent), f"cannot write '{absent}'")
     assert_refused(kvq_run(cpu_bundle, "double", source, tmp_path), "not a regular file")
     assert_refused(kvq_run(cpu_bundle, "double", source, target, "--stats", absent), "cannot write")
+    for tensors in (source, target):
+        assert_refused(kvq_run(cpu_bundle, "double", source, target, "--stats", tensors), "its own")
     assert_refused(kvq_run(cpu_bundle, "double", source, target, "--fast"), "--fast")
     assert_untouched(target)

@@ -1,7 +1,9 @@
 """Launches on each backend, and what the runtime refuses to launch."""
 
+import contextlib
 import re
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from kvq import Bundle, KvqError, Status, aligned_full
 from kvq.paths import BUILD, KVQ_RUN, RUNTIME_LIBRARY
+from kvq.tensors import view_of
 from kvq_testing import assert_succeeded
 
 
@@ -64,10 +67,18 @@ REFUSALS = [
     ("input", lambda a: a[::-1], "in dimension 0, got -32"),
     ("input", restrided((3, 8), (24, 4)), "a multiple of 16 in dimension 0, got 24"),
     ("cache", restrided((2, 8), (1 << 32, 1)), "a stride from 0 to 4294967295"),
-    ("cache", restrided((1 << 32, 8), (8, 1)), "an extent from 0 to 4294967295"),
+    ("cache", restrided((1 << 31, 8), (8, 1)), "an extent from 0 to 2147483647"),
     ("cache", lambda a: a[:0], "expected at least one block"),
     ("input", lambda a: as_strided(a[:, 1:], (3, 8), (16, 4)), "a pointer aligned to 16 bytes"),
     ("output", restrided((3, 8), (16, 4)), "the byte strides [16, 4] overlap"),
+    ("output", restrided((3, 8), (0, 4)), "the byte strides [0, 4] overlap"),
+    ("output", lambda a: a[::-1], "a stride from 0 to 4294967295 bytes and a multiple of 16"),
+    (
+        "output",
+        lambda a: replace(view_of("", a), address=0),
+        "a pointer aligned to 16 bytes, got 0",
+    ),
+    ("scratch", lambda a: replace(view_of("", a), address=0), "aligned to 16 bytes, got 0"),
     ("output", lambda a: np.broadcast_to(a, a.shape), "the array is read-only"),
     ("scratch", lambda a: a[:95], "expected 96 bytes of scratch, got 95"),
     ("scratch", lambda a: a[1:], "expected scratch aligned to 16 bytes"),
@@ -86,6 +97,31 @@ def test_refusal_names_the_fault_and_writes_nothing(cpu_bundle, tensors, name, d
     assert not tensors["output"].any()
 
 
+def floats(memory, start):
+    return memory[start : start + 96].view(np.float32).reshape(3, 8)
+
+
+@pytest.mark.parametrize(
+    ("starts", "message"),
+    [
+        ({"output": 0}, "'output': it shares memory with 'input'"),
+        ({"output": 80}, "'output': it shares memory with 'input'"),
+        ({"cache": 130}, "'cache': it shares memory with 'output'"),
+        ({"scratch": 80, "output": 288}, "'input': it shares memory with 'scratch'"),
+        ({"cache": 286}, "'cache': it shares memory with 'scratch'"),
+        ({}, None),
+    ],
+)
+def test_written_memory_is_no_other_tensors(cpu_bundle, starts, message):
+    memory = aligned_full([512], np.uint8)
+    starts = {"input": 0, "output": 96, "scratch": 192, "cache": 400} | starts
+    tensors = {name: floats(memory, starts[name]) for name in ("input", "output")}
+    tensors["cache"] = memory[starts["cache"] :][:8].reshape(1, 8)
+    with pytest.raises(KvqError, match=message) if message else contextlib.nullcontext():
+        Bundle(cpu_bundle)["double"].launch(tensors, memory[starts["scratch"] :][:96])
+    assert memory.sum() == (0 if message else 8)
+
+
 def test_missing_tensor_and_entry_are_named(cpu_bundle, tensors):
     bundle = Bundle(cpu_bundle)
     with pytest.raises(KvqError, match=r"'input': missing; expected f32 \[rows, 8\]"):
@@ -95,8 +131,9 @@ def test_missing_tensor_and_entry_are_named(cpu_bundle, tensors):
 
 
 def test_grid_beyond_32_bits_is_refused(cpu_bundle, tensors):
-    tall = {name: as_strided(tensors[name], (1 << 30, 8), (32, 4)) for name in ("input", "output")}
-    scratch = as_strided(aligned_full([16], np.uint8), [1 << 35], [1])
+    rows = replace(view_of("input", tensors["input"]), shape=(1 << 30, 8))
+    tall = {"input": replace(rows, address=1 << 50), "output": replace(rows, address=2 << 50)}
+    scratch = replace(rows, address=3 << 50, dtype="u8", shape=(1 << 35,), byte_strides=(1,))
     with pytest.raises(KvqError, match="at most 536870911 workgroups on axis 0, got 1073741824"):
         Bundle(cpu_bundle)["double"].launch(tensors | tall, scratch)
 
@@ -120,6 +157,8 @@ def test_pytorch_tensors_are_taken_by_duck_typing(cpu_bundle, tensors):
     np.testing.assert_array_equal(tensors["output"], 2 * tensors["input"])
     with pytest.raises(KvqError, match="'input': expected host memory, got GPU memory"):
         entry.launch(ducks | {"input": like_torch(tensors["input"], "cuda")}, scratch)
+    with pytest.raises(KvqError, match="'input': expected CPU, CUDA or ROCm memory, got meta"):
+        entry.launch(ducks | {"input": like_torch(tensors["input"], "meta")}, scratch)
 
 
 def test_c_client_launches_without_allocating(cpu_bundle):

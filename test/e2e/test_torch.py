@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import assert_stored, assert_within, expected_attention
-from kvq import reference
+from kvq import KvqError, reference
 from kvq.tensors import NUMPY_DTYPES
 from kvq.workload import random_batch
 from test_prefill import PREFILL_CONFIGS
@@ -76,3 +76,21 @@ def test_a_captured_step_replays_with_several_query_tokens(target, config, torch
 def test_a_captured_step_replays_as_a_prefill(target, config, torch):
     steps = [([700, 40, 129], [100, 40, 1]), ([33, 1, 128], [2, 1, 128])]
     check_replays(target, config, torch, steps)
+
+
+def test_checked_launch_waits_for_its_stream_and_refuses_a_capture(target, config, torch):
+    batch = random_batch(config, [40, 3])
+    tensors = {name: upload(torch, array) for name, array in batch.items()}
+    store = target.load(config)["store"]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        store.launch(tensors, stream=stream, checked=True)
+        tensors["slot_mapping"][7:8].fill_(-5)
+        with pytest.raises(KvqError, match=r"'slot_mapping': at \[7\], .* got -5"):
+            store.launch(tensors, stream=stream, checked=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with pytest.raises(KvqError, match="while a graph captures the stream"):
+            store.launch(tensors, stream=torch.cuda.current_stream(), checked=True)
+        store.launch(tensors, stream=torch.cuda.current_stream())
+    graph.replay()
+    assert_stored(config, batch, batch["cache"], tensors["cache"].cpu().numpy())

@@ -26,7 +26,6 @@ from harness import (
 from kvq import KvqError, aligned_full, reference
 from kvq.config import Config
 from kvq.workload import random_batch
-from kvq_testing import assert_refused, save_file
 
 TURBO_AOS, TURBO_SOA, ULTRA_AOS, ULTRA_SOA = FOUR_BIT_FORMATS
 # After the format: head size, query heads, KV heads, block size.
@@ -176,14 +175,3 @@ def test_query_starts_of_another_extent_are_refused(target, config, extent):
     message = rf"'query_start_loc': expected batch \+ 1 = 3 in dimension 0, got {extent}"
     with pytest.raises(KvqError, match=message):
         target.attend(config, batch)
-
-
-@one_ragged
-@pytest.mark.parametrize(("starts", "length"), [([0, 1, 6], 5), ([0, 4, 3], -1)])
-def test_kvq_run_refuses_a_query_of_another_length(target, config, starts, length, tmp_path):
-    batch = random_batch(config, [5, 9], 0, [3, 3])
-    batch["query_start_loc"][:] = starts
-    source, result = save_file(tmp_path / "in.safetensors", batch), tmp_path / "out.safetensors"
-    phrases = ["'query_start_loc', sequence 1: expected from 0 to 4 query tokens", f"got {length}"]
-    assert_refused(target.try_file(config, "attention", source, result), *phrases)
-    assert not result.exists()

@@ -3,11 +3,14 @@
 #ifndef KVQ_TOOLS_KVQ_RUN_FILES_H
 #define KVQ_TOOLS_KVQ_RUN_FILES_H
 
-#include <filesystem>
+#include "kvq/Bundle/OutputFiles.h"
+
 #include <memory>
 #include <span>
 
 namespace kvq::run {
+
+using bundle::AtomicFile;
 
 /// Page-aligned memory that its copies share.
 class Mapping {
@@ -26,27 +29,6 @@ private:
   static Mapping map(size_t size, int protection, int flags, int descriptor);
 
   std::shared_ptr<char> memory;
-  size_t size = 0;
-};
-
-/// Replaces a file all at once on `commit`, or not at all.
-class AtomicFile {
-public:
-  explicit AtomicFile(const std::filesystem::path &path);
-  AtomicFile(const AtomicFile &) = delete;
-  AtomicFile &operator=(const AtomicFile &) = delete;
-  ~AtomicFile();
-
-  /// Runs of zeros become holes.
-  void append(std::span<const char> bytes);
-  void commit();
-
-private:
-  void check(bool succeeded) const;
-
-  std::filesystem::path target;
-  std::string temporary;
-  int descriptor = -1;
   size_t size = 0;
 };
 

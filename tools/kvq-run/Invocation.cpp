@@ -3,7 +3,10 @@
 #include "kvq/Bundle/DType.h"
 
 #include <algorithm>
-#include <cstring>
+#include <charconv>
+#include <iostream>
+#include <optional>
+#include <set>
 
 namespace kvq::run {
 
@@ -19,23 +22,27 @@ static Mapping poisoned(size_t size) {
   return memory;
 }
 
-/// A launch cannot check this, as the values may be on the GPU.
-static void checkQueryLengths(const HostTensor &starts, int64_t longest) {
-  auto startOf = [&](int64_t sequence) -> int64_t {
-    int32_t start = 0;
-    std::memcpy(&start, &starts.memory.bytes()[sequence * sizeof start],
-                sizeof start);
-    return start;
-  };
-  for (int64_t sequence = 0; sequence + 1 < starts.shape[0]; ++sequence) {
-    int64_t length = startOf(sequence + 1) - startOf(sequence);
-    if (length < 0 || length > longest)
-      throw std::runtime_error(
-          "tensor '" + starts.name + "', sequence " + std::to_string(sequence) +
-          ": expected from 0 to " + std::to_string(longest) +
-          " query tokens, the bundle's max_query_len, got " +
-          std::to_string(length));
-  }
+static constexpr const char *formatSuffix = ".format";
+static constexpr const char *versionSuffix = ".layout_version";
+
+static std::optional<KvqCacheLabel> readLabel(const SafetensorsReader &input,
+                                              const std::string &cache) {
+  const char *format = input.metadata(cache + formatSuffix);
+  const char *version = input.metadata(cache + versionSuffix);
+  if (!format && !version)
+    return std::nullopt;
+  if (!format || !version)
+    throw std::runtime_error("expected the metadata '" + cache + formatSuffix +
+                             "' and '" + cache + versionSuffix +
+                             "' together, got only one");
+  KvqCacheLabel label = {format};
+  const std::string_view digits = version;
+  const auto [end, error] =
+      std::from_chars(digits.begin(), digits.end(), label.layoutVersion);
+  if (error != std::errc() || end != digits.end())
+    throw std::runtime_error("metadata '" + cache + versionSuffix +
+                             "': expected an integer, got '" + version + "'");
+  return label;
 }
 
 Invocation::Invocation(const KvqBundle *bundle, const std::string &entryName,
@@ -57,9 +64,6 @@ Invocation::Invocation(const KvqBundle *bundle, const std::string &entryName,
   uint64_t scratchBytes = 0;
   check(kvqGetScratchBytes(entry, descriptors.data(), descriptors.size(),
                            &scratchBytes));
-  for (size_t i = 0; i < tensors.size(); ++i)
-    if (expected[i].maxQueryLength != 0)
-      checkQueryLengths(tensors[i], expected[i].maxQueryLength);
   scratchMemory = poisoned(scratchBytes);
   scratch = place(scratchMemory);
 
@@ -104,12 +108,18 @@ void Invocation::readInputs(const SafetensorsReader &input) {
 }
 
 void Invocation::describeTensors(const SafetensorsReader &input) {
-  for (const HostTensor &tensor : tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const HostTensor &tensor = tensors[i];
     KvqTensor descriptor = {.name = tensor.name.c_str(),
                             .dtype = tensor.dtype,
-                            .rank = tensor.shape.size(),
-                            .preset = input.metadata("preset"),
-                            .layout = input.metadata("layout")};
+                            .rank = tensor.shape.size()};
+    if (const auto label =
+            expected[i].layout ? readLabel(input, tensor.name) : std::nullopt) {
+      check(kvqCheckCacheLabel(entry, i, &*label));
+    } else {
+      descriptor.preset = input.metadata("preset");
+      descriptor.layout = input.metadata("layout");
+    }
     uint64_t stride = bundle::dtypes[tensor.dtype].bytes;
     for (size_t d = descriptor.rank; d-- > 0;) {
       descriptor.shape[d] = tensor.shape[d];
@@ -132,6 +142,15 @@ void *Invocation::place(const Mapping &memory) {
   return address;
 }
 
+void Invocation::checkIndices() const {
+  KvqStatus status =
+      kvqCheckIndices(entry, descriptors.data(), descriptors.size(), nullptr);
+  if (status == KVQ_ERROR_BUNDLE)
+    std::cerr << "kvq-run: warning: " << kvqLastError() << "\n";
+  else
+    check(status);
+}
+
 std::vector<HostTensor> Invocation::run() {
   check(kvqLaunch(entry, descriptors.data(), descriptors.size(), scratch,
                   scratchMemory.bytes().size(), nullptr));
@@ -150,12 +169,23 @@ std::vector<HostTensor> Invocation::run() {
 
 Metadata Invocation::outputMetadata() const {
   Metadata metadata;
-  for (const KvqTensorInfo &info : expected) {
-    if (info.access == KVQ_READ || !info.layout)
+  std::set<std::pair<std::string, std::string>> presetsAndLayouts;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (expected[i].access == KVQ_READ || !expected[i].layout)
       continue;
-    metadata["layout"] = info.layout;
-    if (*info.preset)
-      metadata["preset"] = info.preset;
+    KvqCacheLabel label;
+    check(kvqGetCacheLabel(entry, i, &label));
+    metadata[tensors[i].name + formatSuffix] = label.format;
+    metadata[tensors[i].name + versionSuffix] =
+        std::to_string(label.layoutVersion);
+    presetsAndLayouts.emplace(expected[i].preset, expected[i].layout);
+  }
+  // These two speak for every cache in the file.
+  if (presetsAndLayouts.size() == 1) {
+    const auto &[preset, layout] = *presetsAndLayouts.begin();
+    metadata["layout"] = layout;
+    if (!preset.empty())
+      metadata["preset"] = preset;
   }
   return metadata;
 }

@@ -19,9 +19,11 @@ public:
   Invocation(const KvqBundle *bundle, const std::string &entryName,
              const SafetensorsReader &input);
 
+  /// Throws for a slot, a length or another index that is out of range.
+  void checkIndices() const;
   /// Launches the entry and returns the tensors that it writes.
   std::vector<HostTensor> run();
-  /// The format of the cache that the entry writes, if any.
+  /// The labels of the caches that the entry writes.
   Metadata outputMetadata() const;
   /// Microseconds for each of `count` runs.
   std::vector<double> time(size_t count);

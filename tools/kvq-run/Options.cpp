@@ -20,6 +20,8 @@ Options parseOptions(int argc, char **argv) {
       ->required();
   app.add_flag("--emulate", options.emulate,
                "Run on the CDNA emulator instead of a GPU");
+  app.add_flag("--unchecked", options.unchecked,
+               "Run even if a slot, a length or a block index is out of range");
   app.add_option("--stats", options.stats,
                  "A JSON file for each kernel's resources and, with --emulate, "
                  "the instructions executed");

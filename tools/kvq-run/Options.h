@@ -15,6 +15,7 @@ struct Options {
   /// Empty for none.
   std::string stats;
   bool emulate = false;
+  bool unchecked = false;
   /// Zero for no timing.
   unsigned repeat = 0;
 };

@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <iostream>
-#include <optional>
 
 using namespace kvq::run;
+using kvq::bundle::OutputFiles;
 using nlohmann::json;
+
+static constexpr int statsVersion = 1;
 
 using BundleHandle = std::unique_ptr<KvqBundle, decltype(&kvqUnload)>;
 
@@ -54,6 +56,21 @@ static void printTimes(std::vector<double> microseconds, const Options &options,
             << microseconds.back() << " over " << count << " runs\n";
 }
 
+/// So that a bad path fails before a long run.
+static void checkOutputPaths(const Options &options) {
+  OutputFiles neverCommitted;
+  neverCommitted.add(options.output);
+  if (options.stats.empty())
+    return;
+  neverCommitted.add(options.stats);
+  for (const std::string &tensors : {options.input, options.output})
+    if (std::filesystem::weakly_canonical(std::filesystem::absolute(tensors)) ==
+        std::filesystem::weakly_canonical(
+            std::filesystem::absolute(options.stats)))
+      throw std::runtime_error("expected a file of its own for --stats, got '" +
+                               options.stats + "', which holds tensors");
+}
+
 static void run(const Options &options) {
   if (options.repeat != 0 && options.emulate)
     throw std::runtime_error(
@@ -62,18 +79,16 @@ static void run(const Options &options) {
   KvqBundleInfo info;
   check(kvqGetBundleInfo(bundle.get(), &info));
 
-  // Opened first, so that a bad path fails before a long run.
-  AtomicFile output(options.output);
-  std::optional<AtomicFile> statsFile;
-  if (!options.stats.empty())
-    statsFile.emplace(options.stats);
-
+  checkOutputPaths(options);
   SafetensorsReader input(options.input);
   Invocation invocation(bundle.get(), options.entry, input);
-  writeSafetensors(output, invocation.run(), invocation.outputMetadata());
+  if (!options.unchecked)
+    invocation.checkIndices();
+  const std::vector<HostTensor> outputs = invocation.run();
 
   bool emulated = options.emulate && std::string_view(info.chip) != "cpu";
   json stats = emulated ? emulatorStats(bundle.get()) : json::object();
+  stats["version"] = statsVersion;
   stats["chip"] = info.chip;
   stats["device"] = info.device;
   stats["resources"] = resourcesOf(info, options.entry);
@@ -83,14 +98,16 @@ static void run(const Options &options) {
     printTimes(std::move(microseconds), options, info.device);
   }
 
-  if (statsFile) {
-    statsFile->append(stats.dump(2) + "\n");
-    statsFile->commit();
-  }
-  output.commit();
+  OutputFiles files;
+  writeSafetensors(files.add(options.output), outputs,
+                   invocation.outputMetadata());
+  if (!options.stats.empty())
+    files.add(options.stats).append(stats.dump(2) + "\n");
+  files.commit();
 }
 
 int main(int argc, char **argv) {
+  kvq::bundle::reportFileSizeLimit();
   try {
     run(parseOptions(argc, argv));
     return 0;

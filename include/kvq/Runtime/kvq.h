@@ -112,6 +112,20 @@ KVQ_API KvqStatus kvqGetEntryInfo(const KvqEntry *entry, KvqEntryInfo *info);
 KVQ_API KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
                                    KvqTensorInfo *info);
 
+/// What to keep with a saved cache, whose bytes do not name their format.
+typedef struct {
+  /// The `#kvq.format` attribute, as the manifest spells it.
+  const char *format;
+  int64_t layoutVersion;
+} KvqCacheLabel;
+
+/// Both fail unless the entry's tensor `index` is a cache.
+KVQ_API KvqStatus kvqGetCacheLabel(const KvqEntry *entry, size_t index,
+                                   KvqCacheLabel *label);
+/// Succeeds if a cache that was saved with `label` can be that tensor.
+KVQ_API KvqStatus kvqCheckCacheLabel(const KvqEntry *entry, size_t index,
+                                     const KvqCacheLabel *label);
+
 //===----------------------------------------------------------------------===//
 // Launching
 //===----------------------------------------------------------------------===//
@@ -143,6 +157,14 @@ KVQ_API KvqStatus kvqLaunch(const KvqEntry *entry, const KvqTensor *tensors,
                             size_t tensorCount, void *scratch,
                             uint64_t scratchBytes, void *stream);
 
+/// Names the first slot, length, query start or block index that is out of
+/// range, of those that a launch on these tensors would use. On a GPU it waits
+/// for all work and copies them back, so it fails while `stream` is captured.
+/// KVQ_ERROR_BUNDLE means that the manifest is too old to describe them all.
+KVQ_API KvqStatus kvqCheckIndices(const KvqEntry *entry,
+                                  const KvqTensor *tensors, size_t tensorCount,
+                                  void *stream);
+
 /// The emulator's counts since the last call, as a JSON object that lives until
 /// the next. Fails on any other backend.
 KVQ_API KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json);
@@ -152,6 +174,8 @@ KVQ_API KvqStatus kvqTakeEmulatorStats(KvqBundle *bundle, const char **json);
 //===----------------------------------------------------------------------===//
 // These fail unless the bundle is on a GPU. The copies wait for all its work.
 
+/// The device that was current at kvqLoad. Every tensor must be its own.
+KVQ_API KvqStatus kvqGetGpuIndex(const KvqBundle *bundle, int *index);
 KVQ_API KvqStatus kvqGpuAllocate(const KvqBundle *bundle, uint64_t bytes,
                                  void **memory);
 KVQ_API KvqStatus kvqGpuFree(const KvqBundle *bundle, void *memory);

@@ -27,10 +27,20 @@ static int64_t countStridedDimensions(const bundle::Tensor &tensor) {
   return static_cast<int64_t>(tensor.shape.size()) - 1;
 }
 
+/// The prefix keeps an entry from taking the name of a libc function. Other
+/// characters may mean something to a linker, as `@` names a symbol's version.
+static std::string symbolOf(StringRef entry) {
+  std::string symbol = "kvq_";
+  for (const char character : entry)
+    symbol += llvm::isAlnum(character) || character == '_'
+                  ? std::string(1, character)
+                  : "." + llvm::toHex(StringRef(&character, 1));
+  return symbol;
+}
+
 bundle::Launch getCPULaunch(StringRef entry, ArrayRef<bundle::Tensor> tensors) {
   bundle::Launch launch;
-  // The prefix keeps an entry from taking the name of a libc function.
-  launch.kernel = ("kvq_" + entry).str();
+  launch.kernel = symbolOf(entry);
   launch.grid.fill({.constant = 1});
   for (const bundle::Tensor &tensor : tensors)
     launch.arguments.push_back({Kind::Pointer, tensor.name});

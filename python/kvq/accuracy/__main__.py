@@ -16,6 +16,7 @@ from kvq.accuracy import cases, report
 from kvq.accuracy.measure import measure, spread_windows
 from kvq.accuracy.scores import Scores
 from kvq.formats import PRESETS
+from kvq.saving import replacing
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -79,7 +80,8 @@ def _study(options: argparse.Namespace) -> None:
                 scores.setdefault(name, []).append(score)
                 progress.update()
             # A study can take hours, and an interrupted one keeps its whole windows.
-            (options.output / "scores.json").write_text(json.dumps(scores, default=asdict))
+            with replacing(options.output / "scores.json") as draft:
+                draft.write_text(json.dumps(scores, default=asdict))
 
     size = f"{options.windows} windows of {options.window_tokens} tokens"
     sections = [
@@ -89,10 +91,12 @@ def _study(options: argparse.Namespace) -> None:
     ]
     text = "\n\n".join(sections)
     print(text)
-    (options.output / "report.md").write_text(text + "\n", encoding="utf-8")
+    with replacing(options.output / "report.md") as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
     if not options.preset:
         title = f"{Path(options.model).name}, {size}"
-        report.heat_map(scores, title, options.output / "heat-map.png")
+        with replacing(options.output / "heat-map.png") as draft:
+            report.heat_map(scores, title, draft)
     print(f"kvq.accuracy: wrote {options.output}", file=sys.stderr)
 
 

@@ -57,6 +57,17 @@ def _new_values(names: Sequence[str]) -> str:
     return ", ".join(f"%new_{name}" for name in names)
 
 
+def _attribute(name: str, text: str) -> str:
+    """`text`, if it is one attribute, which cannot reach into the IR around it."""
+    # Strings, and brackets from the inside out, vanish. Nothing that they hold starts a comment.
+    rest, count = re.sub(r'"[\w .-]*"', "", text), 1
+    while count:
+        rest, count = re.subn(r"<[\w\s#.,:=+\[\]-]*(?<!-)>", "", rest)
+    if not re.fullmatch(r"\s*#kvq\.\w+\s*", rest):
+        raise ValueError(f"expected {name} to be one attribute of kvq, got {text[:300]!r}")
+    return text
+
+
 def _has_rotation(cache_format: str, side: str) -> bool:
     if preset := re.search(r'preset\s*=\s*"([^"]*)"', cache_format):
         cache_format += str(Format.preset(preset[1], "aos"))
@@ -82,7 +93,7 @@ def _cache_type(arguments: Arguments, rows: str) -> str:
             f"got a cache of {arguments['cache']} and a {rows} of {arguments[rows]}"
         )
     sizes = f"block_size = {block_size}, kv_heads = {kv_heads}, head_dim = {head_dim}"
-    return f"!kvq.cache<{arguments['format']}, {sizes}>"
+    return f"!kvq.cache<{_attribute('format', arguments['format'])}, {sizes}>"
 
 
 def _float(name: str, value: float) -> str:
@@ -134,9 +145,10 @@ def _merge_attention(arguments: Arguments, results: Sequence[TensorType]) -> lis
 
 
 def _rotate(arguments: Arguments, results: Sequence[TensorType]) -> list[str]:
+    rotation = _attribute("rotation", arguments["rotation"])
     inverse = " inverse" * arguments["inverse"]
     return [
-        f"%new_output = kvq.rotate %input by({arguments['rotation']}){inverse} "
+        f"%new_output = kvq.rotate %input by({rotation}){inverse} "
         f": {arguments['input']} -> {results[0]}",
     ]
 

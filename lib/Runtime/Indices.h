@@ -1,0 +1,15 @@
+// Checks the values of the tensors that index an entry's caches.
+
+#ifndef KVQ_LIB_RUNTIME_INDICES_H
+#define KVQ_LIB_RUNTIME_INDICES_H
+
+#include "Binding.h"
+
+namespace kvq::runtime {
+
+/// Throws for the first value that is out of range. `binding` has its memory.
+void checkIndices(const Binding &binding, const Backend &backend);
+
+} // namespace kvq::runtime
+
+#endif // KVQ_LIB_RUNTIME_INDICES_H

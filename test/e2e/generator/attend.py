@@ -33,7 +33,7 @@ class Attend:
     soft_cap: float | None
     scale: float | None
     sinks: bool
-    lse: bool
+    results: tuple[str, ...]
 
     @classmethod
     def draw(cls, rng, layer, on_gpu):
@@ -52,7 +52,7 @@ class Attend:
             soft_cap=_sometimes(rng, 0.2, (0.5, 5.0, 30.0, 50.0, 10000.0)),
             scale=_sometimes(rng, 0.3, (0.02, 0.125, 0.3, 1.0, 1.5, -0.25, 0.0)),
             sinks=rng.random() < 0.3,
-            lse=rng.random() < 0.4,
+            results=rng.choices([("output",), ("output", "lse"), ("lse",)], (12, 7, 1))[0],
         )
 
     def draw_inputs(self, rng, cache):
@@ -132,15 +132,17 @@ class Attend:
 
         unrotates = self.value == "separate"
         types = [with_element(query, "f32" if unrotates else self.output_dtype)]
-        types += [f"tensor<{f.extents(step.shape('query')[:2])}xf32>"] * self.lse
+        if "lse" in self.results:
+            types.append(f"tensor<{f.extents(step.shape('query')[:2])}xf32>")
         head = f"kvq.paged_attention {query.name}, {cache.name}[{table.name}, {lens.name}]"
         output = f.op(f"{head} {' '.join(words)} : {signature(operands, types)}", *types)
-        if self.lse:
+        if "lse" in self.results:
             output, lse = output
             step.give("lse", lse)
         if unrotates:
             output = f.rotate(output, layer.rotation("value"), self.output_dtype, inverse=True)
-        step.give("output", output)
+        if "output" in self.results:
+            step.give("output", output)
         return cache
 
     def check(self, cache, tensors):
@@ -157,8 +159,9 @@ class Attend:
             largest = np.abs(logits).max(initial=0)
             bound = reference.attention_bound(largest)
             where = f"row {row}, which sees {len(key)} tokens with logits up to {largest:.3g}"
-            assert_close(tensors["output"][row], output, bound, where)
-            if self.lse:
+            if "output" in self.results:
+                assert_close(tensors["output"][row], output, bound, where)
+            if "lse" in self.results:
                 # An error in the logarithm is a relative error in a merged output.
                 np.testing.assert_allclose(tensors["lse"][row], lse, 0, bound, err_msg=where)
 

@@ -1,0 +1,96 @@
+"""Mistakes to plant in the lowerings. Each still compiles, and gives wrong results somewhere."""
+
+from typing import NamedTuple
+
+TO_TILE = "lib/Conversion/KVQToTile"
+TO_LANE = "lib/Conversion/TileToLane"
+
+
+class Fault(NamedTuple):
+    name: str
+    chip: str
+    file: str
+    right: str
+    wrong: str
+
+
+FAULTS = [
+    Fault(
+        "a rotation fuses into a store, but is never applied",
+        *("gfx942", "lib/Dialect/KVQ/Transforms/FuseRotation.cpp"),
+        "op.setRotateValue(true);",
+        "op.setRotateValue(false);",
+    ),
+    Fault(
+        "the reference's window is one token too long",
+        *("cpu", "lib/Conversion/KVQToLinalg/Attention.cpp"),
+        "(end, window.getInt())",
+        "(end, window.getInt() + 1)",
+    ),
+    Fault(
+        "a store takes the slot just past the cache",
+        *("gfx950", f"{TO_TILE}/TileStore.cpp"),
+        "b.less(slot, ",
+        "b.atMost(slot, ",
+    ),
+    Fault(
+        "a step that ends just past a query token is not masked",
+        *("gfx942", f"{TO_TILE}/Visibility.cpp"),
+        "b.less(endOf(b.i32(0)), stepEnd)",
+        "b.less(endOf(b.i32(1)), stepEnd)",
+    ),
+    Fault(
+        "offsets that were folded into the output are counted again",
+        *("gfx950", f"{TO_TILE}/PartsKernel.cpp"),
+        "return {sums.shift, after[0], sums.mass, after[1], after[2]};",
+        "return {sums.shift, after[0], sums.mass, sums.cancelling, after[2]};",
+    ),
+    Fault(
+        "the merge counts its last part more than once",
+        *("gfx942", f"{TO_TILE}/MergeKernel.cpp"),
+        "lse = b.select(exists, lse, negativeInfinity);",
+        "",
+    ),
+    Fault(
+        "a sink stays in base e",
+        *("gfx950", f"{TO_TILE}/MergeKernel.cpp"),
+        "b.mul(sink, std::numbers::log2e)",
+        "sink",
+    ),
+    Fault(
+        "a raw chunk's tokens are also read from the cache",
+        *("gfx950", f"{TO_TILE}/Segments.cpp"),
+        "own = b.min(cached, plan.maxLength(b));\n    all = b.add(own, raw);",
+        "own = b.min(stated, plan.maxLength(b));\n    all = b.add(cached, raw);",
+    ),
+    Fault(
+        "a query is rounded to one bf16",
+        *("gfx942", f"{TO_TILE}/AttentionPlan.cpp"),
+        "return isBfloat && !isExact ? 2 : 1;",
+        "return 1;",
+    ),
+    Fault(
+        "the prefetch loads the same step again",
+        *("gfx950", "lib/Dialect/Tile/Transforms/Prefetch.cpp"),
+        "b.less(next, loop.getUpperBound())",
+        "b.less(b.add(next, loop.getStep()), loop.getUpperBound())",
+    ),
+    Fault(
+        "a 3-bit code loses its last bit across two words",
+        *("gfx942", f"{TO_LANE}/Encode.cpp"),
+        "at % 32 + bits > 32",
+        "at % 32 + bits > 33",
+    ),
+    Fault(
+        "all waves exchange through the same LDS",
+        *("gfx942", f"{TO_LANE}/ConvertLayout.cpp"),
+        "b.mul(b.waveId(), b.kernel.exchangeBytes)",
+        "b.i32(0)",
+    ),
+    Fault(
+        "the scaled MFMA doubles the query",
+        *("gfx950", "lib/Conversion/LaneToISA/LaneToAMDGPU.cpp"),
+        "scaleOfOne = 127",
+        "scaleOfOne = 128",
+    ),
+]

@@ -162,8 +162,13 @@ class Attend:
             if "output" in self.results:
                 assert_close(tensors["output"][row], output, bound, where)
             if "lse" in self.results:
-                # An error in the logarithm is a relative error in a merged output.
-                np.testing.assert_allclose(tensors["lse"][row], lse, 0, bound, err_msg=where)
+                assert lse_error(tensors["lse"][row], lse) <= bound, where
+
+
+def lse_error(actual, expected):
+    """It becomes a relative error in a merged output, so it too is taken over a token's heads."""
+    errors = np.subtract(actual, expected, np.zeros_like(expected), where=actual != expected)
+    return np.sqrt(np.mean(errors**2))
 
 
 def assert_close(actual, expected, bound, where=""):

@@ -160,10 +160,20 @@ def test_prefill_decode_verification_and_mixed_batches(runner, chip, preset, lay
     converse(runner(chip, preset, layout, head_size=head_size).start())
 
 
-def test_a_layer_with_every_option(runner):
+def test_a_layer_with_every_option_passes_the_checked_mode(runner, monkeypatch):
+    monkeypatch.setenv("KVQ_CHECKED", "1")
     sinks = torch.nn.Parameter(torch.tensor([3, 1, -2, 4], dtype=torch.float16))
     options = {"sinks": sinks, "per_layer_sliding_window": 18, "logits_soft_cap": 2.5}
     converse(runner(dtype=torch.float16, scale=0.3, **options).start())
+
+
+def test_checked_mode_names_a_block_outside_the_cache(runner, monkeypatch):
+    monkeypatch.setenv("KVQ_CHECKED", "1")
+    running = runner().start()
+    running.step([21, 5], raw=[0, 1])
+    running.table[0, 0] = len(running.cache)
+    with pytest.raises(kvq.KvqError, match=r"'block_table': at \[0, 0\], .* 0 to 35 .* got 36"):
+        running.step([1, 1])
 
 
 def test_without_speculation_two_tokens_are_a_prefill(runner):

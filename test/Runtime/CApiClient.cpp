@@ -46,6 +46,13 @@ static void checkQueries(const KvqBundle *bundle, const KvqEntry *entry) {
   EXPECT(cache.shape[0] == -1 && cache.shape[1] == 8 && !cache.extentNames[1]);
   EXPECT(std::string_view(cache.extentNames[0]) == "blocks");
   EXPECT(std::string_view(cache.layout) == "aos");
+
+  KvqCacheLabel label;
+  EXPECT(kvqGetCacheLabel(entry, 0, &label) == KVQ_ERROR_ARGUMENT);
+  EXPECT(kvqGetCacheLabel(entry, 2, &label) == KVQ_OK);
+  EXPECT(kvqCheckCacheLabel(entry, 2, &label) == KVQ_OK);
+  label.format = nullptr;
+  EXPECT(kvqCheckCacheLabel(entry, 2, &label) == KVQ_ERROR_ARGUMENT);
 }
 
 static void checkLaunch(const KvqEntry *entry) {
@@ -65,7 +72,9 @@ static void checkLaunch(const KvqEntry *entry) {
   EXPECT(allocations == 0);
   EXPECT(bytes == sizeof scratch && output[1][1] == 42 && cache[7] == 1);
 
+  EXPECT(kvqCheckIndices(entry, tensors, 3, nullptr) == KVQ_OK);
   tensors[2].data = nullptr;
+  EXPECT(kvqCheckIndices(entry, tensors, 3, nullptr) == KVQ_ERROR_ARGUMENT);
   EXPECT(launch() == KVQ_ERROR_ARGUMENT);
   tensors[1] = tensors[2];
   EXPECT(launch() == KVQ_ERROR_ARGUMENT);

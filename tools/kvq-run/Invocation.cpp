@@ -1,12 +1,10 @@
 #include "Invocation.h"
 
+#include "CacheLabels.h"
 #include "kvq/Bundle/DType.h"
 
 #include <algorithm>
-#include <charconv>
 #include <iostream>
-#include <optional>
-#include <set>
 
 namespace kvq::run {
 
@@ -20,29 +18,6 @@ static Mapping poisoned(size_t size) {
   Mapping memory = Mapping::zeros(size);
   std::ranges::fill(memory.bytes(), '\xff');
   return memory;
-}
-
-static constexpr const char *formatSuffix = ".format";
-static constexpr const char *versionSuffix = ".layout_version";
-
-static std::optional<KvqCacheLabel> readLabel(const SafetensorsReader &input,
-                                              const std::string &cache) {
-  const char *format = input.metadata(cache + formatSuffix);
-  const char *version = input.metadata(cache + versionSuffix);
-  if (!format && !version)
-    return std::nullopt;
-  if (!format || !version)
-    throw std::runtime_error("expected the metadata '" + cache + formatSuffix +
-                             "' and '" + cache + versionSuffix +
-                             "' together, got only one");
-  KvqCacheLabel label = {format};
-  const std::string_view digits = version;
-  const auto [end, error] =
-      std::from_chars(digits.begin(), digits.end(), label.layoutVersion);
-  if (error != std::errc() || end != digits.end())
-    throw std::runtime_error("metadata '" + cache + versionSuffix +
-                             "': expected an integer, got '" + version + "'");
-  return label;
 }
 
 Invocation::Invocation(const KvqBundle *bundle, const std::string &entryName,
@@ -168,26 +143,14 @@ std::vector<HostTensor> Invocation::run() {
 }
 
 Metadata Invocation::outputMetadata() const {
-  Metadata metadata;
-  std::set<std::pair<std::string, std::string>> presetsAndLayouts;
-  for (size_t i = 0; i < tensors.size(); ++i) {
+  std::vector<LabelledCache> caches;
+  for (size_t i = 0; i < expected.size(); ++i) {
     if (expected[i].access == KVQ_READ || !expected[i].layout)
       continue;
-    KvqCacheLabel label;
-    check(kvqGetCacheLabel(entry, i, &label));
-    metadata[tensors[i].name + formatSuffix] = label.format;
-    metadata[tensors[i].name + versionSuffix] =
-        std::to_string(label.layoutVersion);
-    presetsAndLayouts.emplace(expected[i].preset, expected[i].layout);
+    caches.push_back({expected[i]});
+    check(kvqGetCacheLabel(entry, i, &caches.back().label));
   }
-  // These two speak for every cache in the file.
-  if (presetsAndLayouts.size() == 1) {
-    const auto &[preset, layout] = *presetsAndLayouts.begin();
-    metadata["layout"] = layout;
-    if (!preset.empty())
-      metadata["preset"] = preset;
-  }
-  return metadata;
+  return describeCaches(caches);
 }
 
 std::vector<double> Invocation::time(size_t count) {

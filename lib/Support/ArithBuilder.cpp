@@ -147,4 +147,16 @@ void ArithBuilder::when(Value condition, function_ref<void()> body) {
   body();
 }
 
+Operation *ArithBuilder::loop(Value begin, Value end, int64_t step,
+                              ValueRange carried, LoopBody body) {
+  auto forOp =
+      scf::ForOp::create(*this, begin, end, i32(step), carried,
+                         [](OpBuilder &, Location, Value, ValueRange) {});
+  InsertionGuard guard(*this);
+  setInsertionPointToEnd(forOp.getBody());
+  scf::YieldOp::create(
+      *this, body(forOp.getInductionVar(), forOp.getRegionIterArgs()));
+  return forOp;
+}
+
 } // namespace mlir::kvq

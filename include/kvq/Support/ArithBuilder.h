@@ -70,6 +70,10 @@ public:
   Value reinterpret(Value a, Type element);
 
   void when(Value condition, function_ref<void()> body);
+  using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
+  /// for (i = begin; i < end; i += step) carried = body(i, carried)
+  Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,
+                  LoopBody body);
 
 private:
   template <typename IntOp, typename FloatOp = IntOp>

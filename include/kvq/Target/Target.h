@@ -34,6 +34,9 @@ struct LaneTransposition {
 
 enum class Isa : uint8_t { AMDGPU, NVPTX };
 
+/// On every chip.
+inline constexpr int64_t maxWorkgroupThreads = 1024;
+
 struct Target {
   StringRef chip;
   Isa isa = Isa::AMDGPU;
@@ -46,6 +49,9 @@ struct Target {
   int64_t maxRegistersPerLane = 0;
   int64_t ldsBytesPerUnit = 0;
   int64_t maxLdsBytesPerWorkgroup = 0;
+  /// The same for a workgroup that stashes its queries in LDS. Zero where a
+  /// wave can take more registers instead.
+  int64_t maxLdsBytesWithStash = 0;
   /// Cache bytes that a unit should request at once to hide HBM's latency.
   int64_t bytesInFlight = 0;
   /// Codes reach a lane in loads of at least this many bytes.

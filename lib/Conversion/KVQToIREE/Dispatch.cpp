@@ -1,6 +1,7 @@
 #include "Dispatch.h"
 
 #include "Unregistered.h"
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -66,7 +67,6 @@ private:
     return b.createOrFold<Op>(arguments...);
   }
   Value index(int64_t value) { return make<arith::ConstantIndexOp>(value); }
-  Value castTo(Type type, Value value);
   void require(Predicate predicate, Value lhs, Value rhs,
                const Twine &expected);
   Value getExtent(const bundle::Extent &extent);
@@ -92,13 +92,6 @@ private:
 };
 
 } // namespace
-
-/// Between kvq's types and their storage; the reference lowering removes it.
-Value Dispatcher::castTo(Type type, Value value) {
-  if (value.getType() == type)
-    return value;
-  return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
-}
 
 void Dispatcher::require(Predicate predicate, Value lhs, Value rhs,
                          const Twine &expected) {
@@ -127,7 +120,7 @@ Value Dispatcher::evaluate(const bundle::Formula &formula) {
 void Dispatcher::bindTensors() {
   for (auto [operand, tensor] : llvm::zip(op->getOperands(), entry.tensors)) {
     Buffer &buffer = buffers.emplace_back();
-    buffer.value = castTo(getStorageType(operand.getType()), operand);
+    buffer.value = castStorage(b, getStorageType(operand.getType()), operand);
     for (auto [dimension, extent] : llvm::enumerate(tensor.shape)) {
       const auto *name = std::get_if<std::string>(&extent);
       if (!name)
@@ -295,7 +288,7 @@ LogicalResult Dispatcher::run(StringAttr executable) {
   for (auto [result, position] :
        llvm::zip_equal(op->getResults(), resultBuffers))
     result.replaceAllUsesWith(
-        castTo(result.getType(), buffers[position].value));
+        castStorage(b, result.getType(), buffers[position].value));
   op->erase();
   return success();
 }

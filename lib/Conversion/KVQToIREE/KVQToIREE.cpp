@@ -6,11 +6,13 @@
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/BuiltinDialect.h"
+#include "mlir/IR/RegionKindInterface.h"
 #include "mlir/Transforms/Passes.h"
 
 namespace mlir::kvq {
@@ -44,6 +46,18 @@ static void consumeArgument(Value cache) {
                         UnitAttr::get(cache.getContext()));
 }
 
+static WalkResult checkSupport(Operation *op) {
+  if (!isa_and_present<KVQDialect>(op->getDialect()))
+    return WalkResult::advance();
+  if (op->hasAttr(tile::kernelsAttrName))
+    return op->emitOpError("has kernels already; expected graph-level IR");
+  // There, an op could follow from its own result.
+  if (!mayHaveSSADominance(*op->getParentRegion()))
+    return op->emitOpError() << "expected to be in a function, but is in "
+                             << op->getParentOp()->getName();
+  return WalkResult::advance();
+}
+
 static void prepareContext(MLIRContext *context, BuiltinDialect *) {
   context->allowUnregisteredDialects();
   // The chip's pipeline runs inside this pass, when no dialect may be loaded.
@@ -72,7 +86,8 @@ public:
     after.addPass(createConvertKVQToLinalgPass());
     after.addPass(createCanonicalizerPass());
     after.addPass(createCSEPass());
-    if (failed(runPipeline(before, getOperation())) ||
+    if (getOperation().walk(checkSupport).wasInterrupted() ||
+        failed(runPipeline(before, getOperation())) ||
         failed(createDispatches()) ||
         failed(runPipeline(after, getOperation())))
       signalPassFailure();

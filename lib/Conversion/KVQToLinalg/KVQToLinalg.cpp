@@ -198,6 +198,12 @@ struct ConvertKVQToLinalgPass
 
 } // namespace
 
+Value castStorage(ImplicitLocOpBuilder &b, Type type, Value value) {
+  if (value.getType() == type)
+    return value;
+  return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
+}
+
 void populateKVQToLinalgPatterns(const TypeConverter &converter,
                                  RewritePatternSet &patterns) {
   patterns

@@ -4,8 +4,6 @@ namespace mlir::kvq::tile {
 
 using llvm::Log2_64;
 
-static constexpr int64_t mostThreads = 1024;
-
 static Type chunkElement(PagedAttentionOp op, Side side) {
   return getElementTypeOrSelf(side == Side::Key ? op.getChunkKey()
                                                 : op.getChunkValue());
@@ -74,7 +72,7 @@ static LogicalResult adoptLowering(AttentionPlan &plan) {
 static LogicalResult chooseGrid(AttentionPlan &plan,
                                 const TileGQAPassOptions &options) {
   const Target &target = *plan.target;
-  int64_t mostWaves = mostThreads / target.lanes;
+  int64_t mostWaves = maxWorkgroupThreads / target.lanes;
   if (plan.wavesPerWorkgroup > mostWaves)
     return plan.op.emitOpError() << "expected at most " << mostWaves
                                  << " waves, but got " << options.waves;

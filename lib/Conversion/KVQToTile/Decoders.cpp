@@ -31,10 +31,6 @@ static bool levelsAre(ArrayRef<float> levels,
                      llvm::map_range(llvm::seq(levels.size()), levelOf));
 }
 
-static float e2m1(size_t code) {
-  return APFloat(APFloat::Float4E2M1FN(), APInt(4, code)).convertToFloat();
-}
-
 std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
   auto needs = [&](StringRef what) {
     return llvm::formatv("it needs {0}, but the encoding is {1}", what,
@@ -46,7 +42,7 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
   };
   unsigned bits = encoding.getBits();
   bool isMxfp4 = bits == 4 && headDim == groups * microscaledGroup &&
-                 levelsAre(levels, e2m1);
+                 levelsAre(levels, fromE2M1);
   switch (decoder) {
   case Decoder::ScaledMfma:
     if (!isMxfp4)

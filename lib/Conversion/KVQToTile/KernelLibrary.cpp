@@ -27,13 +27,12 @@ static gpu::GPUModuleOp findKernelModule(ModuleOp top) {
 }
 
 LogicalResult checkChip(ModuleOp top, const Target &target) {
-  gpu::GPUModuleOp module = findKernelModule(top);
-  StringRef chip =
-      module ? module->getAttrOfType<StringAttr>(chipAttrName).getValue()
-             : target.chip;
-  if (chip != target.chip)
-    return emitError(module.getLoc()) << "expected the program's chip " << chip
-                                      << ", but got " << target.chip;
+  for (auto module : top.getOps<gpu::GPUModuleOp>())
+    if (auto chip = module->getAttrOfType<StringAttr>(chipAttrName);
+        chip && chip != target.chip)
+      return emitError(module.getLoc())
+             << "expected the program's chip " << chip.getValue()
+             << ", but got " << target.chip;
   return success();
 }
 

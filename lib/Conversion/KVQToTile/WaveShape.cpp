@@ -169,7 +169,7 @@ WaveShape ShapeSearch::choose(int64_t queries, int64_t most,
   // does, as older drivers refuse that much LDS.
   int64_t held = fit({.tokens = shortest}, mostQueriesPerWave, 0).queries;
   if (most != 0 && usual.queries > held && burdens == 0 &&
-      plan.queryTerms() == 1 && target.maxRegistersPerLane == usualRegisters)
+      plan.queryTerms() == 1 && target.maxLdsBytesWithStash != 0)
     return fit({.tokens = shortest, .stashes = true}, queries, most);
   return usual;
 }

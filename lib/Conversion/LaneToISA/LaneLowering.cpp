@@ -68,7 +68,8 @@ Value LaneLowering::lowerMath(Operation *op) {
   if (!floatOp)
     return {};
   Type type = op->getResult(0).getType();
-  if (auto vector = dyn_cast<VectorType>(type); vector && vector.getRank() == 1)
+  if (auto vector = dyn_cast<VectorType>(type);
+      vector && vector.getRank() == 1 && !vector.isScalable())
     type = vector.getElementType();
   if (!type.isF32())
     return {};

@@ -1,7 +1,9 @@
 kvq_add_mlir_library(KVQTileToLane
   ConvertLayout.cpp
   Decode.cpp
+  Elementwise.cpp
   Encode.cpp
+  Globals.cpp
   LaneBuilder.cpp
   Memory.cpp
   Products.cpp

@@ -4,6 +4,7 @@
 #define KVQ_LIB_CONVERSION_TILETOLANE_DISTRIBUTION_H
 
 #include "LaneBuilder.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Transforms/DialectConversion.h"
 
 namespace mlir::kvq::tile {
@@ -23,9 +24,12 @@ public:
 
   template <typename... Ops>
   void add(Function<Ops>... functions) {
-    (patterns.add<Pattern<Ops>>(types, patterns.getContext(), kernel,
-                                functions),
-     ...);
+    (addPattern<Pattern<Ops>>(functions), ...);
+  }
+
+  template <typename Added, typename... Arguments>
+  void addPattern(Arguments... arguments) {
+    patterns.add<Added>(types, patterns.getContext(), kernel, arguments...);
   }
 
 private:
@@ -53,6 +57,7 @@ private:
   const KernelContext &kernel;
 };
 
+void addElementwisePattern(Distribution &distribution);
 void addShapePatterns(Distribution &distribution);
 void addMemoryPatterns(Distribution &distribution);
 void addConvertLayoutPattern(Distribution &distribution);
@@ -62,6 +67,8 @@ void addStashPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
 
+/// Names them in `kernel`. Fails if the LDS does not fit the chip.
+LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel);
 /// The LDS that one wave needs to carry out `op`.
 int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
 /// The LDS that one lane needs for `op`.

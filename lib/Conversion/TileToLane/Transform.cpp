@@ -3,8 +3,6 @@
 
 #include "Distribution.h"
 
-#include "mlir/Dialect/SCF/IR/SCF.h"
-
 namespace mlir::kvq::tile {
 
 /// Moves bit i of `index` to bit `positions[i]`.
@@ -15,20 +13,6 @@ static Value deposit(LaneBuilder &b, Value index,
     result = b.bitOr(result,
                      b.shiftLeft(b.bitAnd(b.shiftRight(index, from), 1), to));
   return result;
-}
-
-static Values repeat(LaneBuilder &b, int64_t count, ValueRange carried,
-                     function_ref<Values(Value, ValueRange)> body) {
-  Value begin = b.i32(0);
-  Value end = b.i32(count);
-  auto loop =
-      scf::ForOp::create(b, begin, end, b.i32(1), carried,
-                         [](OpBuilder &, Location, Value, ValueRange) {});
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToEnd(loop.getBody());
-  scf::YieldOp::create(b,
-                       body(loop.getInductionVar(), loop.getRegionIterArgs()));
-  return loop.getResults();
 }
 
 /// The lane's columns of one row of the matrix, in ascending order.
@@ -69,6 +53,7 @@ static Values transform(LaneBuilder &b, TransformOp op,
       b.laneId(), ~collect(layout.lanes, {0, layout.extent(Axis::Column) - 1}));
 
   Type f32 = b.getF32Type();
+  Value zero = b.i32(0);
   // Each round uses the first register of every row, in each lane in turn.
   auto round = [&](Value reg, ValueRange carried) -> Values {
     auto addColumn = [&](Value turn, ValueRange sums) -> Values {
@@ -87,14 +72,16 @@ static Values transform(LaneBuilder &b, TransformOp op,
       return {b.fma(b.broadcast(b.vectorOf(elements), rows, ordered, f32),
                     factors, sums[0])};
     };
-    Values sums = repeat(b, 1 << laneBits.size(), carried[1], addColumn);
+    Operation *sums =
+        b.loop(zero, b.i32(1 << laneBits.size()), 1, carried[1], addColumn);
     auto next = [&](int64_t i) { return (i + 1) % width == 0 ? i : i + 1; };
-    return {b.gather(carried[0], f32, layout.registerCount(), next), sums[0]};
+    return {b.gather(carried[0], f32, layout.registerCount(), next),
+            sums->getResult(0)};
   };
   Value source = b.broadcast(lane.getSource(), layout, ordered, f32);
-  Values results =
-      repeat(b, width, {source, b.materialize(source.getType(), 0)}, round);
-  return {b.broadcast(results[1], ordered, layout, f32)};
+  Value zeros = b.materialize(source.getType(), 0);
+  Operation *rounds = b.loop(zero, b.i32(width), 1, {source, zeros}, round);
+  return {b.broadcast(rounds->getResult(1), ordered, layout, f32)};
 }
 
 void addTransformPattern(Distribution &distribution) {

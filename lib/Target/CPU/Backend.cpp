@@ -1,71 +1,15 @@
-// The cpu target's pipelines and its bundle.
+// The cpu target's stages and its bundle.
 
 #include "CodeGen.h"
-#include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "Pipeline.h"
 #include "kvq/Target/CPU/CPU.h"
 #include "kvq/Target/Linker.h"
-#include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
-#include "mlir/Conversion/BufferizationToMemRef/BufferizationToMemRef.h"
-#include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
-#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
-#include "mlir/Conversion/MathToLibm/MathToLibm.h"
-#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
-#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
-#include "mlir/Dialect/Bufferization/Pipelines/Passes.h"
-#include "mlir/Dialect/Bufferization/Transforms/Passes.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Linalg/Passes.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/MemRef/Transforms/Passes.h"
-#include "mlir/Transforms/Passes.h"
 
 namespace mlir::kvq {
 
-#define GEN_PASS_DEF_EXPANDCOPIESPASS
-#include "kvq/Target/CPU/Passes.h.inc"
-
 namespace bundle = ::kvq::bundle;
 
-static void addBufferization(OpPassManager &passes, bool acrossFunctions) {
-  passes.addPass(createConvertKVQToLinalgPass());
-  passes.addPass(createConvertElementwiseToLinalgPass());
-  passes.addPass(createCanonicalizerPass());
-  bufferization::OneShotBufferizePassOptions options;
-  options.bufferizeFunctionBoundaries = acrossFunctions;
-  options.allowReturnAllocsFromLoops = true;
-  passes.addPass(bufferization::createOneShotBufferizePass(options));
-  passes.addPass(createCanonicalizerPass());
-  passes.addNestedPass<func::FuncOp>(
-      bufferization::createBufferLoopHoistingPass());
-  bufferization::buildBufferDeallocationPipeline(passes, {});
-}
-
-static void addLoweringToLLVM(OpPassManager &passes) {
-  passes.addPass(createConvertBufferizationToMemRefPass());
-  passes.addPass(createExpandCopiesPass());
-  passes.addPass(createConvertLinalgToLoopsPass());
-  passes.addPass(memref::createExpandStridedMetadataPass());
-  passes.addPass(createLowerAffinePass());
-  passes.addPass(createSCFToControlFlowPass());
-  // What has no LLVM intrinsic, such as erf, calls libm.
-  passes.addPass(createConvertMathToLLVMPass());
-  passes.addPass(createConvertMathToLibmPass());
-  passes.addPass(createConvertToLLVMPass());
-  passes.addPass(createReconcileUnrealizedCastsPass());
-}
-
 namespace {
-
-struct ExpandCopiesPass : impl::ExpandCopiesPassBase<ExpandCopiesPass> {
-  void runOnOperation() override {
-    IRRewriter rewriter(&getContext());
-    getOperation()->walk([&](memref::CopyOp copy) {
-      rewriter.setInsertionPoint(copy);
-      rewriter.replaceOpWithNewOp<linalg::CopyOp>(copy, copy.getSource(),
-                                                  copy.getTarget());
-    });
-  }
-};
 
 class CPUBackend final : public Backend {
 public:
@@ -77,12 +21,11 @@ public:
     };
     auto addBuffers = [](OpPassManager &passes) {
       passes.addPass(createBindCPUArgumentsPass());
-      // No tensor crosses a function's boundary now. Upstream's analysis across
-      // functions would also make the order of constants differ between runs.
+      // No tensor crosses a function's boundary now.
       addBufferization(passes, /*acrossFunctions=*/false);
     };
     return {{"buffers", addBuffers},
-            {"llvm", addLoweringToLLVM, printAs(CodeKind::LLVM)},
+            {"llvm", addHostLowering, printAs(CodeKind::LLVM)},
             {"asm", nullptr, printAs(CodeKind::Assembly)}};
   }
 
@@ -111,18 +54,6 @@ public:
 };
 
 } // namespace
-
-void registerCPUPipelines() {
-  const PassPipelineRegistration<> bufferize(
-      "kvq-bufferize-for-cpu",
-      "Lowers kvq ops to their reference meaning, on buffers",
-      [](OpPassManager &passes) {
-        addBufferization(passes, /*acrossFunctions=*/true);
-      });
-  const PassPipelineRegistration<> lower(
-      "kvq-lower-buffers-to-llvm",
-      "Lowers the bufferized reference to the LLVM dialect", addLoweringToLLVM);
-}
 
 std::unique_ptr<Backend> createCPUBackend(Location loc,
                                           const BackendOptions &options) {

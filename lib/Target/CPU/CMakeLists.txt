@@ -1,2 +1,3 @@
-kvq_add_mlir_library(KVQTargetCPU Backend.cpp BindArguments.cpp CodeGen.cpp OpFunctions.cpp
+kvq_add_mlir_library(KVQTargetCPU
+  Backend.cpp BindArguments.cpp CodeGen.cpp OpFunctions.cpp Pipeline.cpp
   LINK KVQCodeGen KVQLinker KVQSignature KVQToLinalg)

@@ -1,5 +1,6 @@
 #include "OpFunctions.h"
 
+#include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -11,24 +12,18 @@ namespace mlir::kvq {
 
 using ::kvq::bundle::Access;
 
-/// Between kvq's types and their storage; the reference lowering removes it.
-static Value castTo(ImplicitLocOpBuilder &b, Type type, Value value) {
-  if (value.getType() == type)
-    return value;
-  return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
-}
-
 Value readValue(ImplicitLocOpBuilder &b, Value buffer, Type type,
                 bool writable) {
-  return castTo(b, type,
-                bufferization::ToTensorOp::create(b, getStorageType(type),
-                                                  buffer, /*restrict=*/true,
-                                                  writable));
+  return castStorage(
+      b, type,
+      bufferization::ToTensorOp::create(b, getStorageType(type), buffer,
+                                        /*restrict=*/true, writable));
 }
 
 void writeValue(ImplicitLocOpBuilder &b, Value value, Value buffer) {
   bufferization::MaterializeInDestinationOp::create(
-      b, TypeRange(), castTo(b, getStorageType(value.getType()), value), buffer,
+      b, TypeRange(), castStorage(b, getStorageType(value.getType()), value),
+      buffer,
       /*restrict=*/false, /*writable=*/true);
 }
 
@@ -118,7 +113,7 @@ func::FuncOp OpFunctions::getFunction(Operation *op) {
 
 static Value copyToNewBuffer(ImplicitLocOpBuilder &b, Value value) {
   const MemRefType type = getDenseType(value.getType());
-  value = castTo(b, getStorageType(value.getType()), value);
+  value = castStorage(b, getStorageType(value.getType()), value);
   const Value buffer = memref::AllocOp::create(
       b, tensor::getMixedSizes(b, b.getLoc(), value), type.getElementType());
   writeValue(b, value, buffer);

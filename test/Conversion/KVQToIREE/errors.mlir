@@ -32,3 +32,11 @@ func.func @no_kernel(%query: !q, %cache: !cache, %table: tensor<1x1xi32>, %lens:
       : (!q, !cache, tensor<1x1xi32>, tensor<1xi32>) -> !q
   return %output : !q
 }
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "f16", layout = aos>,
+                    block_size = 16, kv_heads = 1, head_dim = 16>
+// expected-error @+1 {{expected to be in a function, but is in builtin.module}}
+%bytes = kvq.view_as_bytes %cache : !cache -> tensor<?x16x1x64xi8>
+%cache = kvq.view_as_cache %bytes : tensor<?x16x1x64xi8> -> !cache

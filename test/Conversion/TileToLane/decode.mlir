@@ -10,6 +10,10 @@
 !scales = tensor<16x1xf32, #rows>
 #e2m1 = array<f32: 0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.>
 #ramp = array<f32: 0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.>
+// Each code times 2^-24.
+#subnormals = array<f32: 0., 0x33800000, 0x34000000, 0x34400000, 0x34800000, 0x34A00000, 0x34C00000,
+    0x34E00000, 0x35000000, 0x35100000, 0x35200000, 0x35300000,
+    0x35400000, 0x35500000, 0x35600000, 0x35700000>
 
 gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   // CHECK-LABEL: func @hardware_conversion(
@@ -67,7 +71,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   // CHECK-NOT: f16
   gpu.func @bit_arithmetic(%byte: i8) attributes {known_block_size = array<i32: 64, 1, 1>} {
     %codes = tensor.splat %byte : tensor<16x8xi8, #two_rows>
-    %x = kvq_tile.decode bit_arithmetic %codes {levels = #ramp}
+    %x = kvq_tile.decode bit_arithmetic %codes {levels = #subnormals}
         from tensor<16x8xi8, #two_rows> to tensor<16x16xf16, #paired_rows>
     gpu.return
   }

@@ -46,3 +46,33 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
 
 // expected-error @+1 {{expected the chip to be one of}}
 gpu.module @no_chip {}
+
+// -----
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  // expected-error @+1 {{expected known_block_size to be at most [1024, 1, 1], but got [64, 2, 1]}}
+  gpu.func @two_dimensions() attributes {known_block_size = array<i32: 64, 2, 1>} {
+    gpu.return
+  }
+}
+
+// -----
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  func.func @no_kernel() {
+    // expected-error @+1 {{expected to be in a gpu.func}}
+    %0 = kvq_tile.wave_id
+    return
+  }
+}
+
+// -----
+
+#one_each = #kvq_tile.layout<registers = [], lanes = [r0, r1, r2, r3, r4, r5]>
+gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
+  gpu.func @part_of_a_word(%x: i24) attributes {known_block_size = array<i32: 64, 1, 1>} {
+    // expected-error @+1 {{expected a lane to hold at least four i24}}
+    %0 = tensor.splat %x : tensor<64x1xi24, #one_each>
+    gpu.return
+  }
+}

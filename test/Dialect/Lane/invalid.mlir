@@ -38,3 +38,11 @@ func.func @byte(%word: i32, %scale: f32) {
   %0 = kvq_lane.from_fp4 %word[4], %scale
   return
 }
+
+// -----
+
+func.func @rank(%x: vector<2x2xf32>) {
+  // expected-error @+1 {{must be vector<4xf32>, but got 'vector<2x2xf32>'}}
+  %0 = kvq_lane.to_fp8 %x : vector<2x2xf32>
+  return
+}

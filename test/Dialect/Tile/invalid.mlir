@@ -332,3 +332,67 @@ func.func @shift(%x: !b_f32, %shift: !rows_f32) {
   %0:3 = kvq_tile.softmax_step %x shift %shift rescale(%x) : !b_f32, !rows_f32, (!b_f32)
   return
 }
+
+// -----
+
+func.func @wide_step(%p: !llvm.ptr<1>, %n: i32) {
+  // expected-error @+1 {{expected attributes of at most 2147483647, but got 4294967312}}
+  kvq_tile.for_each_part of %n lengths %p[%n] up to %n attributes {step = 4294967312, splits = 1} {
+  ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
+  }
+  return
+}
+
+// -----
+
+func.func @no_constants() {
+  // expected-error @+1 {{expected a list of one or more floats, but got 'tensor<0xf32>'}}
+  %0 = kvq_tile.constants dense<> : tensor<0xf32>
+  return
+}
+
+// -----
+
+#two_lanes = #kvq_tile.layout<registers = [], lanes = [c0]>
+!floats = tensor<1x2xf32, #two_lanes>
+!codes = tensor<1x2xi32, #two_lanes>
+func.func @a_threshold_in_every_lane(%x: !floats) {
+  // expected-error @+1 {{expected 1 to 1 entries, but got 2}}
+  %0 = kvq_tile.bucketize %x {thresholds = array<f32: 0.0, 1.0>} : !floats to !codes
+  return
+}
+
+// -----
+
+!bytes = tensor<1x1xi8, #kvq_tile.layout<registers = [], lanes = [_]>>
+!halves = tensor<1x4xf16, #kvq_tile.layout<registers = [c0, c1], lanes = [_]>>
+func.func @other_levels(%x: !bytes) {
+  %table = kvq_tile.pair_table [0., 1., 2., 3.]
+  // expected-error @+1 {{expected the levels that pair_lut gives}}
+  %0 = kvq_tile.decode pair_lut %x table %table {levels = array<f32: 0., 1., 2., 4.>}
+      from !bytes to !halves
+  return
+}
+
+// -----
+
+// Lanes with copies of k would add their products twice.
+!lhs = tensor<16x16xf16, #kvq_tile.layout<registers = [c0, c1, c3], lanes = [r0, r1, r2, r3, c2, _]>>
+!rhs = tensor<16x16xf16, #kvq_tile.layout<registers = [r0, r1, r3], lanes = [c0, c1, c2, c3, r2, _]>>
+!sum = tensor<16x16xf32, #kvq_tile.layout<registers = [r0, r1], lanes = [c0, c1, c2, c3, r2, r3]>>
+func.func @copied_depth(%a: !lhs, %b: !rhs, %c: !sum) {
+  // expected-error @+1 {{expected layouts that mfma_16x16x16_f16 can multiply}}
+  %0 = kvq_tile.matmul "mfma_16x16x16_f16" %a * %b + %c : !lhs, !rhs, !sum
+  return
+}
+
+// -----
+
+!lhs = tensor<8x16xf16, #kvq_tile.layout<registers = [c0, c3], lanes = [c1, c2, r0, r1, r2]>>
+!rhs = tensor<16x16xf16, #kvq_tile.layout<registers = [r0, r3, c3], lanes = [r1, r2, c0, c1, c2]>>
+!sum = tensor<8x16xf32, #kvq_tile.layout<registers = [c0, c3], lanes = [c1, c2, r0, r1, r2]>>
+func.func @too_few_rows(%a: !lhs, %b: !rhs, %c: !sum) {
+  // expected-error @+1 {{expected layouts that mma_16x8x16_f16 can multiply}}
+  %0 = kvq_tile.matmul "mma_16x8x16_f16" %a * %b + %c : !lhs, !rhs, !sum
+  return
+}

@@ -6,6 +6,7 @@
 #include "mlir/Pass/Pass.h"
 
 namespace mlir {
+class ImplicitLocOpBuilder;
 class TypeConverter;
 } // namespace mlir
 
@@ -18,6 +19,9 @@ namespace mlir::kvq {
 /// `converter` must map each type to its `getStorageType`.
 void populateKVQToLinalgPatterns(const TypeConverter &converter,
                                  RewritePatternSet &patterns);
+
+/// Between kvq's types and their storage; the pass removes it.
+Value castStorage(ImplicitLocOpBuilder &b, Type type, Value value);
 
 } // namespace mlir::kvq
 

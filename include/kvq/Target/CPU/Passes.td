@@ -16,6 +16,15 @@ def BindCPUArgumentsPass : Pass<"kvq-bind-cpu-arguments", "::mlir::ModuleOp"> {
     "::mlir::memref::MemRefDialect"];
 }
 
+def DeclareConstantsPass : Pass<"kvq-declare-constants", "::mlir::ModuleOp"> {
+  let summary = "Gives each tensor constant a global, in the program's order";
+  let description = [{
+    `--one-shot-bufferize` then uses these. Across functions, it would make and
+    name its own in an order that differs from run to run.
+  }];
+  let dependentDialects = ["::mlir::memref::MemRefDialect"];
+}
+
 def ExpandCopiesPass : Pass<"kvq-expand-copies"> {
   let summary = "Turns memref.copy into linalg.copy";
   let description = [{

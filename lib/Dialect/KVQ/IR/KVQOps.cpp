@@ -81,6 +81,12 @@ static LogicalResult verifyStorage(Operation *op, Value storage,
   return verifyShape(op, "storage", storage, expected);
 }
 
+/// In a module's body or an unreachable block, two ops can undo each other in a
+/// circle. To fold one to itself would ask for another fold, for ever.
+static OpFoldResult foldTo(Operation *op, Value original) {
+  return original.getDefiningOp() == op ? OpFoldResult() : original;
+}
+
 LogicalResult RotateOp::verify() {
   if (failed(verifyStaticRows(*this, "an input", getInput())) ||
       failed(verifyShape(*this, "a result", getResult(), shapeOf(getInput()))))
@@ -98,7 +104,7 @@ OpFoldResult RotateOp::fold(FoldAdaptor /*adaptor*/) {
   if (!first.getType().getElementType().isF32() ||
       first.getInput().getType() != getType())
     return {};
-  return first.getInput();
+  return foldTo(*this, first.getInput());
 }
 
 LogicalResult QuantizeOp::verify() {
@@ -220,7 +226,7 @@ LogicalResult ViewAsCacheOp::verify() {
 OpFoldResult ViewAsCacheOp::fold(FoldAdaptor /*adaptor*/) {
   auto view = getStorage().getDefiningOp<ViewAsBytesOp>();
   if (view && view.getCache().getType() == getType())
-    return view.getCache();
+    return foldTo(*this, view.getCache());
   return {};
 }
 
@@ -231,7 +237,7 @@ LogicalResult ViewAsBytesOp::verify() {
 OpFoldResult ViewAsBytesOp::fold(FoldAdaptor /*adaptor*/) {
   auto view = getCache().getDefiningOp<ViewAsCacheOp>();
   if (view && view.getStorage().getType() == getType())
-    return view.getStorage();
+    return foldTo(*this, view.getStorage());
   return {};
 }
 

@@ -109,6 +109,12 @@ LogicalResult LayerRewriter::rewriteRead(Value rows, Side side) {
 }
 
 LogicalResult LayerRewriter::rewrite(Operation *user) {
+  for (const NamedAttribute attribute : user->getDiscardableAttrs())
+    if (attribute.getName().strref().starts_with("kvq_tile."))
+      return user->emitOpError()
+             << "has " << attribute.getName().strref()
+             << " for its old format; "
+             << "expected --kvq-quantize-cache to run before the GPU passes";
   return TypeSwitch<Operation *, LogicalResult>(user)
       .Case([&](func::ReturnOp) { return success(); })
       .Case<ViewAsCacheOp, ViewAsBytesOp>(

@@ -27,6 +27,8 @@ LogicalResult MmaOp::verify() {
   if (scaled != static_cast<bool>(getScale()))
     return emitOpError("expected a scale with a scaled instruction, and only "
                        "then");
+  if (scaled && getBfloat())
+    return emitOpError("expected `bfloat` only with an f16 instruction");
   std::array expected{instruction->lhs.registerCount() / (scaled ? 8 : 2),
                       instruction->rhs.registerCount() / (scaled ? 4 : 2),
                       instruction->result.registerCount()};

@@ -104,18 +104,6 @@ TileBuilder::changeIf(Value condition, ValueRange values,
   return ifOp.getResults();
 }
 
-Operation *TileBuilder::loop(Value begin, Value end, int64_t step,
-                             ValueRange carried, LoopBody body) {
-  auto forOp =
-      scf::ForOp::create(*this, begin, end, i32(step), carried,
-                         [](OpBuilder &, Location, Value, ValueRange) {});
-  InsertionGuard guard(*this);
-  setInsertionPointToEnd(forOp.getBody());
-  scf::YieldOp::create(
-      *this, body(forOp.getInductionVar(), forOp.getRegionIterArgs()));
-  return forOp;
-}
-
 std::pair<Value, Value>
 TileBuilder::locate(Value position, Value items, int64_t lanes,
                     function_ref<Value(Value)> lengthsFrom) {

@@ -60,7 +60,7 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
       llvm::StringSwitch<bool>(name)
           .Case(loweringAttrName, isa<LoweringAttr>(value))
           .Case(reasonAttrName, isText)
-          .Case(kernelsAttrName, isText)
+          .Case(kernelsAttrName, isText && !array.empty())
           .Case(scratchAttrName,
                 isa<CountAttr>(value) && op->hasAttr(kernelsAttrName))
           .Case(chipAttrName, isa<StringAttr>(value))
@@ -73,6 +73,12 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
     return op->emitOpError() << "expected an internal attribute as kvq's "
                                 "passes write it, but got "
                              << name << " = " << value;
+  // Any other op with kernels would seem to be computed, and not be.
+  if (name == kernelsAttrName &&
+      !llvm::is_contained({"kvq.store", "kvq.paged_attention"},
+                          op->getName().getStringRef()))
+    return op->emitOpError() << "expected " << name
+                             << " only on kvq.store and kvq.paged_attention";
   return name == kernelsAttrName ? verifyKernelsExist(op, array) : success();
 }
 
@@ -89,6 +95,10 @@ APFloat toHalf(double level) {
   bool inexact = false;
   half.convert(APFloat::IEEEhalf(), APFloat::rmNearestTiesToEven, &inexact);
   return half;
+}
+
+float fromE2M1(size_t code) {
+  return APFloat(APFloat::Float4E2M1FN(), APInt(4, code)).convertToFloat();
 }
 
 bool isTile(Type type) {
@@ -164,8 +174,12 @@ LogicalResult LayoutAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 LogicalResult
 LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape, Type element,
                            function_ref<InFlightDiagnostic()> emitError) const {
-  if (!element.isIntOrFloat())
-    return emitError() << "expected a tile of integers or floats, but got "
+  if (!isa<BFloat16Type, Float16Type, Float32Type>(element) &&
+      llvm::none_of(std::array{1, 8, 16, 24, 32, 64}, [&](unsigned bits) {
+        return element.isSignlessInteger(bits);
+      }))
+    return emitError() << "expected a tile of i1, i8, i16, i24, i32, i64, "
+                          "bf16, f16 or f32, but got "
                        << element;
   std::array expected{getLayout().extent(Axis::Row),
                       getLayout().extent(Axis::Column)};

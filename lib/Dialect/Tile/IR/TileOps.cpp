@@ -2,6 +2,8 @@
 
 #include "mlir/IR/Builders.h"
 
+#include <cmath>
+
 #define GET_OP_CLASSES
 #include "kvq/Dialect/Tile/IR/TileOps.cpp.inc"
 
@@ -73,6 +75,13 @@ static FailureOr<int64_t> expectPacked(Operation *op, Value packets,
 LogicalResult ForEachPartOp::verify() {
   if (getWorkers().has_value() == getSplits().has_value())
     return emitOpError("expected exactly one of `workers` and `splits`");
+  // The division's arithmetic has 32 bits.
+  if (uint64_t largest =
+          std::max({getStep(), getWorkers().value_or(0),
+                    getSplits().value_or(0), getKeep().value_or(0)});
+      largest > INT32_MAX)
+    return emitOpError() << "expected attributes of at most " << INT32_MAX
+                         << ", but got " << largest;
   auto types = getBody()->getArgumentTypes();
   if (types.size() != 4 ||
       !llvm::all_of(types, [](Type type) { return type.isInteger(32); }))
@@ -88,6 +97,13 @@ LogicalResult LoadOp::verify() {
     return emitOpError() << "expected the number of bases to divide " << rows
                          << " rows, but got " << bands;
   return expectOnePerRow(*this, "the offsets", getOffsets(), getResult());
+}
+
+LogicalResult ConstantsOp::verify() {
+  if (getElements().getType().getRank() != 1 || getElements().empty())
+    return emitOpError() << "expected a list of one or more floats, but got "
+                         << getElements().getType();
+  return success();
 }
 
 LogicalResult RecallOp::verify() {
@@ -157,10 +173,11 @@ LogicalResult PrefixSumOp::verify() {
                       Layout::rowMajor(lanes, 1, 1, lanes));
 }
 
-/// Tables are spread over lanes, one entry in each.
-static LogicalResult verifyTableOp(Operation *op, size_t entries) {
+/// Tables are spread over all but `unusedLanes`, one entry in each.
+static LogicalResult verifyTableOp(Operation *op, size_t entries,
+                                   size_t unusedLanes) {
   const Layout &layout = layoutOf(op->getOperand(0));
-  size_t lanes = size_t{1} << layout.lanes.size();
+  size_t lanes = (size_t{1} << layout.lanes.size()) - unusedLanes;
   if (entries == 0 || entries > lanes)
     return op->emitOpError()
            << "expected 1 to " << lanes << " entries, but got " << entries;
@@ -168,14 +185,16 @@ static LogicalResult verifyTableOp(Operation *op, size_t entries) {
 }
 
 LogicalResult BucketizeOp::verify() {
-  if (!llvm::is_sorted(getThresholds()))
+  if (!llvm::is_sorted(getThresholds()) ||
+      llvm::any_of(getThresholds(), [](float x) { return std::isnan(x); }))
     return emitOpError() << "expected ascending thresholds, but got "
                          << getThresholdsAttr();
-  return verifyTableOp(*this, getThresholds().size());
+  // The search tree's root is in lane 1.
+  return verifyTableOp(*this, getThresholds().size(), /*unusedLanes=*/1);
 }
 
 LogicalResult LookupOp::verify() {
-  return verifyTableOp(*this, getTable().size());
+  return verifyTableOp(*this, getTable().size(), /*unusedLanes=*/0);
 }
 
 LogicalResult PackOp::verify() {
@@ -192,6 +211,21 @@ LogicalResult PairTableOp::verify() {
                          << getLevels().size();
   return success();
 }
+
+/// The levels that the decoder gives whatever `op` states. Empty for none.
+static SmallVector<float> findFixedLevels(DecodeOp op, int64_t bits) {
+  if (Value table = op.getTable(); table && table.getDefiningOp<PairTableOp>())
+    return llvm::to_vector(table.getDefiningOp<PairTableOp>().getLevels());
+  SmallVector<float> levels;
+  for (unsigned code : llvm::seq(1U << bits))
+    if (op.getDecoder() == Decoder::HardwareConversion)
+      levels.push_back(fromE2M1(code));
+    else if (op.getDecoder() == Decoder::BitArithmetic)
+      levels.push_back(std::ldexp(static_cast<float>(code), -24));
+  return levels;
+}
+
+static bool areSameHalf(float a, float b) { return toHalf(a) == toHalf(b); }
 
 LogicalResult DecodeOp::verify() {
   Decoder decoder = getDecoder();
@@ -219,6 +253,12 @@ LogicalResult DecodeOp::verify() {
     return emitOpError() << "expected bit_arithmetic to have no scales and to "
                             "pair two rows in a register, but got "
                          << getType();
+  if (SmallVector<float> fixed = findFixedLevels(*this, *bits);
+      !fixed.empty() && !llvm::equal(fixed, getLevels(), areSameHalf))
+    return emitOpError() << "expected the levels that "
+                         << stringifyDecoder(decoder) << " gives, "
+                         << DenseF32ArrayAttr::get(getContext(), fixed)
+                         << ", but got " << getLevelsAttr();
   if (!getScales())
     return success();
   int64_t groups = std::min(getScales().getType().getDimSize(1),
@@ -251,22 +291,33 @@ public:
            position;
   }
 
+  /// Whether a sum over the instruction's k takes each of the tile's once.
+  bool sumsEachOnce() const {
+    return llvm::none_of(bound, [](auto pair) { return pair.second < 0; });
+  }
+  /// Whether the bits that a tile of `extent` has keep their places.
+  bool keepsOrder(int64_t extent) const {
+    return llvm::all_of(bound, [&](auto pair) {
+      return extent >> pair.first <= 1 ||
+             std::cmp_equal(pair.first, pair.second);
+    });
+  }
+
 private:
   llvm::SmallDenseMap<unsigned, int> bound;
 };
 } // namespace
 
 static bool startsWith(const Layout &tile, const Layout &operand,
-                       Renaming &rows, Renaming &columns) {
+                       Renaming &rows, Renaming &columns,
+                       bool lacksLastRegister = false) {
   if (tile.lanes.size() != operand.lanes.size())
     return false;
   auto bind = [&](Bit from, Bit to) {
     return (from.axis == Axis::Row ? rows : columns).bind(from, to);
   };
-  // A tile that is shallower than the instruction lacks its last registers.
-  auto wanted = ArrayRef(operand.registers).take_while([&](Bit bit) {
-    return tile.extent(bit.axis) >> bit.position > 1;
-  });
+  auto wanted =
+      ArrayRef(operand.registers).drop_back(lacksLastRegister ? 1 : 0);
   return llvm::equal(wanted, ArrayRef(tile.registers).take_front(wanted.size()),
                      bind) &&
          llvm::equal(operand.lanes, tile.lanes, bind);
@@ -283,14 +334,15 @@ static LogicalResult verifyProduct(Operation *op, StringRef name, bool scaled,
   Renaming m;
   Renaming n;
   Renaming k;
-  bool fits = lhs.extent(Axis::Row) == result.extent(Axis::Row) &&
-              rhs.extent(Axis::Column) == result.extent(Axis::Column) &&
-              depth == rhs.extent(Axis::Row) &&
-              depth * (scaled ? 2 : 1) >= instruction->k() &&
-              result.registers.size() >= instruction->result.registers.size() &&
-              startsWith(lhs, instruction->lhs, m, k) &&
-              startsWith(rhs, instruction->rhs, k, n) &&
-              startsWith(result, instruction->result, m, n);
+  bool fits =
+      lhs.extent(Axis::Row) == result.extent(Axis::Row) &&
+      rhs.extent(Axis::Column) == result.extent(Axis::Column) &&
+      depth == rhs.extent(Axis::Row) &&
+      depth * (scaled ? 2 : 1) >= instruction->k() &&
+      startsWith(lhs, instruction->lhs, m, k) &&
+      startsWith(rhs, instruction->rhs, k, n, depth < instruction->k()) &&
+      startsWith(result, instruction->result, m, n) &&
+      (scaled ? k.keepsOrder(depth) : k.sumsEachOnce());
   if (fits)
     return success();
   return op->emitOpError() << "expected layouts that " << name
@@ -328,8 +380,7 @@ LogicalResult SquaredNormOp::verify() {
   Renaming m;
   Renaming k;
   if (!instruction || instruction->scaled ||
-      layout.registers.size() < instruction->lhs.registers.size() ||
-      !startsWith(layout, instruction->lhs, m, k))
+      !startsWith(layout, instruction->lhs, m, k) || !k.sumsEachOnce())
     return emitOpError() << "expected the left operand of the f16 instruction '"
                          << getInstruction() << "', but got "
                          << getSource().getType();

@@ -28,8 +28,10 @@ def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
     format. The function's signature changes to match.
 
     By default the first and last min(2, layers / 2) layers are skipped, as in
-    vLLM. Run `--inline` first if a cache is passed to a call.
+    vLLM. Run `--inline` first if a cache is passed to a call. An op that has a
+    lowering or kernels already is an error, as they are for its old format.
   }];
+  let dependentDialects = ["::mlir::kvq::KVQDialect"];
   let options = [
     Option<"preset", "preset", "std::string", "", "The format to give">,
     Option<"layout", "layout", "std::string", "", "`aos` or `soa`">,

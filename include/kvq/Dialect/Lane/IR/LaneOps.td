@@ -26,7 +26,11 @@ class Lane_WaveOp<string mnemonic, list<Trait> traits = []>
     : Lane_Op<mnemonic, !listconcat([NoMemoryEffect], traits)>;
 
 def Words : FixedVectorOfRankAndType<[1], [I32]>;
-def FloatPair : FixedVectorOfLengthAndType<[2], [F32]>,
+class Floats<int length> : Type<
+    And<[FixedVectorOfRankAndType<[1], [F32]>.predicate,
+         IsVectorOfLengthPred<[length]>]>,
+    "vector<" # length # "xf32>", "::mlir::VectorType">;
+def FloatPair : Floats<2>,
     BuildableType<"::mlir::VectorType::get(2, $_builder.getF32Type())">;
 class IndexBelow<int limit>
     : ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<!sub(limit, 1)>]>;
@@ -117,7 +121,7 @@ def Lane_FromFp4Op : Lane_Op<"from_fp4", [Pure]> {
 
 def Lane_ToFp8Op : Lane_Op<"to_fp8", [Pure]> {
   let summary = "Rounds four floats to OCP E4M3";
-  let arguments = (ins FixedVectorOfLengthAndType<[4], [F32]>:$source);
+  let arguments = (ins Floats<4>:$source);
   let results = (outs I32:$result);
   let assemblyFormat = "$source attr-dict `:` type($source)";
 }

@@ -27,7 +27,8 @@ inline constexpr StringLiteral chipAttrName = "kvq_tile.chip";
 /// argument.
 inline constexpr StringLiteral gridAttrName = "kvq_tile.grid";
 inline constexpr StringLiteral argumentsAttrName = "kvq_tile.arguments";
-/// On a loop that runs at least once, and whose loads may run a step early.
+/// On a loop that runs at least once, from zero or more, and whose loads may
+/// run a step early.
 inline constexpr StringLiteral streamingAttrName = "kvq_tile.streaming";
 
 inline constexpr unsigned globalAddressSpace = 1;
@@ -42,6 +43,7 @@ constexpr int64_t pairTableBytes(int64_t levels) {
 
 /// Rounds a level as the decoders do.
 APFloat toHalf(double level);
+float fromE2M1(size_t code);
 
 bool isTile(Type type);
 RankedTensorType tileType(const Layout &layout, Type element);

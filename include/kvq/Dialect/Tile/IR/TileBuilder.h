@@ -43,10 +43,6 @@ public:
   SmallVector<Value> changeIf(Value condition, ValueRange values,
                               function_ref<SmallVector<Value>()> change);
 
-  using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
-  /// for (i = begin; i < end; i += step) carried = body(i, carried)
-  Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,
-                  LoopBody body);
   /// With `items` runs laid end to end, the run that holds `position` and the
   /// length of those before it. `lengthsFrom(i)` gives the lengths from run i
   /// on, one in each of `lanes` lanes, and zeros past the last.

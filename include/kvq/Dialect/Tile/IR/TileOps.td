@@ -107,6 +107,7 @@ def Tile_ConstantsOp : Tile_Op<"constants", [Pure]> {
   let summary = "The address of floats that the code object holds";
   let arguments = (ins FloatElementsAttr<32>:$elements);
   let results = (outs GlobalPointer:$result);
+  let hasVerifier = 1;
   let assemblyFormat = "$elements attr-dict";
 }
 
@@ -345,8 +346,8 @@ def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
   let summary = "MXFP4 codes times a sum of E4M3 terms, on the matrix unit";
   let description = [{
     `scales` holds a power of two for each 32 codes. Where the instruction is
-    deeper than the tiles, the spare depth takes further terms. `columns` is as
-    in `matmul`.
+    deeper than the tiles, the spare depth takes further terms. Layouts and
+    `columns` are as in `matmul`, but the bits of k keep their names.
   }];
   let arguments = (ins StrAttr:$instruction, TileOf<[I8]>:$codes,
                        TileOf<[F32]>:$scales, Variadic<TileOf<[I8]>>:$terms,

@@ -1,0 +1,56 @@
+// Distributes upstream's elementwise ops and constants.
+
+#include "Distribution.h"
+
+#include "mlir/IR/Matchers.h"
+
+namespace mlir::kvq::tile {
+
+namespace {
+/// Runs an elementwise op, or a splat constant, on the lane's elements.
+struct ElementwisePattern : ConversionPattern {
+  ElementwisePattern(const TypeConverter &types, MLIRContext *context,
+                     const KernelContext &kernel)
+      : ConversionPattern(types, MatchAnyOpTypeTag(), 1, context),
+        kernel(kernel) {}
+
+  LogicalResult
+  matchAndRewrite(Operation *op, ArrayRef<Value> operands,
+                  ConversionPatternRewriter &rewriter) const override {
+    if (op->getNumResults() != 1 || !isTile(op->getResult(0).getType()))
+      return failure();
+    const Layout &layout = layoutOf(op->getResult(0));
+    auto type = VectorType::get(layout.registerCount(),
+                                getElementTypeOrSelf(op->getResult(0)));
+    LaneBuilder b(op->getLoc(), rewriter, kernel);
+    if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
+      rewriter.replaceOp(
+          op, b.pack(arith::ConstantOp::create(b, splat.resizeSplat(type))));
+      return success();
+    }
+    auto inOtherLayout = [&](Type operand) {
+      return isa<TensorType>(operand) &&
+             (!isTile(operand) || layoutOf(operand) != layout);
+    };
+    if (!op->hasTrait<OpTrait::Elementwise>() ||
+        llvm::any_of(op->getOperandTypes(), inOtherLayout))
+      return failure();
+    SmallVector<Value> plain;
+    for (auto [operand, tile] : llvm::zip(operands, op->getOperandTypes()))
+      plain.push_back(isTile(tile) ? b.unpack(operand, tile) : operand);
+    Operation *clone =
+        rewriter.create(op->getLoc(), op->getName().getIdentifier(), plain,
+                        type, op->getAttrs());
+    rewriter.replaceOp(op, b.pack(clone->getResult(0)));
+    return success();
+  }
+
+  const KernelContext &kernel;
+};
+} // namespace
+
+void addElementwisePattern(Distribution &distribution) {
+  distribution.addPattern<ElementwisePattern>();
+}
+
+} // namespace mlir::kvq::tile

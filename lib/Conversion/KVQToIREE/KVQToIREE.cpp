@@ -12,7 +12,6 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/BuiltinDialect.h"
-#include "mlir/IR/RegionKindInterface.h"
 #include "mlir/Transforms/Passes.h"
 
 namespace mlir::kvq {
@@ -47,15 +46,9 @@ static void consumeArgument(Value cache) {
 }
 
 static WalkResult checkSupport(Operation *op) {
-  if (!isa_and_present<KVQDialect>(op->getDialect()))
-    return WalkResult::advance();
   if (op->hasAttr(tile::kernelsAttrName))
     return op->emitOpError("has kernels already; expected graph-level IR");
-  // There, an op could follow from its own result.
-  if (!mayHaveSSADominance(*op->getParentRegion()))
-    return op->emitOpError() << "expected to be in a function, but is in "
-                             << op->getParentOp()->getName();
-  return WalkResult::advance();
+  return checkInFunction(op);
 }
 
 static void prepareContext(MLIRContext *context, BuiltinDialect *) {

@@ -3,6 +3,7 @@
 #include "Attention.h"
 #include "Rows.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "kvq/Support/Locations.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Func/Transforms/FuncConversions.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -10,6 +11,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/SCF/Transforms/Patterns.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/RegionKindInterface.h"
 #include "mlir/Transforms/DialectConversion.h"
 
 namespace mlir::kvq {
@@ -165,6 +167,9 @@ struct Lowering : OpConversionPattern<Op> {
 struct ConvertKVQToLinalgPass
     : impl::ConvertKVQToLinalgPassBase<ConvertKVQToLinalgPass> {
   void runOnOperation() override {
+    if (getOperation().walk(checkInFunction).wasInterrupted())
+      return signalPassFailure();
+    locateConstants(getOperation());
     TypeConverter converter;
     converter.addConversion(getStorageType);
     auto bridge = [](OpBuilder &b, Type type, ValueRange inputs, Location loc) {
@@ -197,6 +202,14 @@ struct ConvertKVQToLinalgPass
 };
 
 } // namespace
+
+WalkResult checkInFunction(Operation *op) {
+  if (!isa_and_present<KVQDialect>(op->getDialect()) ||
+      mayHaveSSADominance(*op->getParentRegion()))
+    return WalkResult::advance();
+  return op->emitOpError() << "expected to be in a function, but is in "
+                           << op->getParentOp()->getName();
+}
 
 Value castStorage(ImplicitLocOpBuilder &b, Type type, Value value) {
   if (value.getType() == type)

@@ -2,6 +2,7 @@
 
 #include "Distribution.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Support/Locations.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -101,6 +102,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
 }
 
 void DistributeToLanesPass::runOnOperation() {
+  locateConstants(getOperation());
   const Target *target = targetOf(getOperation());
   auto check = [&](Operation *op) {
     return WalkResult(checkSupport(op, *target));

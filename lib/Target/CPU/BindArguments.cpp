@@ -10,6 +10,7 @@
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "llvm/ADT/StringExtras.h"
 
 namespace mlir::kvq {
 
@@ -128,6 +129,32 @@ Value ArgumentReader::readBuffer(const bundle::Tensor &tensor, Type element) {
                                            strides);
 }
 
+/// LLVM ends the process when it meets an instruction of another target.
+static WalkResult checkDialect(Operation *op) {
+  static constexpr std::array<StringRef, 15> dialects{
+      "affine", "arith", "bufferization", "builtin", "cf",
+      "func",   "index", "kvq",           "linalg",  "math",
+      "memref", "scf",   "tensor",        "ub",      "vector"};
+  if (llvm::is_contained(dialects, op->getName().getDialectNamespace()))
+    return WalkResult::advance();
+  return op->emitOpError() << "cannot run on the cpu; expected an op of "
+                           << llvm::join(dialects, ", ");
+}
+
+static LogicalResult checkEntries(ModuleOp module) {
+  SymbolTableCollection symbols;
+  const SymbolUserMap users(symbols, module);
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (function.isPublic() && !users.useEmpty(function))
+      return users.getUsers(function).front()->emitOpError()
+             << "uses the entry '" << function.getName()
+             << "'; expected nothing to call it (--inline removes calls)";
+    if (function.walk(checkDialect).wasInterrupted())
+      return failure();
+  }
+  return success();
+}
+
 static LogicalResult bindArguments(func::FuncOp function, OpFunctions &shared) {
   const FailureOr<Signature> signature = analyzeSignature(function);
   if (failed(signature))
@@ -189,6 +216,8 @@ namespace {
 struct BindCPUArgumentsPass
     : impl::BindCPUArgumentsPassBase<BindCPUArgumentsPass> {
   void runOnOperation() override {
+    if (failed(checkEntries(getOperation())))
+      return signalPassFailure();
     OpFunctions shared(getOperation());
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (function.isPublic() && failed(bindArguments(function, shared)))

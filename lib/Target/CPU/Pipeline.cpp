@@ -1,6 +1,7 @@
 #include "Pipeline.h"
 
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
+#include "kvq/Support/Locations.h"
 #include "kvq/Target/CPU/CPU.h"
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Conversion/BufferizationToMemRef/BufferizationToMemRef.h"
@@ -22,6 +23,7 @@ namespace mlir::kvq {
 
 #define GEN_PASS_DEF_DECLARECONSTANTSPASS
 #define GEN_PASS_DEF_EXPANDCOPIESPASS
+#define GEN_PASS_DEF_LOCATECONSTANTSPASS
 #include "kvq/Target/CPU/Passes.h.inc"
 
 namespace {
@@ -52,12 +54,18 @@ struct ExpandCopiesPass : impl::ExpandCopiesPassBase<ExpandCopiesPass> {
   }
 };
 
+struct LocateConstantsPass
+    : impl::LocateConstantsPassBase<LocateConstantsPass> {
+  void runOnOperation() override { locateConstants(getOperation()); }
+};
+
 } // namespace
 
 void addBufferization(OpPassManager &passes, bool acrossFunctions) {
   passes.addPass(createConvertKVQToLinalgPass());
   passes.addPass(createConvertElementwiseToLinalgPass());
   passes.addPass(createCanonicalizerPass());
+  passes.addPass(createLocateConstantsPass());
   if (acrossFunctions)
     passes.addPass(createDeclareConstantsPass());
   bufferization::OneShotBufferizePassOptions options;
@@ -71,6 +79,7 @@ void addBufferization(OpPassManager &passes, bool acrossFunctions) {
 }
 
 void addHostLowering(OpPassManager &passes) {
+  passes.addPass(createLocateConstantsPass());
   passes.addPass(createConvertBufferizationToMemRefPass());
   passes.addPass(createExpandCopiesPass());
   passes.addPass(createConvertLinalgToLoopsPass());

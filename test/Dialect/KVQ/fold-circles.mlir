@@ -1,4 +1,6 @@
 // RUN: kvq-opt %s --kvq-fuse-rotation | FileCheck %s
+// RUN: not kvq-opt %s --convert-kvq-to-linalg 2>&1 | FileCheck %s --check-prefix=LINALG
+// LINALG: error: 'kvq.rotate' op expected to be in a function, but is in builtin.module
 
 // In a module's body, ops may use each other's results.
 

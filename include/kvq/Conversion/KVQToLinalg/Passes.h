@@ -20,6 +20,10 @@ namespace mlir::kvq {
 void populateKVQToLinalgPatterns(const TypeConverter &converter,
                                  RewritePatternSet &patterns);
 
+/// Refuses a kvq op in a module's body, where it may follow from its own
+/// result.
+WalkResult checkInFunction(Operation *op);
+
 /// Between kvq's types and their storage; the pass removes it.
 Value castStorage(ImplicitLocOpBuilder &b, Type type, Value value);
 

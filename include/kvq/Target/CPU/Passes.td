@@ -34,4 +34,12 @@ def ExpandCopiesPass : Pass<"kvq-expand-copies"> {
   let dependentDialects = ["::mlir::linalg::LinalgDialect"];
 }
 
+def LocateConstantsPass : Pass<"kvq-locate-constants"> {
+  let summary = "Gives each op that has no location that of a user";
+  let description = [{
+    `--canonicalize` erases the locations of the constants that it hoists, so a
+    later error about one would name no line.
+  }];
+}
+
 #endif // KVQ_TARGET_CPU_PASSES_TD

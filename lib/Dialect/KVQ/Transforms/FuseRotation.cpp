@@ -1,5 +1,6 @@
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
+#include "kvq/Support/Locations.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace mlir::kvq {
@@ -105,6 +106,7 @@ struct FuseRotationPass : impl::FuseRotationPassBase<FuseRotationPass> {
     populateFuseRotationPatterns(patterns);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       signalPassFailure();
+    locateConstants(getOperation());
   }
 };
 

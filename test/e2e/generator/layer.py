@@ -17,8 +17,10 @@ MOST_BLOCK_ELEMENTS = 500_000
 
 def _draw_format(rng, head_dim):
     layout = rng.choice(LAYOUTS)
-    if rng.random() < 0.35:
-        return Format.preset(rng.choice(PRESETS), layout)
+    if rng.random() < 0.45:
+        # The 4-bit ones have lowerings of their own.
+        names = (*PRESETS, *("turboquant_4bit_nc", "ultraquant_4bit", "ultraquant_4bit") * 2)
+        return Format.preset(rng.choice(names), layout)
     key, value = rng.choice(axes.key_encodings(rng)), rng.choice(axes.value_encodings(rng))
     kinds = rng.choices(axes.ROTATIONS, (4, 4, 2, 1, 1), k=2)
     return Format(key, value, layout, *(axes.rotation_of_kind(rng, k, head_dim) for k in kinds))
@@ -44,7 +46,8 @@ class Layer:
 
     @classmethod
     def draw(cls, rng, name, on_gpu):
-        head_dims = range(16, 257, 16) if on_gpu else range(8, 321, 8)
+        unit = 16 if on_gpu else 8
+        head_dims = range(unit, rng.choice((256, 256, 512)) + 1, unit)
         while True:
             head_dim = rng.choice((64, 128, 128, 256, *rng.choices(head_dims, k=4)))
             parts = _draw_format(rng, head_dim)

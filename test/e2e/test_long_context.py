@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness import assert_within, fill_cache
+from batch_checks import assert_within, fill_cache
 from kvq import reference
 from kvq.config import Config
 from kvq.workload import random_batch
 from kvq_testing import aligned_copy
 
-DECODE = Config("turboquant_4bit_nc", "soa", 64, 2, 1, 64)
+DECODE = Config("turboquant_4bit_nc", "soa", 64, 3, 1, 64)
 LENGTH = 2**20 + 101
 REGIONS = 16
 NEEDLES = [0, 2**16, 2**19 - 1, 2**20, LENGTH - 1]
@@ -26,16 +26,18 @@ def long_batch(config, rows):
     size = config.block_size
     batch = random_batch(config, [(REGIONS + len(NEEDLES)) * size], query_lengths=[rows])
     keys, values = (batch[name].reshape(-1, size, config.head_dim) for name in ("key", "value"))
-    # The first head looks along one direction, and the second has no favourite.
+    # The first head seeks the needles, and the second has no favourite. The third gives them so
+    # much weight that, in f32, adding another token's to theirs changes nothing.
     direction = np.where(np.arange(config.head_dim) % 3 == 0, -1, 1)
     batch["query"][:, 0] = direction / 2
+    batch["query"][:, 2] = direction * 0.66
     entries = -(-LENGTH // size)
     table = np.arange(entries) * REGIONS // entries
     for region in range(REGIONS):
         values[region, :, region] = MARK
     for block, token in enumerate(NEEDLES, REGIONS):
         table[token // size] = block
-        keys[block, token % size] = direction * 3.5
+        keys[block, token % size] = direction * (3.5 if token == 0 else 2.75)
         values[block, token % size, block] = MARK
     batch["block_table"] = aligned_copy(batch["block_table"][:, table])
     batch["seq_lens"][0] = LENGTH
@@ -59,7 +61,7 @@ def check_long_context(target, config, rows=1):
     for row, end in enumerate(range(LENGTH - rows + 1, LENGTH + 1)):
         tokens = np.arange(max(end - (config.window or end), 0), end)
         expected = attend_to(config, batch, batch["query"][row], tokens)
-        assert_within(output[row], expected, reference.attention_bound())
+        assert_within(output[row], expected)
 
 
 @pytest.mark.configs([DECODE], on_every_chip=True)

@@ -131,6 +131,47 @@ static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
   return {maximum, total, weighted};
 }
 
+/// Threads the softmax `start` through `add` for each of `tokens`. They are
+/// summed in runs, as one f32 sum would lose the small weights of a long
+/// context beside a large one.
+static Values addTokens(ReferenceBuilder &b, Span tokens, ValueRange start,
+                        function_ref<Values(Value token, Softmax)> add) {
+  constexpr int64_t runTokens = 1 << 14;
+  const Value runs = b.withConstant<arith::DivSIOp>(
+      b.withConstant<arith::AddIOp>(
+          b.make<arith::SubIOp>(tokens.end, tokens.first), runTokens - 1),
+      runTokens);
+  return b.repeat(runs, start, [&](Value index, ValueRange state) -> Values {
+    const Softmax before(state);
+    const Value first = b.make<arith::AddIOp>(
+        tokens.first, b.withConstant<arith::MulIOp>(index, runTokens));
+    const Value end = b.make<arith::MinSIOp>(
+        tokens.end, b.withConstant<arith::AddIOp>(first, runTokens));
+    const Softmax run(
+        b.repeat(first, end,
+                 {before.maximum, filledF32(b, shapeOf(before.total), 0),
+                  filledF32(b, shapeOf(before.weighted), 0)},
+                 [&](Value token, ValueRange sums) {
+                   return add(token, Softmax(sums));
+                 }));
+
+    const Value decay =
+        b.map({before.maximum, run.maximum}, b.empty(run.maximum.getType()),
+              [&](ValueRange x) { return expOfDifference(b, x[0], x[1]); });
+    auto addRun = [&](ValueRange x) {
+      return multiplyAdd(b, x[2], x[0], x[1]);
+    };
+    const SmallVector<AffineExpr> rows = {b.loop(0), b.loop(1)};
+    return {b.map(run.maximum, before.maximum,
+                  [&](ValueRange x) {
+                    return b.make<arith::MaxNumFOp>(x[0], x[1]);
+                  }),
+            b.map({decay, run.total}, before.total, addRun),
+            b.generic({decay, run.weighted}, before.weighted,
+                      {{b.loop(0)}, rows, rows}, addRun)};
+  });
+}
+
 static Span getQueryRows(ReferenceBuilder &b,
                          PagedAttentionOp::Adaptor operands, Value sequence) {
   const Value rows = b.extent(operands.getQuery(), 0);
@@ -178,23 +219,21 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
     query = rotateRows(b, query, format.getKeyRotation());
   const Value lastBlock =
       b.withConstant<arith::SubIOp>(b.extent(storage, 0), 1);
-  Values after = b.repeat(
-      tokens.first, tokens.end, start, [&](Value token, ValueRange state) {
-        const Value entry = b.extract(
-            operands.getBlockTable(),
-            {sequence,
-             b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
-        const Slot slot = {
-            clampToIndex(b, entry, lastBlock),
-            b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
-        auto read = [&](Side side) {
-          return decodeRows(b, readSlot(b, type, storage, slot, side),
-                            format.getEncoding(side), type.getHeadDim());
-        };
-        const Value key = read(Side::Key);
-        const Value value = read(Side::Value);
-        return addToken(b, op, Softmax(state), query, key, value);
-      });
+  Values after = addTokens(b, tokens, start, [&](Value token, Softmax softmax) {
+    const Value entry = b.extract(
+        operands.getBlockTable(),
+        {sequence, b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
+    const Slot slot = {
+        clampToIndex(b, entry, lastBlock),
+        b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
+    auto read = [&](Side side) {
+      return decodeRows(b, readSlot(b, type, storage, slot, side),
+                        format.getEncoding(side), type.getHeadDim());
+    };
+    const Value key = read(Side::Key);
+    const Value value = read(Side::Value);
+    return addToken(b, op, softmax, query, key, value);
+  });
   if (op.getUnrotateOutput())
     after.back() = rotateRows(b, Softmax(after).weighted,
                               format.getValueRotation(), /*inverse=*/true);
@@ -224,13 +263,13 @@ static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
 
   const Value rowOfTokenZero =
       b.make<arith::SubIOp>(sequence.rows.end, sequence.length);
-  return Softmax(b.repeat(
-      b.make<arith::MaxSIOp>(first, sequence.cached), end, cached,
-      [&](Value token, ValueRange state) {
+  return Softmax(addTokens(
+      b, {b.make<arith::MaxSIOp>(first, sequence.cached), end}, cached,
+      [&](Value token, Softmax softmax) {
         const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
         const Value key = rowOf(operands.getChunkKey(), index);
         const Value value = rowOf(operands.getChunkValue(), index);
-        return addToken(b, op, Softmax(state), query, key, value);
+        return addToken(b, op, softmax, query, key, value);
       }));
 }
 

@@ -10,6 +10,8 @@ namespace mlir::kvq::tile {
 
 /// The largest magnitude of a row, once scaled.
 static constexpr double queryMagnitude = 256;
+/// Magnitudes that sum to no more than this project to within f16's range.
+static constexpr double sketchedMagnitudes = 0x1p16;
 static constexpr double smallestQuery = 0x1p-100;
 
 Query::Query(KernelBuilder &b, const AttentionPlan &plan,
@@ -29,7 +31,6 @@ Query::Query(KernelBuilder &b, const AttentionPlan &plan,
   splitIntoTerms(b.transpose(rows));
   if (plan.stashesQuery)
     stash = StashOp::create(b, terms.front(), plan.usedColumns());
-  // At most 256 channels of magnitude 256 project to within f16's range.
   if (keys.sketch)
     sketch = b.resize(b.transpose(keys.sketch->projection.apply(
                           rowBuilder, rows, /*transposed=*/false)),
@@ -45,7 +46,12 @@ Value Query::normalize(Value rows) {
   Value largest =
       b.max(b.reduceRows(Combiner::Max, math::AbsFOp::create(b, rows)),
             smallestQuery);
-  Value unit = b.mul(largest, 1 / queryMagnitude);
+  double magnitude = queryMagnitude;
+  if (keys.sketch)
+    magnitude = std::min(magnitude,
+                         sketchedMagnitudes /
+                             static_cast<double>(paddedChannels(plan.headDim)));
+  Value unit = b.mul(largest, 1 / magnitude);
   // A power of two keeps an unrotated query exact.
   if (!plan.rotation(Side::Key)) {
     Value exponent = b.bitAnd(b.reinterpret(unit, b.getI32Type()), 0x7F800000);

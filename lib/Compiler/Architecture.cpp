@@ -2,6 +2,7 @@
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/IR/Spelling.h"
+#include "kvq/Support/Limits.h"
 #include "llvm/ADT/StringSwitch.h"
 
 #include <cmath>
@@ -9,7 +10,6 @@
 namespace mlir::kvq {
 
 static constexpr int64_t mostLayers = 4096;
-static constexpr int64_t mostHeads = 65536;
 static constexpr int64_t largestField = std::numeric_limits<int32_t>::max();
 
 namespace {
@@ -126,7 +126,7 @@ static int64_t requireCount(ConfigObject &config, ArrayRef<StringRef> spellings,
 static void readHeads(ConfigObject &config, const Family &family,
                       Architecture &model) {
   model.queryHeads = requireCount(
-      config, {"num_attention_heads", "n_head", "n_heads"}, mostHeads);
+      config, {"num_attention_heads", "n_head", "n_heads"}, limits::heads);
   // DBRX has an object for its attention.
   ConfigObject attention =
       config.get("num_key_value_heads")
@@ -140,7 +140,7 @@ static void readHeads(ConfigObject &config, const Family &family,
       config.getBoolean("multi_query") == true &&
       config.getBoolean("new_decoder_architecture") != true;
   model.kvHeads = isMultiQuery ? 1
-                               : attention.getInteger(kvKey, 1, mostHeads)
+                               : attention.getInteger(kvKey, 1, limits::heads)
                                      .value_or(model.queryHeads);
   if (model.queryHeads % model.kvHeads)
     attention.refuse(kvKey, "a divisor of the " + Twine(model.queryHeads) +
@@ -149,7 +149,7 @@ static void readHeads(ConfigObject &config, const Family &family,
   StringRef sizeKey =
       config.pickKey({"head_dim", "attention_head_dim", "kv_channels"});
   model.headDim =
-      config.getInteger(sizeKey, 1, mostHeads).value_or(family.headDim);
+      config.getInteger(sizeKey, 1, limits::headDim).value_or(family.headDim);
   if (!model.headDim) {
     sizeKey = config.pickKey({"hidden_size", "n_embd", "d_model"});
     const int64_t hidden = requireCount(config, sizeKey, largestField);
@@ -161,8 +161,8 @@ static void readHeads(ConfigObject &config, const Family &family,
     model.headDim = hidden / model.queryHeads;
   }
   model.headDimLoc = config.locate(sizeKey);
-  if (config.getInteger("v_head_dim", 1, mostHeads).value_or(model.headDim) !=
-      model.headDim)
+  if (config.getInteger("v_head_dim", 1, limits::headDim)
+          .value_or(model.headDim) != model.headDim)
     config.refuse("v_head_dim", "the keys' head size, " + Twine(model.headDim),
                   "kvq's caches have one head size");
 }
@@ -275,8 +275,7 @@ static void readLayers(ConfigObject &config, const Family &family,
     config.refuse(key, "a list with an attention layer",
                   "no layer has a cache");
   if (llvm::is_contained(model.layers, LayerKind::Sliding))
-    model.window = requireCount(config, {"sliding_window"},
-                                PagedAttentionOp::largestWindow);
+    model.window = requireCount(config, {"sliding_window"}, limits::window);
 }
 
 FailureOr<Architecture> readArchitecture(const ConfigObject &root) {

@@ -1,8 +1,11 @@
 #include "kvq/Compiler/Compiler.h"
 
+#include "kvq/Bundle/DType.h"
+#include "kvq/Bundle/Parser.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Support/Limits.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -26,6 +29,45 @@ static LogicalResult runStages(ModuleOp module, ArrayRef<Stage> stages) {
   return success();
 }
 
+/// Refuses a tensor that no launch could be given.
+static LogicalResult checkLimits(Location loc,
+                                 const ::kvq::bundle::Tensor &tensor) {
+  auto refuse = [&](int64_t limit, StringRef what, const Twine &actual) {
+    return emitError(loc) << "expected '" << tensor.name << "' to have at most "
+                          << limit << " " << what << ", but got " << actual;
+  };
+  if (tensor.shape.size() > ::kvq::bundle::maxRank)
+    return refuse(::kvq::bundle::maxRank, "dimensions",
+                  Twine(tensor.shape.size()));
+  int64_t stride = ::kvq::bundle::findDType(tensor.dtype)->bytes;
+  for (size_t d = tensor.shape.size(); d-- > 0;) {
+    if (stride > limits::byteStride)
+      return refuse(limits::byteStride,
+                    tensor.cache ? "bytes in a block" : "bytes in a stride",
+                    Twine(stride));
+    const auto *fixed = std::get_if<int64_t>(&tensor.shape[d]);
+    if (fixed && *fixed > limits::extent)
+      return refuse(limits::extent, "elements in a dimension", Twine(*fixed));
+    stride *= fixed ? *fixed : 1;
+  }
+  return success();
+}
+
+static LogicalResult checkLimits(func::FuncOp function,
+                                 ArrayRef<::kvq::bundle::Tensor> tensors) {
+  if (std::ssize(tensors) > limits::tensors)
+    return emitError(function.getLoc())
+           << "expected an entry to have at most " << limits::tensors
+           << " tensors, but got " << tensors.size();
+  for (auto [index, tensor] : llvm::enumerate(tensors))
+    if (failed(checkLimits(index < function.getNumArguments()
+                               ? function.getArgument(index).getLoc()
+                               : function.front().back().getLoc(),
+                           tensor)))
+      return failure();
+  return success();
+}
+
 static FailureOr<Entries> describeEntries(ModuleOp module) {
   Entries entries;
   llvm::StringSet<> called;
@@ -42,7 +84,7 @@ static FailureOr<Entries> describeEntries(ModuleOp module) {
              << "cannot be inlined; expected every called function to have a "
                 "body and not to be recursive";
     FailureOr<Signature> signature = analyzeSignature(function);
-    if (failed(signature))
+    if (failed(signature) || failed(checkLimits(function, signature->tensors)))
       return failure();
     entries.push_back({.name = function.getName().str(),
                        .tensors = std::move(signature->tensors)});

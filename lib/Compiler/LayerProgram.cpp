@@ -1,6 +1,7 @@
 // The graph IR that kvq-compile's flags stand for.
 
 #include "LayerFormat.h"
+#include "kvq/Support/Limits.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -124,10 +125,9 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
                   "a positive multiple of --kv-heads, " + Twine(config.kvHeads),
                   Twine(config.queryHeads));
   for (auto [flag, count, largest] :
-       {std::tuple("max-query-len", config.maxQueryLength,
-                   PagedAttentionOp::largestMaxQueryLen),
-        std::tuple("window", config.window.value_or(1),
-                   PagedAttentionOp::largestWindow)})
+       {std::tuple("q-heads", config.queryHeads, limits::heads),
+        std::tuple("max-query-len", config.maxQueryLength, limits::queryLength),
+        std::tuple("window", config.window.value_or(1), limits::window)})
     if (count < 1 || count > largest)
       return refuse(flag, "from 1 to " + Twine(largest), Twine(count));
   if (config.rawChunk && config.maxQueryLength == 1)

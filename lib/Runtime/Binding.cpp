@@ -2,6 +2,7 @@
 
 #include "Overlap.h"
 #include "kvq/Bundle/DType.h"
+#include "kvq/Support/Limits.h"
 
 #include <algorithm>
 #include <cstring>
@@ -9,10 +10,6 @@
 namespace kvq::runtime {
 
 using bundle::Argument;
-
-static constexpr int64_t maxScalar = UINT32_MAX;
-/// Kernels compare extents with signed indices.
-static constexpr int64_t maxExtent = INT32_MAX;
 
 static int64_t multiplyAdd(int64_t left, int64_t right, int64_t addend = 0) {
   int64_t result = 0;
@@ -58,8 +55,12 @@ Binding::Binding(const bundle::Entry &entry, std::span<const KvqTensor> given)
     checkType(i);
     checkExtents(i);
   }
-  for (size_t i = 0; i < entry.tensors.size(); ++i)
+  for (size_t i = 0; i < entry.tensors.size(); ++i) {
     checkQueryStarts(i);
+    if (const auto &indices = entry.tensors[i].indices)
+      for (const bundle::PagedRead &read : indices->pagedReads)
+        checkSpans(i, read);
+  }
 }
 
 void Binding::checkFormat(size_t tensor) const {
@@ -94,8 +95,8 @@ void Binding::checkExtents(size_t tensor) const {
   const KvqTensor &actual = supplied(tensor);
   for (size_t d = 0; d < actual.rank; ++d) {
     int64_t extent = actual.shape[d];
-    if (extent < 0 || extent > maxExtent)
-      refuse(tensor, "expected an extent from 0 to ", maxExtent,
+    if (extent < 0 || extent > limits::extent)
+      refuse(tensor, "expected an extent from 0 to ", limits::extent,
              " in dimension ", d, ", got ", extent);
     if (const auto *name = std::get_if<std::string>(&expected.shape[d])) {
       Dimension first = firstUseOf(*name);
@@ -126,6 +127,24 @@ void Binding::checkQueryStarts(size_t tensor) const {
     refuse(tensor, "expected ", name ? *name : "sequences",
            " + 1 = ", static_cast<uint64_t>(sequences) + 1,
            " in dimension 0, got ", extent);
+}
+
+/// The lengths are on the device, so the table's shape stands for them.
+void Binding::checkSpans(size_t cache, const bundle::PagedRead &read) const {
+  size_t table = indexOf(read.blockTable);
+  int64_t width = extentOf({table, 1});
+  int64_t blockSize = extentOf({cache, 1});
+  int64_t tokens = multiplyAdd(width, blockSize);
+  if (tokens > limits::sequence)
+    refuse(table, "expected rows that span at most ", limits::sequence,
+           " tokens, got ", width, " blocks of ", blockSize);
+  int64_t rows = read.queryRows ? valueOf(*read.queryRows) : 0;
+  int64_t segments = extentOf({table, 0}) + rows / limits::segmentRows;
+  tokens = multiplyAdd(read.rawChunk ? 1 : 0, rows, tokens);
+  if (multiplyAdd(segments, tokens) > limits::attendedTokens)
+    refuse(table, "expected all segments together to span at most ",
+           limits::attendedTokens, " tokens, got ", segments, " segments of ",
+           tokens, "; use a narrower table or a smaller batch");
 }
 
 Binding::Dimension Binding::firstUseOf(const std::string &extent) const {
@@ -184,9 +203,10 @@ void Binding::bindStrides(size_t tensor) {
                               ? *expected.innerAlignment
                               : expected.alignment;
       if (meaningless)
-        stride = std::min(span + alignment - 1, maxScalar) & -alignment;
-      if (stride < 0 || stride > maxScalar || stride % alignment != 0)
-        refuse(tensor, "expected a stride from 0 to ", maxScalar,
+        stride =
+            std::min(span + alignment - 1, limits::byteStride) & -alignment;
+      if (stride < 0 || stride > limits::byteStride || stride % alignment != 0)
+        refuse(tensor, "expected a stride from 0 to ", limits::byteStride,
                " bytes and a multiple of ", alignment, " in dimension ", d,
                ", got ", stride);
     } else if (meaningless) {
@@ -277,7 +297,7 @@ KernelCall Binding::prepare(const bundle::Launch &launch) {
   for (size_t axis = 0; axis < 3; ++axis) {
     uint64_t workgroups = evaluate(launch.grid[axis]);
     // A dispatch counts its work-items in 32 bits.
-    uint64_t limit = maxScalar / launch.workgroup[axis];
+    uint64_t limit = limits::workItems / launch.workgroup[axis];
     if (workgroups > limit)
       fail(KVQ_ERROR_ARGUMENT, "kernel '", launch.kernel,
            "': expected at most ", limit, " workgroups on axis ", axis,

@@ -57,6 +57,7 @@ private:
   void checkFormat(size_t tensor) const;
   void checkExtents(size_t tensor) const;
   void checkQueryStarts(size_t tensor) const;
+  void checkSpans(size_t cache, const bundle::PagedRead &read) const;
   void bindStrides(size_t tensor);
   void bindPointer(size_t tensor);
   void checkApart(size_t tensor, const KvqTensor &other,

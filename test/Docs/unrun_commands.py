@@ -22,6 +22,7 @@ UNRUN = {
     r"scripts/hardware-report": "test -x {0} && python -m kvq.hardware_report --help",
     # These take many minutes.
     r"scripts/benchmark-cdna": "test -x {0} && python -m cdna --help",
+    r"scripts/benchmark-scaling": "test -x {0} && python -m scaling --help",
     r"python -m kvq\.accuracy": "cat python/kvq/accuracy/__main__.py",
     r"head (?=.*Opticks)": "head --help",
     # These need a GPU.

@@ -92,6 +92,17 @@ def test_extents_are_checked_at_run_time(name, keep, message):
         step(*(batch[name] for name in STEP_INPUTS))
 
 
+def test_a_table_that_spans_too_much_is_refused():
+    config = kvq.Config("fp8", "aos", 16, 1, 1, 2**16)
+    module = kvq.iree.compile(kvq.emit(config, "cpu", "graph"), "cpu")
+    attend = load_in_iree(module, "cpu", "attention")
+    batch = random_batch(config, [1])
+    for sequences, width, most in [(1, 2**14 + 1, 2**30), (64, 2**14, 2**36 - 1)]:
+        table, lengths = np.zeros((sequences, width), np.int32), np.zeros(sequences, np.int32)
+        with pytest.raises(RuntimeError, match=f"to span at most {most} tokens"):
+            attend(batch["query"].repeat(sequences, 0), batch["cache"], table, lengths)
+
+
 @pytest.mark.parametrize("chip", ["cpu", "gfx942"])
 @pytest.mark.parametrize(
     "config",

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import kvq
+from batch_checks import assert_stored, assert_within, expected_attention
 from batch_edits import padded
-from harness import assert_stored, assert_within, expected_attention
-from kvq import reference
 from kvq.config import Config
 from kvq.formats import Hadamard
 from kvq.workload import random_batch
@@ -35,10 +34,7 @@ def check_layers(bundle, layers, batches):
         results |= bundle[entry["name"]].run(tensors)
     for i, (config, batch) in enumerate(zip(layers, batches, strict=True)):
         assert_stored(config, batch, befores[i], results[f"cache_{i}"])
-        factor = config.scale * np.sqrt(config.head_dim) if config.scale else 1
-        scaled = batch | {"query": batch["query"].astype(np.float64) * factor}
-        expected = expected_attention(replace(config, scale=None), scaled)
-        assert_within(results[f"output_{i}"], expected, reference.attention_bound())
+        assert_within(results[f"output_{i}"], expected_attention(config, batch))
 
 
 def kernels_of(bundle):
@@ -134,7 +130,7 @@ def test_ops_that_differ_only_in_their_wiring(target):
     assert_stored(LAYER, batch, before, results["cache"])
     chained = batch | {"query": -results["second"] if is_cpu else results["second"]}
     for name, inputs in {"first": twice, "second": batch, "chained": chained}.items():
-        assert_within(results[name], expected_attention(LAYER, inputs), reference.attention_bound())
+        assert_within(results[name], expected_attention(LAYER, inputs))
     assert np.isfinite(results["lse"]).all()
 
 

@@ -18,25 +18,33 @@ inline constexpr int64_t denseHeadDim = 1024;
 inline constexpr int64_t queryLength = 1 << 20;
 inline constexpr int64_t window = (1 << 30) - 1;
 
-/// A kernel takes its extents and byte strides in 32 bits.
-inline constexpr int64_t extent = UINT32_MAX;
+/// A kernel takes its extents and byte strides in 32 bits, and compares the
+/// extents with signed indices.
+inline constexpr int64_t extent = INT32_MAX;
 inline constexpr int64_t byteStride = UINT32_MAX;
 /// A dispatch counts them in 32 bits. So a wave's number fits too.
 inline constexpr int64_t workItems = UINT32_MAX;
 /// Of one entry.
 inline constexpr int64_t tensors = 4096;
 
+/// The tokens that a row of the block table spans. A token's index is signed,
+/// and a step or a window may be added to it.
+inline constexpr int64_t sequence = 1 << 30;
+/// No segment but a sequence's last has fewer query rows.
+inline constexpr int64_t segmentRows = 16;
+/// The segments of one attention op times the tokens that each may read. A GPU
+/// counts them in 32 bits, in steps of 16 or more.
+inline constexpr int64_t attendedTokens = (int64_t{1} << 36) - 1;
+
 /// A wave holds whole rows in its registers.
 inline constexpr int64_t gpuHeadDim = 512;
 /// Splits and workgroups. It keeps a worker's number within 32 bits.
 inline constexpr int64_t gpuDivisions = 4096;
-/// The tokens that a row of the block table spans. A token's index is signed,
-/// and a step or a window may be added to it.
-inline constexpr int64_t gpuSequence = 1 << 30;
-/// The tokens that all segments of a launch may read. They are counted in 32
-/// bits, in steps of 16 or more.
-inline constexpr int64_t gpuLaunchTokens = (int64_t{1} << 36) - 1;
 
 } // namespace kvq::limits
+
+namespace mlir::kvq {
+namespace limits = ::kvq::limits;
+} // namespace mlir::kvq
 
 #endif // KVQ_SUPPORT_LIMITS_H

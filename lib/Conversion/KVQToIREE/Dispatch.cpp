@@ -3,6 +3,7 @@
 #include "Unregistered.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Support/Limits.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -58,6 +59,7 @@ public:
 
 private:
   void bindTensors();
+  void checkSpans(const bundle::Tensor &cache, const bundle::PagedRead &read);
   void checkExtents();
   LogicalResult checkAlignment();
   void dispatch(StringAttr executable, const bundle::Launch &launch);
@@ -155,6 +157,28 @@ void Dispatcher::bindTensors() {
            evaluate(entry.scratchBytes));
 }
 
+void Dispatcher::checkSpans(const bundle::Tensor &cache,
+                            const bundle::PagedRead &read) {
+  const auto &table =
+      std::ranges::find(entry.tensors, read.blockTable, &bundle::Tensor::name)
+          ->shape;
+  Value tokens =
+      make<arith::MulIOp>(getExtent(table[1]), getExtent(cache.shape[1]));
+  require(Predicate::ule, tokens, index(limits::sequence),
+          "the rows of '" + read.blockTable + "' to span at most " +
+              Twine(limits::sequence) + " tokens");
+  const Value rows = getExtent(read.queryRows.value_or(int64_t{0}));
+  if (read.rawChunk)
+    tokens = make<arith::AddIOp>(tokens, rows);
+  const Value segments = make<arith::AddIOp>(
+      getExtent(table[0]),
+      make<arith::DivUIOp>(rows, index(limits::segmentRows)));
+  require(Predicate::ule, make<arith::MulIOp>(segments, tokens),
+          index(limits::attendedTokens),
+          "all segments together to span at most " +
+              Twine(limits::attendedTokens) + " tokens");
+}
+
 void Dispatcher::checkExtents() {
   for (const bundle::Tensor &tensor : entry.tensors) {
     // Kernels may redirect an index that is out of range to a block that
@@ -162,6 +186,9 @@ void Dispatcher::checkExtents() {
     if (tensor.cache)
       require(Predicate::ne, getExtent(tensor.shape[0]), index(0),
               "'" + tensor.name + "' to have at least one block");
+    if (tensor.indices)
+      for (const bundle::PagedRead &read : tensor.indices->pagedReads)
+        checkSpans(tensor, read);
     if (tensor.queryStarts)
       require(Predicate::eq, getExtent(tensor.shape[0]),
               make<arith::AddIOp>(getExtent(tensor.queryStarts->sequences),
@@ -215,7 +242,9 @@ Value Dispatcher::getScalar(const bundle::Argument &argument) {
   }
   Value &narrowed = scalars[scalar];
   if (!narrowed) {
-    require(Predicate::ule, scalar, index(UINT32_MAX),
+    require(Predicate::ule, scalar,
+            index(argument.kind == Kind::ByteStride ? limits::byteStride
+                                                    : limits::extent),
             "the extents and byte strides of '" + argument.tensor +
                 "' to fit in 32 bits");
     narrowed = make<arith::IndexCastUIOp>(b.getI32Type(), scalar);
@@ -228,7 +257,7 @@ SmallVector<Value> Dispatcher::getGrid(const bundle::Launch &launch) {
   Value isLaunched = index(1);
   for (auto [formula, size] : llvm::zip_equal(launch.grid, launch.workgroup)) {
     grid.push_back(evaluate(formula));
-    require(Predicate::ule, grid.back(), index(UINT32_MAX / size),
+    require(Predicate::ule, grid.back(), index(limits::workItems / size),
             "the work-items of " + launch.kernel + " to fit in 32 bits");
     isLaunched = make<arith::MinUIOp>(isLaunched, grid.back());
   }

@@ -1,8 +1,11 @@
 #include "AttentionPlan.h"
+#include "kvq/Support/Limits.h"
 
 namespace mlir::kvq::tile {
 
 using llvm::Log2_64;
+
+static_assert(longestSpeculation >= limits::segmentRows);
 
 static Type chunkElement(PagedAttentionOp op, Side side) {
   return getElementTypeOrSelf(side == Side::Key ? op.getChunkKey()
@@ -173,7 +176,7 @@ Value normalizer(TileBuilder &b, Value mass) {
 Value AttentionPlan::maxLength(KernelBuilder &b) const {
   int64_t blockSize = op.getCache().getType().getBlockSize();
   Value width =
-      b.min(b.extent(op.getBlockTable(), 1), limits::gpuSequence / blockSize);
+      b.min(b.extent(op.getBlockTable(), 1), limits::sequence / blockSize);
   Value hasBlocks = b.less(b.i32(0), b.extent(op.getCache(), 0));
   return b.select(hasBlocks, b.mul(width, blockSize), 0);
 }

@@ -1,4 +1,5 @@
 #include "KernelBuilder.h"
+#include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 

@@ -6,11 +6,8 @@
 #include "KernelLibrary.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
-#include "kvq/Support/Limits.h"
 
 namespace mlir::kvq::tile {
-
-namespace limits = ::kvq::limits;
 
 /// Checks what every kernel needs of a cache.
 LogicalResult checkCache(Operation *op, CacheType cache);

@@ -8,6 +8,7 @@
 #include "Query.h"
 #include "TileRowBuilder.h"
 #include "Visibility.h"
+#include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
@@ -311,7 +312,7 @@ void buildPartsKernel(const KernelSource &source, const AttentionPlan &plan) {
     Value offset = plan.scratch.lengthOffset(b, b.i32(0));
     lengths = LLVM::GEPOp::create(b, b.scratch().getType(), b.getI8Type(),
                                   b.scratch(), ValueRange(offset));
-    maxLength = b.i32(limits::gpuSequence);
+    maxLength = b.i32(limits::sequence);
   }
   auto ifSet = [&](int64_t count) {
     return count != 0 ? b.getI64IntegerAttr(count) : IntegerAttr();

@@ -5,6 +5,7 @@
 #include "Pipeline.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/Tile/IR/Tile.h"
+#include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -106,8 +107,13 @@ std::unique_ptr<Backend> createGPUBackend(Location loc, const Target &target,
                    << target.chip << ", but got " << chip;
     return nullptr;
   }
+  if (options.splits > limits::gpuDivisions) {
+    emitError(loc) << "expected --splits of at most " << limits::gpuDivisions
+                   << " on a GPU, but got " << *options.splits;
+    return nullptr;
+  }
   if (options.splits)
-    backend->options.splits = std::min<int64_t>(*options.splits, UINT32_MAX);
+    backend->options.splits = *options.splits;
   return backend;
 }
 

@@ -3,8 +3,10 @@
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 #include "kvq/Dialect/Tile/IR/Tile.h"
+#include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "llvm/Support/CheckedArithmetic.h"
 
 namespace mlir::kvq {
 
@@ -21,7 +23,7 @@ public:
         tensors[name] = &entry.tensors[*index];
   }
 
-  void describe(const SymbolTable &kernels, const CodeObject &code);
+  LogicalResult describe(const SymbolTable &kernels, const CodeObject &code);
 
 private:
   bundle::Formula toFormula(tile::CountAttr count) const;
@@ -41,7 +43,8 @@ bundle::Formula OpDescriber::toFormula(tile::CountAttr count) const {
   auto addTerm = [&](int64_t factor, StringRef role) {
     const bundle::Extent &rows = tensors.at(role)->shape[0];
     if (const auto *fixed = std::get_if<int64_t>(&rows))
-      formula.constant += factor * *fixed;
+      formula.constant = llvm::checkedMulAdd(factor, *fixed, formula.constant)
+                             .value_or(INT64_MAX);
     else if (factor != 0)
       formula.factors[std::get<std::string>(rows)] += factor;
   };
@@ -97,16 +100,34 @@ bundle::Launch OpDescriber::describeLaunch(Operation *kernel,
   return launch;
 }
 
-void OpDescriber::describe(const SymbolTable &kernels, const CodeObject &code) {
+/// The runtime checks the grids that dynamic extents give.
+static LogicalResult checkStaticGrid(Operation *op,
+                                     const bundle::Launch &launch) {
+  const int64_t most = limits::workItems / launch.workgroup[0];
+  const int64_t least =
+      llvm::divideCeilSigned(launch.grid[0].constant, launch.grid[0].divisor);
+  if (least <= most)
+    return success();
+  return op->emitOpError() << "expected " << launch.kernel
+                           << " to need at most " << most
+                           << " workgroups, but it needs " << least;
+}
+
+LogicalResult OpDescriber::describe(const SymbolTable &kernels,
+                                    const CodeObject &code) {
   for (StringRef name : op->getAttrOfType<ArrayAttr>(tile::kernelsAttrName)
-                            .getAsValueRange<StringAttr>())
+                            .getAsValueRange<StringAttr>()) {
     entry.launches.push_back(describeLaunch(kernels.lookup(name), code));
+    if (failed(checkStaticGrid(op, entry.launches.back())))
+      return failure();
+  }
   if (auto bytes = op->getAttrOfType<tile::CountAttr>(tile::scratchAttrName))
     reserveScratch(bytes);
   if (auto reasons = op->getAttrOfType<ArrayAttr>(tile::reasonAttrName))
     for (StringRef reason : reasons.getAsValueRange<StringAttr>())
       if (!llvm::is_contained(entry.remarks, reason))
         entry.remarks.push_back(reason.str());
+  return success();
 }
 
 LogicalResult describeLaunches(ModuleOp program, Operation *kernels,
@@ -120,8 +141,10 @@ LogicalResult describeLaunches(ModuleOp program, Operation *kernels,
     if (failed(signature))
       return failure();
     for (Operation &op : function.getOps())
-      if (op.hasAttr(tile::kernelsAttrName))
-        OpDescriber(&op, *signature, entry).describe(kernelsByName, code);
+      if (op.hasAttr(tile::kernelsAttrName) &&
+          failed(OpDescriber(&op, *signature, entry)
+                     .describe(kernelsByName, code)))
+        return failure();
   }
   return success();
 }

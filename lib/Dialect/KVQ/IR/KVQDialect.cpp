@@ -3,6 +3,7 @@
 #include "Bytecode.h"
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Support/Limits.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "mlir/Transforms/InliningUtils.h"
 #include "llvm/ADT/StringExtras.h"
@@ -119,10 +120,9 @@ KVQDialect::verifyRegionResultAttribute(Operation *op, unsigned /*regionIndex*/,
   return verifyTensorName(op, attribute);
 }
 
-/// The bound keeps a block's size in bytes far inside 64 bits.
 static LogicalResult verifyExtent(function_ref<InFlightDiagnostic()> emitError,
-                                  StringRef name, int64_t extent) {
-  constexpr int64_t largest = 65536;
+                                  StringRef name, int64_t extent,
+                                  int64_t largest) {
   if (extent >= 1 && extent <= largest)
     return success();
   return emitError() << "expected " << name << " from 1 to " << largest
@@ -132,9 +132,10 @@ static LogicalResult verifyExtent(function_ref<InFlightDiagnostic()> emitError,
 LogicalResult CacheType::verify(function_ref<InFlightDiagnostic()> emitError,
                                 FormatAttr format, int64_t blockSize,
                                 int64_t kvHeads, int64_t headDim) {
-  if (failed(verifyExtent(emitError, "block_size", blockSize)) ||
-      failed(verifyExtent(emitError, "kv_heads", kvHeads)) ||
-      failed(verifyExtent(emitError, "head_dim", headDim)))
+  if (failed(verifyExtent(emitError, "block_size", blockSize,
+                          limits::blockSize)) ||
+      failed(verifyExtent(emitError, "kv_heads", kvHeads, limits::heads)) ||
+      failed(verifyExtent(emitError, "head_dim", headDim, limits::headDim)))
     return failure();
   return format.verifyHeadDim(emitError, headDim);
 }
@@ -153,8 +154,8 @@ QuantizedType::verify(function_ref<InFlightDiagnostic()> emitError,
                        << "but got " << shape.size();
   if (ShapedType::isDynamicShape(shape.drop_front()))
     return emitError() << "expected static heads and head size, but got '?'";
-  if (failed(verifyExtent(emitError, "heads", shape[1])) ||
-      failed(verifyExtent(emitError, "a head size", shape[2])))
+  if (failed(verifyExtent(emitError, "heads", shape[1], limits::heads)) ||
+      failed(verifyExtent(emitError, "a head size", shape[2], limits::headDim)))
     return failure();
   return encoding.verifyHeadDim(emitError, shape[2]);
 }

@@ -1,6 +1,7 @@
 // Verifiers and folds.
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Support/Limits.h"
 
 #include <cmath>
 
@@ -37,11 +38,16 @@ static LogicalResult verifyShape(Operation *op, StringRef name, Value value,
 static LogicalResult verifyStaticRows(Operation *op, StringRef name,
                                       Value rows) {
   const ArrayRef<int64_t> shape = shapeOf(rows);
-  if (shape[1] > 0 && shape[2] > 0)
-    return success();
-  return op->emitOpError() << "expected " << name
-                           << " with static, positive heads and head size, "
-                           << "but got " << toString(shape);
+  if (shape[1] <= 0 || shape[2] <= 0)
+    return op->emitOpError() << "expected " << name
+                             << " with static, positive heads and head size, "
+                             << "but got " << toString(shape);
+  if (shape[1] > limits::heads || shape[2] > limits::headDim)
+    return op->emitOpError()
+           << "expected " << name << " with at most " << limits::heads
+           << " heads of size " << limits::headDim << ", but got "
+           << toString(shape);
+  return success();
 }
 
 /// Checks the keys and values that go into, or come out of, `op`'s slots.
@@ -145,6 +151,9 @@ static LogicalResult verifyVariants(PagedAttentionOp op, int64_t batch,
       cap && (!cap->isFiniteNonZero() || cap->isNegative()))
     return op.emitOpError() << "expected a positive, finite soft_cap, but got "
                             << op.getSoftCapAttr();
+  if (batch > limits::extent)
+    return op.emitOpError() << "expected at most " << limits::extent
+                            << " sequences, but got " << batch;
   if (starts &&
       failed(verifyShape(op, "a query_start_loc", starts,
                          {ShapedType::isDynamic(batch) ? batch : batch + 1})))
@@ -152,10 +161,9 @@ static LogicalResult verifyVariants(PagedAttentionOp op, int64_t batch,
   if (op.getSinks() && failed(verifyShape(op, "sinks", op.getSinks(), {heads})))
     return failure();
   if (failed(verifyCount(op, "max_query_len", op.getMaxQueryLenAttr(),
-                         PagedAttentionOp::largestMaxQueryLen)))
+                         limits::queryLength)))
     return failure();
-  return verifyCount(op, "window", op.getWindowAttr(),
-                     PagedAttentionOp::largestWindow);
+  return verifyCount(op, "window", op.getWindowAttr(), limits::window);
 }
 
 static LogicalResult verifyChunk(PagedAttentionOp op) {

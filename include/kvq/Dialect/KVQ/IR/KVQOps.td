@@ -288,9 +288,6 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     `:` functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
-    static constexpr int64_t largestMaxQueryLen = 1 << 20;
-    static constexpr int64_t largestWindow = (1 << 30) - 1;
-
     /// `scale`, or its default.
     double getSoftmaxScale();
   }];

@@ -4,6 +4,7 @@
 #define KVQ_LIB_DIALECT_KVQ_IR_ENCODINGS_SUPPORT_H
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Support/Limits.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 namespace mlir::kvq {
@@ -41,15 +42,14 @@ inline LogicalResult verifyBits(function_ref<InFlightDiagnostic()> emitError,
   return emitError() << "expected 2, 3 or 4 bits, but got " << bits;
 }
 
-/// Making or checking a dense matrix takes cubic time.
 inline LogicalResult
 verifyMatrixSize(function_ref<InFlightDiagnostic()> emitError,
                  int64_t headDim) {
-  constexpr int64_t largest = 1024;
-  if (headDim <= largest)
+  if (headDim <= limits::denseHeadDim)
     return success();
-  return emitError() << "expected a head size of at most " << largest
-                     << " for a dense matrix, but got " << headDim;
+  return emitError() << "expected a head size of at most "
+                     << limits::denseHeadDim << " for a dense matrix, but got "
+                     << headDim;
 }
 
 inline LogicalResult

@@ -8,9 +8,9 @@ from kvq import reference
 from kvq.config import Config
 from kvq.reference.encodings.centroids import default_centroids
 from kvq.workload import random_batch
-from kvq_testing import load_vector
 from peers import isolation, vllm_kernels
 from toolchain import CHIPS
+from vllm_vectors import load_vector
 
 TURBOQUANT_AOS = "turboquant_4bit_nc-aos-d128-q12-kv2-b16"
 TURBOQUANT_SOA = "turboquant_4bit_nc-soa-d128-q12-kv2-b16"

@@ -10,7 +10,8 @@ import pytest
 
 from kvq import aligned_full
 from kvq.paths import BUILD
-from kvq_testing import StandInHip, aligned_copy, llvm_tool, require
+from kvq_testing import aligned_copy, llvm_tool, require
+from stand_in_hip import StandInHip
 
 
 def formula(constant=0, **factors):

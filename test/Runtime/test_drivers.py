@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from kvq import Bundle, KvqError, Status
-from kvq_testing import STAND_IN_HIP, assert_succeeded, cmake_variable, require
+from kvq_testing import assert_succeeded, cmake_variable, require
+from stand_in_hip import STAND_IN_HIP
 
 
 def check_declarations(vendor, include, folder):

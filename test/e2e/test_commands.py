@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from kvq.paths import ROOT
-from kvq_testing import StandInHip, assert_refused, assert_succeeded
+from kvq_testing import assert_refused, assert_succeeded
+from stand_in_hip import StandInHip
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ from kvq.reference.encodings.centroids import default_centroids
 from kvq.reference.rotations import rotation_codec
 from kvq.reference.side import SideCodec
 from kvq.workload import random_batch
-from kvq_testing import VECTOR_NAMES, load_vector
+from vllm_vectors import VECTOR_NAMES, load_vector
 
 ENCODINGS = [
     Codebook(2, "plain", (-0.3, -0.05, 0.02, 0.2)),

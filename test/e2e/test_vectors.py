@@ -5,7 +5,8 @@ import pytest
 
 from harness import assert_stored, assert_within
 from kvq import reference
-from kvq_testing import VECTOR_NAMES, load_vector, save_file
+from kvq_testing import save_file
+from vllm_vectors import VECTOR_NAMES, load_vector
 
 VLLM_OUTPUT_BOUND = 1e-2
 

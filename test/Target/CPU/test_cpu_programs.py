@@ -8,7 +8,8 @@ import pytest
 
 from kvq.paths import KVQ_COMPILE
 from kvq.reference import relative_error
-from kvq_testing import assert_succeeded, kvq_run, load_file, load_vector, save_file
+from kvq_testing import assert_succeeded, kvq_run, load_file, save_file
+from vllm_vectors import load_vector
 
 NARROW_TYPES = pytest.mark.parametrize(
     ("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)]

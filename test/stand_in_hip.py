@@ -1,0 +1,20 @@
+"""A HIP library that forwards to the emulator, and logs its calls."""
+
+from kvq.paths import BUILD
+
+STAND_IN_HIP = BUILD / "lib" / "libkvq-stand-in-hip.so"
+
+
+class StandInHip:
+    """Routes this process's and its children's HIP calls to the stand-in, and reads its log."""
+
+    def __init__(self, monkeypatch, folder, chip):
+        self._log = folder / "hip.log"
+        monkeypatch.setenv("KVQ_HIP_LIBRARY", str(STAND_IN_HIP))
+        monkeypatch.setenv("KVQ_STAND_IN_CHIP", chip)
+        monkeypatch.setenv("KVQ_STAND_IN_LOG", str(self._log))
+
+    def take_calls(self):
+        calls = self._log.read_text().splitlines()
+        self._log.write_text("")
+        return calls

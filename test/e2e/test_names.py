@@ -23,6 +23,7 @@ ENTRIES = [
     "größe 名前 🙂",
     "9lives",
     "x" * 10_000,
+    "x" * 10_001,
     *("llvm.trap", "memcpy", "exp", "malloc", ".entry", "WARP_SZ", "true"),
     # Each of these could become another's symbol.
     *("a", "a.kd", "a_kd", "a@kd", "a.2Ekd", "kvq_a", "kvq_kernels"),
@@ -84,7 +85,7 @@ def test_ptx_holds_only_plain_identifiers(compiler):
     ptx = kvq.emit(program(ENTRIES), "sm_90", "asm")
     kernels = re.findall(r"^\.visible \.entry (.*)\($", ptx, re.M)
     assert len(set(kernels)) == len(ENTRIES)
-    assert all(re.fullmatch(r"kvq_\w+", kernel, re.A) for kernel in kernels)
+    assert all(re.fullmatch(r"kvq_\w{,250}", kernel, re.A) for kernel in kernels)
     assert not any(text in ptx for text in ("$LIB", "../", "kvq.name", "名前"))
 
 

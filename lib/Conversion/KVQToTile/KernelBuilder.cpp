@@ -43,9 +43,9 @@ LogicalResult checkCache(Operation *op, CacheType cache) {
   return success();
 }
 
-/// Assemblers take fewer names than MLIR does.
+/// Assemblers take fewer names than MLIR does, and shorter ones.
 static std::string kernelName(StringRef function, StringRef purpose) {
-  std::string name = ("kvq_" + function + "_" + purpose).str();
+  std::string name = ("kvq_" + function.take_front(200) + "_" + purpose).str();
   std::ranges::replace_if(name, [](char c) { return !llvm::isAlnum(c); }, '_');
   return name;
 }

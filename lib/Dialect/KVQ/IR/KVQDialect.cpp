@@ -32,6 +32,15 @@ static void printF32(AsmPrinter &printer, FloatAttr number) {
   printer.printFloat(number.getValue());
 }
 
+/// The array's own printer keeps seven digits, which do not name every f32.
+static void printF32s(AsmPrinter &printer, ArrayRef<float> numbers) {
+  printer << "[";
+  llvm::interleaveComma(numbers, printer, [&](float number) {
+    printer.printFloat(APFloat(number));
+  });
+  printer << "]";
+}
+
 } // namespace mlir::kvq
 
 #include "kvq/Dialect/KVQ/IR/KVQDialect.cpp.inc"

@@ -49,6 +49,10 @@ class KVQ_Encoding<string name, string keyword, code overrides>
 class KVQ_Rotation<string name, string keyword> : KVQ_Attr<name, keyword,
     [DeclareAttrInterfaceMethods<KVQ_RotationAttrInterface>]>;
 
+def KVQ_Centroids : OptionalParameter<"::mlir::DenseF32ArrayAttr"> {
+  let printer = "printF32s($_printer, $_self)";
+}
+
 def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook", [{
     bool normalizesLevels() const { return getNorm() == NormMode::Corrected; }
   }]> {
@@ -71,7 +75,7 @@ def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook", [{
     ```
   }];
   let parameters = (ins "unsigned":$bits, EnumParameter<KVQ_NormMode>:$norm,
-    OptionalParameter<"::mlir::DenseF32ArrayAttr">:$centroids);
+    KVQ_Centroids:$centroids);
   let assemblyFormat = "`<` struct(params) `>`";
   let builders = [AttrBuilder<(ins "unsigned":$bits, "NormMode":$norm), [{
     return $_get($_ctxt, bits, norm, ::mlir::DenseF32ArrayAttr());

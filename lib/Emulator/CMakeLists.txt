@@ -2,6 +2,7 @@ add_library(kvq-emulator SHARED
   Api.cpp
   CodeObject.cpp
   CostModel.cpp
+  Disassembler.cpp
   Dispatch.cpp
   GlobalMemory.cpp
   Launch.cpp

@@ -12,7 +12,7 @@ uint64_t ofWave(unsigned byteBits, unsigned wave) {
 }
 
 uint64_t ofOtherWaves(unsigned byteBits, unsigned wave) {
-  return byteBits * 0x1111111111111111 & ~ofWave(0xf, wave);
+  return uint64_t{byteBits} * 0x1111111111111111 & ~ofWave(0xf, wave);
 }
 
 void requireNoRace(uint64_t conflicts, uint32_t dwordAddress, const char *mine,

@@ -1,37 +1,16 @@
 #include "Program.h"
 
 #include "CodeObject.h"
+#include "Disassembler.h"
 #include "Fault.h"
 #include "Opcodes/Table.h"
 
-#include "llvm-c/Disassembler.h"
-#include "llvm-c/Target.h"
-
 #include <cstring>
-#include <memory>
-#include <mutex>
 
 namespace kvq::emulator {
 namespace {
 
 constexpr const char *kUndecodable = "<undecodable>";
-
-using Disassembler = std::unique_ptr<void, decltype(&LLVMDisasmDispose)>;
-
-Disassembler createDisassembler(const Chip &chip) {
-  static std::once_flag initialized;
-  std::call_once(initialized, [] {
-    LLVMInitializeAMDGPUTargetInfo();
-    LLVMInitializeAMDGPUTargetMC();
-    LLVMInitializeAMDGPUDisassembler();
-  });
-  Disassembler disassembler(LLVMCreateDisasmCPU("amdgcn-amd-amdhsa", chip.name,
-                                                nullptr, 0, nullptr, nullptr),
-                            LLVMDisasmDispose);
-  if (!disassembler)
-    fail("this LLVM has no disassembler for {0}", chip.name);
-  return disassembler;
-}
 
 void bind(Instruction &instruction, const Chip &chip) {
   if (llvm::StringRef(instruction.text).contains("/*"))
@@ -69,21 +48,19 @@ std::string Instruction::describe() const {
 
 Program::Program(const CodeObject &object)
     : chip(*object.chip), begin(object.textBegin) {
-  Disassembler disassembler = createDisassembler(chip);
-  std::vector<uint8_t> code(object.image.data() + begin,
-                            object.image.data() + object.textEnd);
+  Disassembler disassembler(chip);
+  llvm::ArrayRef code(object.image.data() + begin,
+                      object.image.data() + object.textEnd);
   indices.assign(code.size() / 4, -1);
-  std::array<char, 512> text{};
   for (size_t offset = 0; offset + 4 <= code.size();) {
     indices[offset / 4] = static_cast<int32_t>(instructions.size());
     Instruction &instruction = instructions.emplace_back();
-    size_t bytes = LLVMDisasmInstruction(disassembler.get(), &code[offset],
-                                         code.size() - offset, begin + offset,
-                                         text.data(), text.size());
     instruction.address = begin + offset;
-    instruction.bytes = bytes ? bytes : 4;
-    instruction.text =
-        bytes ? llvm::StringRef(text.data()).trim() : kUndecodable;
+    auto [bytes, text] =
+        disassembler.decode(code.drop_front(offset), instruction.address)
+            .value_or(Disassembler::Decoded{4, kUndecodable});
+    instruction.bytes = bytes;
+    instruction.text = std::move(text);
     std::memcpy(&instruction.firstWord, &code[offset], 4);
     offset += instruction.bytes;
   }

@@ -54,7 +54,6 @@ struct Operand {
 
   bool isRegister() const { return kind == Kind::Register; }
   bool isVector() const { return isRegister() && id >= kFirstVgpr; }
-  bool isOff() const { return kind == Kind::Off; }
   uint64_t constantBits(Type type) const;
 };
 

@@ -5,7 +5,9 @@ target_compile_options(KVQFuzzReplay PRIVATE -O0)
 if(KVQ_SANITIZE)
   add_library(KVQFuzzSearch OBJECT Fuzz.cpp)
   target_compile_definitions(KVQFuzzSearch PRIVATE KVQ_HAS_LIBFUZZER)
-  target_link_options(KVQFuzzSearch INTERFACE -fsanitize=fuzzer)
+  # ASan's library must be the first, and for libFuzzer Clang would put C++'s before it.
+  target_link_options(KVQFuzzSearch INTERFACE -fsanitize=fuzzer -nostdlib++)
+  target_link_libraries(KVQFuzzSearch INTERFACE stdc++)
 endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
@@ -65,6 +67,7 @@ endfunction()
 kvq_cover(KVQCompiler Architecture.cpp ConfigObject.cpp Input.cpp LayerFormat.cpp LayerProgram.cpp
   ModelOutput.cpp ModelPlan.cpp)
 kvq_cover(KVQTileDialect TileDialect.cpp)
-kvq_cover(kvq-emulator CodeObject.cpp Dispatch.cpp Program.cpp Syntax.cpp Opcodes/Table.cpp)
+kvq_cover(kvq-emulator CodeObject.cpp Disassembler.cpp Dispatch.cpp Program.cpp Syntax.cpp
+  Opcodes/Table.cpp)
 kvq_cover(kvq-run Safetensors.cpp)
 kvq_cover(kvq-runtime Binding.cpp)

@@ -3,6 +3,7 @@
 #include "Request.h"
 #include "Session.h"
 #include "kvq/Bundle/OutputFiles.h"
+#include "kvq/Compiler/Input.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
 
@@ -88,10 +89,9 @@ static LogicalResult runCommand(CommandLine &commandLine) {
   if (!path)
     return session.compile(nullptr, commandLine.getOptions(), llvm::outs());
 
-  const auto file = llvm::MemoryBuffer::getFileOrSTDIN(*path);
+  Input file = readInput(*path, largestProgram);
   if (!file)
-    return emitError(session.getLoc())
-           << "cannot read '" << *path << "': " << file.getError().message();
+    return emitError(session.getLoc()) << toString(file.takeError());
   const std::string name = (*file)->getBufferIdentifier().str();
   const KvqProgram program = {name.c_str(), (*file)->getBufferStart(),
                               (*file)->getBufferSize()};

@@ -25,7 +25,7 @@ std::unique_ptr<Backend> createBackend(Location loc,
   if (options.chip == "cpu")
     return createCPUBackend(loc, options);
   for (const Target &target : allTargets())
-    if (target.chip == options.chip)
+    if (target.chip.equals_insensitive(options.chip))
       return createGPUBackend(loc, target, options);
 
   emitError(loc) << "expected --chip to be one of "

@@ -104,7 +104,7 @@ ArrayRef<Target> allTargets() {
 const Target *findTarget(StringRef chip, Location loc) {
   SmallVector<StringRef> chips;
   for (const Target &target : allTargets()) {
-    if (target.chip == chip)
+    if (target.chip.equals_insensitive(chip))
       return &target;
     chips.push_back(target.chip);
   }

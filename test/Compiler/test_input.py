@@ -110,6 +110,18 @@ def test_flags_in_other_spellings(typed, own):
     assert graph(**typed) == graph(**own)
 
 
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        "kvq-quantize-cache{preset=FP8 layout=SoA hybrid=true}",
+        "kvq-fuse-rotation,kvq-select-lowering{chip=GFX942 key=Passthrough}",
+    ],
+)
+def test_pass_options_in_any_case(pipeline):
+    plain = graph(preset="bf16")
+    assert kvq.run_pipeline(plain, pipeline) == kvq.run_pipeline(plain, pipeline.lower()) != plain
+
+
 def test_python_takes_other_spellings():
     assert kvq.Config("TurboQuant_4bit_NC", "SoA", 64, 8, 2, 16, ml_dtypes.bfloat16) == CONFIG
     for dtype in (np.float16, np.dtype("float16"), "FP16"):

@@ -59,7 +59,7 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job,
   };
 
   if (!forced.empty()) {
-    std::optional<Decoder> decoder = symbolizeDecoder(forced);
+    std::optional<Decoder> decoder = symbolizeDecoder(forced.lower());
     if (!decoder)
       return op->emitError()
              << "expected the decoder of the " << side << " to be one of "

@@ -92,7 +92,7 @@ static void registerPipeline(Isa isa) {
       if (target.isa != isa)
         continue;
       chips.push_back(target.chip);
-      if (target.chip != options.chip)
+      if (!target.chip.equals_insensitive(options.chip))
         continue;
       passes.addPass(createFuseRotationPass());
       for (const Stage &stage : getGPUStages(target, options))

@@ -163,7 +163,8 @@ static bool isPlain(FormatAttr format) {
 
 FailureOr<FormatAttr> QuantizeCachePass::findFormat() {
   const Location loc = getOperation().getLoc();
-  const std::optional<CacheLayout> order = symbolizeCacheLayout(layout);
+  const std::optional<CacheLayout> order =
+      symbolizeCacheLayout(StringRef(layout).lower());
   if (!order)
     return emitError(loc) << "expected layout to be aos or soa, but got '"
                           << layout << "'";

@@ -30,5 +30,10 @@ config.substitutions += [
     ("%{build}", config.kvq_build_dir),
     ("%{python}", sys.executable),
 ]
+if config.kvq_sanitizer_library:
+    # It is not instrumented, but loads the plugin.
+    config.substitutions.append(
+        ("mlir-opt ", f"env LD_PRELOAD={config.kvq_sanitizer_library} mlir-opt ")
+    )
 if config.kvq_has_plugin:
     config.available_features.add("plugin")

@@ -89,7 +89,7 @@ def test_the_digest_follows_the_librarys_build_id(tmp_path):
     other.write_bytes(library.read_bytes().replace(build_id, build_id[::-1], 1))
     script = "import kvq.native; print(kvq.native.DIGEST)"
     assert run(sys.executable, "-c", script).strip() == native.DIGEST
-    preloaded = os.environ | {"LD_PRELOAD": str(other)}
+    preloaded = os.environ | {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {other}"}
     assert run(sys.executable, "-c", script, env=preloaded).strip() != native.DIGEST
     other.unlink()
 
@@ -150,7 +150,7 @@ REFUSALS = [
     (lambda: kvq.compile(CONFIG, "cpu\0x"), ValueError, "no null character"),
     (lambda: kvq.compile(str(EXAMPLE), "cpu"), TypeError, "or a pathlib.Path"),
     (lambda: kvq.compile(EXAMPLE.with_stem("absent"), "cpu"), FileNotFoundError, "absent.mlir"),
-    (lambda: kvq.compile(b"\xff\xfe", "cpu"), kvq.CompileError, "unexpected character"),
+    (lambda: kvq.compile(b"\xff", "cpu"), kvq.CompileError, "unexpected character"),
     (lambda: kvq.compile("", "cpu"), kvq.CompileError, "at least one public function"),
     (lambda: kvq.compile(None, "cpu"), TypeError, "got NoneType"),
     (lambda: kvq.emit(CONFIG, "cpu", "tile"), kvq.CompileError, "but got 'tile'"),

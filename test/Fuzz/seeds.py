@@ -5,7 +5,6 @@
 
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +15,7 @@ import safetensors.numpy
 import kvq
 from kvq import formats
 from kvq.paths import ROOT
-from kvq_testing import llvm_tool
+from toolchain import CHIPS, assemble, compile_c
 
 READERS = {
     "attribute": ["include/kvq/Dialect/*/IR/*.td", "lib/Dialect/KVQ/IR/Format.cpp"],
@@ -72,28 +71,44 @@ def tensor_files():
     ]
 
 
-def small_code_object(chip):
-    command = [llvm_tool("clang"), "--target=amdgcn-amd-amdhsa", f"-mcpu={chip}", "-nogpulib", "-s"]
-    command += ["-ffreestanding", "-O2", ROOT / "test" / "Runtime" / "Kernels.c", "-o", "-"]
-    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+def code_objects():
+    """Small ones, because each run decodes every instruction."""
+    body = """
+        ds_write_b32 v1, v0
+        ds_read_b32 v2, v1
+        v_mov_b32_dpp v3, v0 row_shr:1 bound_ctrl:1
+        s_waitcnt lgkmcnt(0)
+        v_add_f32_sdwa v3, v2, v0 src0_sel:WORD_1
+        v_pk_fma_f16 v4, v2, v0, v1 op_sel:[1,0,0]
+        v_mfma_f32_16x16x16_f16 v[8:11], v[0:1], v[2:3], 0
+        s_lshl_b64 s[6:7], s[4:5], 3
+        s_cbranch_scc0 1
+        s_barrier
+        global_store_dword v1, v4, s[4:5]
+    """
+    source = "__attribute__((amdgpu_kernel)) void k(int *data) { data[1] = data[0] * 3; }"
+    assembled = [assemble(body, chip, group_segment_fixed_size=256) for chip in CHIPS]
+    return [*assembled, compile_c(source, "gfx942")]
 
 
-def seeds():
+def manifests():
     config = kvq.Config("ultraquant_4bit", "aos", 32, 2, 1, 16, max_query_len=2)
     with tempfile.TemporaryDirectory() as cache:
         bundle = kvq.compile(config, "gfx950", cache=cache)
         manifest = json.loads((bundle / "manifest.json").read_text())
-        code_object = (bundle / manifest["code_object"]).read_bytes()
-    return {
-        "attribute": attributes(),
-        "code-object": [code_object, *map(small_code_object, ("gfx942", "gfx950"))],
-        "config": configs(),
-        "manifest": [
-            json.dumps(manifest | {"entries": [entry]}, separators=(",", ":"))
-            for entry in manifest["entries"]
-        ],
-        "safetensors": tensor_files(),
-    }
+    return [
+        json.dumps(manifest | {"entries": [entry]}, separators=(",", ":"))
+        for entry in manifest["entries"]
+    ]
+
+
+SEEDS = {
+    "attribute": attributes,
+    "code-object": code_objects,
+    "config": configs,
+    "manifest": manifests,
+    "safetensors": tensor_files,
+}
 
 
 def dictionary(name):
@@ -106,10 +121,10 @@ def dictionary(name):
 
 
 def write_seeds(folder):
-    for name, inputs in seeds().items():
+    for name, inputs in SEEDS.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.dict").write_text(dictionary(name))
-        for index, seed in enumerate(inputs):
+        for index, seed in enumerate(inputs()):
             contents = seed.encode() if isinstance(seed, str) else seed
             (folder / name / f"seed-{index}").write_bytes(contents)
 

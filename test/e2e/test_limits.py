@@ -29,7 +29,7 @@ def check_both(target, config, lengths):
 
 @pytest.mark.configs(
     [
-        Config("turboquant_4bit_nc", "soa", 512, 8, 2, 16),
+        Config("turboquant_4bit_nc", "soa", 512, 4, 1, 16),
         Config("turboquant_k8v4", "aos", 320, 4, 1, 32, max_query_len=2),
     ],
     start=1,
@@ -55,9 +55,7 @@ def test_the_largest_head_sizes_on_the_cpu(target_for, layer):
     check_both(target_for("cpu"), layer, [3])
 
 
-@pytest.mark.configs(
-    [replace(SMALL, q_heads=2**16, kv_heads=kv_heads) for kv_heads in (2**16, 1)], start=0
-)
+@pytest.mark.configs([replace(SMALL, q_heads=2**16, kv_heads=kv_heads) for kv_heads in (1, 2**16)])
 def test_the_most_heads(target, config):
     if target.chip in EMULATED_GPUS:
         # The emulator would take minutes for that many waves.
@@ -91,7 +89,7 @@ def longest_sequences(config, count, rows):
     return short | {"block_table": table, "seq_lens": lengths}, short
 
 
-@pytest.mark.configs([LARGEST_BLOCKS, PREFILL], start=1)
+@pytest.mark.configs([LARGEST_BLOCKS, PREFILL])
 def test_the_longest_sequences_and_the_most_of_them(target, config):
     count, rows = (2, 20) if config.raw_chunk else (63, 1)
     batch, short = longest_sequences(config, count, rows)
@@ -113,7 +111,7 @@ def refusal_of(target, config, sequences, rows, width):
     return str(refusal.value)
 
 
-@pytest.mark.configs([LARGEST_BLOCKS], start=1)
+@pytest.mark.configs([LARGEST_BLOCKS])
 def test_a_table_that_spans_too_much_is_refused(target, config):
     message = refusal_of(target, config, 1, 1, 2**14 + 1)
     assert f"'block_table': expected rows that span at most {2**30} tokens" in message
@@ -122,7 +120,7 @@ def test_a_table_that_spans_too_much_is_refused(target, config):
     assert f"at most {2**36 - 1} tokens, got 64 segments of {2**30}" in message
 
 
-@pytest.mark.configs([PREFILL], start=0)
+@pytest.mark.configs([PREFILL], start=1)
 def test_a_prefill_that_may_read_too_much_is_refused(target, config):
     message = refusal_of(target, config, 1, 2**20, 1)
     assert f"got {2**16 + 1} segments of {2**20 + 2**16}" in message

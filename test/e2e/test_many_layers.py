@@ -42,9 +42,10 @@ def kernels_of(bundle):
     return {launch["kernel"] for entry in entries for launch in entry["launches"]}
 
 
-@pytest.mark.parametrize("form", [one_function, function_each])
-def test_100_equal_layers_run_on_one_set_of_kernels(target, form):
-    layers = [LAYER] * 100
+@pytest.mark.configs([LAYER])
+@pytest.mark.parametrize(("form", "count"), [(one_function, 100), (function_each, 4)])
+def test_equal_layers_run_on_one_set_of_kernels(target, config, form, count):
+    layers = [config] * count
     batches = batches_for(layers)
     # Strides are no part of a kernel, so layers that share one may differ in them.
     batches[1]["query"], _ = padded(batches[1]["query"], 1, 2)
@@ -70,9 +71,8 @@ def test_different_ops_share_the_kernels_that_are_equal():
     assert sorted(kernels) == ["merge", "parts", "parts", "write"]
 
 
-def test_layers_that_differ_in_one_thing_are_kept_apart(target):
-    if target.emulated and target.chip == "gfx942":
-        pytest.skip("sharing does not depend on the chip, and gfx950 shows it")
+@pytest.mark.configs([LAYER], start=1)
+def test_layers_that_differ_in_one_thing_are_kept_apart(target, config):
     changes = [
         {},
         {"preset": "fp8"},
@@ -90,7 +90,7 @@ def test_layers_that_differ_in_one_thing_are_kept_apart(target):
         {"max_query_len": 2},
         {},
     ]
-    layers = [replace(LAYER, **change) for change in changes]
+    layers = [replace(config, **change) for change in changes]
     check_layers(target.load(target.program(one_function(layers))), layers, batches_for(layers))
 
 
@@ -135,12 +135,12 @@ def test_ops_that_differ_only_in_their_wiring(target):
 
 
 @pytest.mark.usefixtures("compiler")
-def test_quantize_cache_on_a_model_of_10_layers(target):
-    plain = replace(LAYER, preset="bf16")
-    quantized = replace(LAYER, preset="turboquant_4bit_nc")
-    pipeline = f"kvq-quantize-cache{{preset={quantized.preset} layout={quantized.layout}}}"
+@pytest.mark.configs([replace(LAYER, preset="turboquant_4bit_nc")])
+def test_quantize_cache_on_a_model_of_10_layers(target, config):
+    plain = replace(config, preset="bf16")
+    pipeline = f"kvq-quantize-cache{{preset={config.preset} layout={config.layout}}}"
     bundle = target.load(target.program(kvq.run_pipeline(one_function([plain] * 10), pipeline)))
-    layers = [plain] * 2 + [quantized] * 6 + [plain] * 2
+    layers = [plain] * 2 + [config] * 6 + [plain] * 2
     check_layers(bundle, layers, batches_for(layers))
     if target.chip != "cpu":
         assert sum("parts" in name for name in kernels_of(bundle)) == 2

@@ -28,14 +28,21 @@ static int64_t getStaticStrideFactor(Type type, int64_t dimension) {
   return bytes;
 }
 
+static bool isStorageCast(Operation *op) {
+  return isa_and_present<UnrealizedConversionCastOp>(op) &&
+         op->getNumOperands() == 1 && op->getNumResults() == 1 &&
+         getStorageType(op->getOperand(0).getType()) ==
+             getStorageType(op->getResult(0).getType());
+}
+
 /// What the address of `tensor` is a multiple of. IREE aligns its buffers, but
 /// passes a contiguous slice as a pointer into its source.
 static int64_t getKnownAlignment(Value tensor) {
   Operation *op = tensor.getDefiningOp();
   if (isa_and_present<tensor::BitcastOp, tensor::CastOp, tensor::ReshapeOp,
                       tensor::CollapseShapeOp, tensor::ExpandShapeOp,
-                      UnrealizedConversionCastOp, ViewAsCacheOp, ViewAsBytesOp>(
-          op))
+                      ViewAsCacheOp, ViewAsBytesOp>(op) ||
+      isStorageCast(op))
     return getKnownAlignment(op->getOperand(0));
   auto slice = dyn_cast_if_present<tensor::ExtractSliceOp>(op);
   if (!slice)

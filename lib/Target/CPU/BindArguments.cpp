@@ -3,6 +3,7 @@
 #include "OpFunctions.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Support/Locations.h"
 #include "kvq/Target/CPU/CPU.h"
 #include "mlir/Conversion/LLVMCommon/MemRefBuilder.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
@@ -142,16 +143,16 @@ static WalkResult checkDialect(Operation *op) {
 }
 
 static LogicalResult checkEntries(ModuleOp module) {
+  locateConstants(module);
+  if (module.walk<WalkOrder::PreOrder>(checkDialect).wasInterrupted())
+    return failure();
   SymbolTableCollection symbols;
   const SymbolUserMap users(symbols, module);
-  for (auto function : module.getOps<func::FuncOp>()) {
+  for (auto function : module.getOps<func::FuncOp>())
     if (function.isPublic() && !users.useEmpty(function))
       return users.getUsers(function).front()->emitOpError()
              << "uses the entry '" << function.getName()
              << "'; expected nothing to call it (--inline removes calls)";
-    if (function.walk(checkDialect).wasInterrupted())
-      return failure();
-  }
   return success();
 }
 

@@ -17,3 +17,8 @@ func.func @caller() {
   call @entry() : () -> ()
   return
 }
+
+// -----
+
+// expected-error @+1 {{'gpu.module' op cannot run on the cpu}}
+gpu.module @kernels {}

@@ -1,0 +1,8 @@
+import pytest
+
+from pass_catalog import Catalog
+
+
+@pytest.fixture(scope="session")
+def catalog():
+    return Catalog()

@@ -1,0 +1,73 @@
+"""Whatever order of the GPU passes kvq accepts, the kernels compute what the reference does."""
+
+import contextlib
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import kvq
+from fuzz_settings import generators
+from harness import assert_stored, assert_within, expected_attention
+from kvq import reference
+from kvq.config import Config
+from kvq.workload import random_batch
+from kvq_testing import aligned_copy
+from toolchain import CHIPS, link, tool
+
+PLAIN = Config("bf16", "aos", 64, 4, 2, 16)
+STEPS = 40
+
+
+def shuffle_passes(catalog, rng, config):
+    """The program after random passes, those that were accepted, and its new configuration."""
+    text = kvq.emit(config, CHIPS[0], "graph")
+    quantized = replace(config, preset=rng.choice(catalog.words["preset"]), layout="soa")
+    names = [name for name in catalog.names if name not in catalog.pipelines and "iree" not in name]
+    steps = rng.choices(names, k=STEPS)
+    steps.insert(rng.randrange(4), "kvq-quantize-cache")
+    accepted = []
+    for name in steps:
+        options = {"chip": rng.choice(CHIPS), "preset": quantized.preset, "layout": "soa"}
+        invocation = catalog.invocation(name, options)
+        with contextlib.suppress(kvq.CompileError):
+            result = kvq.run_pipeline(text, invocation)
+            # The others have left for the cpu.
+            if "@attention(" in result and "kvq.paged_attention" in result:
+                text = result
+                accepted.append(invocation)
+    return text, accepted, quantized if "layout = soa" in text else config
+
+
+def build_code_object(isa, chip):
+    """kvq-compile takes no kernels, so LLVM's own tools finish them."""
+    kernels = re.search(r"^  gpu\.module .*?^  }$", isa, re.M | re.S)[0]
+    module = re.sub(r"gpu\.module", "module", kernels, count=1)
+    flags = ("--mlir-to-llvmir", "--allow-unregistered-dialect")
+    llvm = tool("mlir-translate", *flags, stdin=module.encode())
+    machine = ("-mtriple=amdgcn-amd-amdhsa", f"-mcpu={chip}")
+    passes = "-passes=function(scalarizer<min-bits=64>),default<O1>"
+    optimized = tool("opt", *machine, passes, "--disable-loop-unrolling", stdin=llvm)
+    return link(tool("llc", *machine, "-O1", "-filetype=obj", stdin=optimized))
+
+
+@pytest.mark.parametrize("rng", generators("orders", 2), ids=lambda _: "order")
+def test_kernels_are_right_in_any_order(catalog, rng, tmp_path):
+    variant = rng.choice([{}, {"max_query_len": 3, "sinks": True}, {"window": 20}])
+    text, accepted, config = shuffle_passes(catalog, rng, replace(PLAIN, **variant))
+    print(config, *accepted, sep="\n")
+    tiled = re.search(r'kvq_tile\.chip = "(\w+)"', text)
+    chip = tiled[1] if tiled else CHIPS[0]
+    isa = kvq.run_pipeline(text, f"kvq-to-rocdl{{chip={chip} prefetch={rng.randrange(2)}}}")
+
+    # The usual order gives the same kernel names, arguments and grids.
+    folder = shutil.copytree(kvq.compile(config, chip, cache=tmp_path), tmp_path / "reordered")
+    (folder / "kernels.hsaco").write_bytes(build_code_object(isa, chip))
+    bundle = kvq.Bundle(folder, emulate=True)
+
+    batch = random_batch(config, [150, 1, 37])
+    before = aligned_copy(batch["cache"])
+    assert_stored(config, batch, before, bundle["store"].run(batch)["cache"])
+    output = bundle["attention"].run(batch)["output"]
+    assert_within(output, expected_attention(config, batch), reference.attention_bound())

@@ -42,7 +42,7 @@ Input readInput(StringRef path, uint64_t largest) {
   llvm::Expected<fs::file_t> file = fs::openNativeFileForRead(path);
   if (!file)
     return refuse(path, toString(file.takeError()));
-  const llvm::scope_exit close([&] { fs::closeFile(*file); });
+  const llvm::scope_exit close([&] { std::ignore = fs::closeFile(*file); });
   fs::file_status status;
   if (fs::status(*file, status) || !fs::is_regular_file(status))
     return readStream(*file, path, largest);

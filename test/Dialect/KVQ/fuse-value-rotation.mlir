@@ -55,3 +55,15 @@ func.func @other_rotations(%x: !rows, %cache: !cache, %table: !table, %ints: !in
   %shared = kvq.rotate %c by(#values) inverse : !wide -> !rows
   return %forward, %wrong, %shared, %c : !rows, !rows, !rows, !wide
 }
+
+// CHECK-LABEL: @only_the_lse(
+// CHECK-NEXT: kvq.paged_attention {{.*}} chunk(%arg0, %arg0)
+// CHECK-NEXT: return
+func.func @only_the_lse(%x: !rows, %cache: !cache, %table: !table, %ints: !ints) -> tensor<?x1xf32> {
+  %v = kvq.rotate %x by(#values) : !rows -> !wide
+  %rotated, %lse = kvq.paged_attention %x, %cache[%table, %ints] query_start_loc(%ints)
+      max_query_len(64) chunk(%x, %v)
+      : (!rows, !cache, !table, !ints, !ints, !rows, !wide) -> (!wide, tensor<?x1xf32>)
+  %out = kvq.rotate %rotated by(#values) inverse : !wide -> !rows
+  return %lse : tensor<?x1xf32>
+}

@@ -93,9 +93,24 @@ static LogicalResult fuseOutputRotation(RotateOp rotate,
   return success();
 }
 
+/// With only the lse in use, the output's rotation is gone, and cannot take
+/// that of the chunk's values with it.
+static LogicalResult dropUnusedValueRotation(PagedAttentionOp op,
+                                             PatternRewriter &rewriter) {
+  if (!op.getChunkValue() || !op.getOutput().use_empty())
+    return failure();
+  const Value raw =
+      getUnrotated(op.getChunkValue(), op.getCache().getType(), Side::Value);
+  if (!raw)
+    return failure();
+  rewriter.modifyOpInPlace(op, [&] { op.getChunkValueMutable().assign(raw); });
+  return success();
+}
+
 void populateFuseRotationPatterns(RewritePatternSet &patterns) {
   patterns.add(fuseQuantization).add(fuseKeyRotation).add(fuseValueRotation);
   patterns.add(fuseQueryRotation).add(fuseOutputRotation);
+  patterns.add(dropUnusedValueRotation);
 }
 
 namespace {

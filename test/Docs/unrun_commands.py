@@ -16,7 +16,7 @@ UNRUN = {
     # These install, or are the tests themselves.
     r"scripts/(build|test(-sanitized)?|lint|fuzz|plant-faults|install-\w+)": _HEADER,
     r"pip (install|wheel)": "python -m {0} --help",
-    r"(build/venv/bin/|(build/hosts/bin/)?python -m )?pytest": _PYTEST,
+    r"(KVQ_FUZZ_\w+=\d+ )*(build/venv/bin/|(build/hosts/bin/)?python -m )?pytest": _PYTEST,
     # These build first, which a test must not. test/e2e/test_commands.py runs their modules.
     r"scripts/demo": "test -x {0} && python -m kvq.demo --help",
     r"scripts/hardware-report": "test -x {0} && python -m kvq.hardware_report --help",

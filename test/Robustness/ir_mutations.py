@@ -161,7 +161,7 @@ def replace_operand(rng, text):
 
 def swap_operands(rng, text):
     op = pick_op(rng, text)
-    pairs = list(zip(split_list(op["operands"]), split_list(op["operand_types"]), strict=True))
+    pairs = list(zip(split_list(op["operands"]), split_list(op["operand_types"]), strict=False))
     first, second = rng.choice(range(len(pairs))), rng.choice(range(len(pairs)))
     pairs[first], pairs[second] = pairs[second], pairs[first]
     operands, types = (", ".join(column) for column in zip(*pairs, strict=True))

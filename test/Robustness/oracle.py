@@ -58,6 +58,15 @@ def _judge_refusal(refusal):
     return Outcome(refusal=errors[0].message)
 
 
+def _refusal_to_read(text):
+    try:
+        # IREE's ops are not registered here.
+        kvq.run_pipeline(text, "", allow_unregistered_dialects=True)
+    except kvq.CompileError as refusal:
+        return str(refusal)
+    return None
+
+
 def _judge(action, text, twice):
     signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
     warnings.simplefilter("ignore", kvq.CompileWarning)
@@ -67,12 +76,11 @@ def _judge(action, text, twice):
         return _judge_refusal(refusal)
     if twice and action(text) != output:
         return Outcome(fault="gave two results for one input")
-    # IREE's ops are not registered here.
-    if output and action != Passes(""):
-        try:
-            kvq.run_pipeline(output, "", allow_unregistered_dialects=True)
-        except kvq.CompileError as refusal:
-            return Outcome(fault=f"printed IR that does not verify: {refusal}")
+    if output and action != Passes("") and (refusal := _refusal_to_read(output)):
+        # Some of MLIR's own ops verify with types that their printed form cannot hold.
+        if "kvq" not in refusal and _refusal_to_read(Passes("")(text)):
+            return Outcome(refusal=refusal)
+        return Outcome(fault=f"printed IR that does not verify: {refusal}")
     return Outcome(output=output)
 
 

@@ -13,7 +13,7 @@ from kvq.paths import ROOT
 
 TARGETS = ("kvq-compile", "kvq-emulator", "kvq-run")
 # The generated programs go first, to show how much they catch alone.
-TESTS = ("generated", "random", "variants", "prefill", "edge_values", "edge_memory", "edge_lengths")
+TESTS = ("generated", "edge_values", "random", "variants", "prefill", "edge_memory", "edge_lengths")
 
 
 def quietly(folder, *command):

@@ -17,7 +17,7 @@ from harness import (
 )
 from kvq import KvqError, reference
 from kvq.config import Config
-from kvq.formats import Float
+from kvq.formats import Float, Hadamard
 from kvq.workload import random_batch
 
 LENGTHS = [150, 37]
@@ -71,11 +71,26 @@ def test_extreme_values_throughout(target, config, spread, centre):
     check_both(target, config, batch)
 
 
-@pytest.mark.parametrize("largest", [40, 200])
-def test_large_logits(target, config, largest):
-    batch = random_batch(config, LENGTHS)
+def check_logits_up_to(target, config, largest, lengths=LENGTHS):
+    batch = random_batch(config, lengths)
     scale(batch["query"], 0.99 * largest / logit_ranges(config, batch)[..., None])
     check_attention(target, config, fill_cache(config, batch), largest)
+
+
+@pytest.mark.parametrize("largest", [40, 200])
+def test_large_logits(target, config, largest):
+    check_logits_up_to(target, config, largest)
+
+
+@pytest.mark.configs(
+    [
+        Config("bf16", "aos", 64, 4, 2, 16, "f16"),
+        Config("bf16", "aos", 64, 4, 2, 16, key_rotation=Hadamard()),
+    ],
+    on_every_chip=True,
+)
+def test_a_query_keeps_its_precision_against_bf16_keys(target, config):
+    check_logits_up_to(target, config, 40, [60] * 16)
 
 
 @pytest.mark.parametrize("token", [0, 149], ids=["early", "late"])

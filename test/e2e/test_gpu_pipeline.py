@@ -96,18 +96,13 @@ def assert_attended(config, batch, output):
     assert_within(output, expected_attention(config, batch), reference.attention_bound())
 
 
-def assert_log_sum_exp(batch, queries, lse):
-    keys, _ = reference.load(ULTRA.format, ULTRA.head_dim, batch["cache"], batch["slot_mapping"])
-    keys = np.split(np.repeat(keys, ULTRA.q_heads // ULTRA.kv_heads, axis=1), np.cumsum(LENGTHS))
-    visible = [
-        keys[sequence][: LENGTHS[sequence] - later]
-        for sequence, count in enumerate(queries)
-        for later in reversed(range(count))
-    ]
-    for query, seen, actual in zip(batch["query"].astype(np.float64), visible, lse, strict=True):
-        logits = np.einsum("hd,thd->th", query, seen) / np.sqrt(ULTRA.head_dim)
+def assert_log_sum_exp(batch, lse):
+    paged = (batch[name] for name in ("cache", "block_table", "seq_lens"))
+    starts = batch.get("query_start_loc")
+    rows = reference.seen_tokens(ULTRA.format, ULTRA.head_dim, *paged, query_start_loc=starts)
+    for query, (_, key, value), actual in zip(batch["query"], rows, lse, strict=True):
         # An error in the logarithm is a relative error in a merged output.
-        expected = np.logaddexp.reduce(logits, axis=0)
+        _, expected = reference.weigh(reference.logits(query, key), value)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=reference.attention_bound())
 
 
@@ -124,7 +119,7 @@ def test_one_entry_stores_and_then_attends(target, static):
     results = run_program(target, STEP, batch, *extents)
     assert_stored(ULTRA, batch, before, results["cache"])
     assert_attended(ULTRA, batch, results["output"])
-    assert_log_sum_exp(batch, [1] * len(LENGTHS), results["lse"])
+    assert_log_sum_exp(batch, results["lse"])
 
 
 @pytest.mark.configs([replace(ULTRA, max_query_len=64)])
@@ -133,7 +128,7 @@ def test_log_sum_exp_of_a_prefill(target, config):
     batch = filled_batch(config, LENGTHS, 0, queries)
     results = run_program(target, PREFILL, batch)
     assert_attended(config, batch, results["output"])
-    assert_log_sum_exp(batch, queries, results["lse"])
+    assert_log_sum_exp(batch, results["lse"])
 
 
 def test_an_entry_may_have_hundreds_of_tensors(target):

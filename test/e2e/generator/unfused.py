@@ -46,14 +46,18 @@ def draw_readable_slots(rng, cache, count):
 
 
 @dataclass(frozen=True)
-class Read:
-    """Reads, decodes and rotates back."""
+class _OfOneDtype:
+    """A step whose only choice is the type of its rows."""
 
     dtype: str
 
     @classmethod
     def draw(cls, rng, layer, on_gpu):
         return cls(rng.choice(ROW_DTYPES))
+
+
+class Read(_OfOneDtype):
+    """Reads, decodes and rotates back."""
 
     def draw_inputs(self, rng, cache):
         return {"slots": draw_readable_slots(rng, cache, rng.randint(0, 20))}
@@ -98,15 +102,8 @@ class Copy:
         codec.write(cache.expected, tensors["slots"][kept], {n: f[kept] for n, f in fields.items()})
 
 
-@dataclass(frozen=True)
-class Quantize:
+class Quantize(_OfOneDtype):
     """Encodes keys, and gives their bytes."""
-
-    dtype: str
-
-    @classmethod
-    def draw(cls, rng, layer, on_gpu):
-        return cls(rng.choice(ROW_DTYPES))
 
     def draw_inputs(self, rng, cache):
         return {
@@ -162,15 +159,8 @@ class Rotate:
         assert_rounded(tensors["rotated"], expected)
 
 
-@dataclass(frozen=True)
-class Merge:
+class Merge(_OfOneDtype):
     """Merges two parts, of which an empty one holds NaN."""
-
-    dtype: str
-
-    @classmethod
-    def draw(cls, rng, layer, on_gpu):
-        return cls(rng.choice(ROW_DTYPES))
 
     def draw_inputs(self, rng, cache):
         numbers, shape, tensors = numpy_rng(rng), cache.rows(rng.randint(0, 9)), {}

@@ -188,10 +188,14 @@ Value LaneBuilder::unpack(Value packed, Type tile) {
   if (!isPacked(element))
     return packed;
   int64_t width = byteWidth(element);
-  packed = padTo(*this, packed, std::lcm(width, 4) / 4);
+  int64_t count = layoutOf(tile).registerCount();
+  // LLVM's scalarizer miscompiles a bitcast to or from a vector of i24.
+  if (width == 3)
+    return vectorOf(llvm::map_to_vector(llvm::seq(count), [&](int64_t index) {
+      return resize(extract(gather(Pick{packed, index}, element), 0), element);
+    }));
   auto padded = VectorType::get(lengthOf(packed) * 4 / width, element);
-  return slice(createOrFold<vector::BitCastOp>(padded, packed), 0,
-               layoutOf(tile).registerCount());
+  return slice(createOrFold<vector::BitCastOp>(padded, packed), 0, count);
 }
 
 Value LaneBuilder::pack(Value plain) {
@@ -199,10 +203,16 @@ Value LaneBuilder::pack(Value plain) {
   if (!isPacked(element))
     return plain;
   int64_t width = byteWidth(element);
-  Value padded = padTo(*this, plain, std::lcm(width, 4) / width);
-  return slice(createOrFold<vector::BitCastOp>(
-                   laneType(lengthOf(padded), element), padded),
-               0, laneType(lengthOf(plain), element).getNumElements());
+  if (width == 3)
+    return gather(
+        llvm::map_to_vector(llvm::seq(lengthOf(plain)),
+                            [&](int64_t index) {
+                              return Pick{vectorOf(
+                                  resize(extract(plain, index), getI32Type()))};
+                            }),
+        element);
+  return createOrFold<vector::BitCastOp>(laneType(lengthOf(plain), element),
+                                         padTo(*this, plain, 4 / width));
 }
 
 Value LaneBuilder::exchange(Value vector, int64_t mask) {

@@ -29,6 +29,19 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
     gpu.return
   }
 
+  // LLVM's scalarizer would take each word for one packet.
+  // CHECK-LABEL: func @select_packets(
+  // CHECK-NOT: bitcast {{.*}}i24
+  // CHECK: arith.select {{.*}} vector<8xi24>
+  // CHECK-NOT: bitcast {{.*}}i24
+  gpu.func @select_packets(%p: !llvm.ptr<1>, %at: i64, %kept: i1) attributes {known_block_size = array<i32: 32, 1, 1>} {
+    %offsets = tensor.splat %at : !offsets
+    %x = kvq_tile.load %p[%at] + %offsets align 16 : !offsets to tensor<8x32xi24, #row>
+    %zeros = arith.constant dense<0> : tensor<8x32xi24, #row>
+    %y = arith.select %kept, %x, %zeros : tensor<8x32xi24, #row>
+    gpu.return
+  }
+
   // CHECK-LABEL: func @idle_columns(
   // CHECK-COUNT-3: kvq_lane.mma {{.*}} {bfloat}
   // CHECK-NOT: kvq_lane.mma

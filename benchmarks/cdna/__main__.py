@@ -1,4 +1,4 @@
-"""Checks and counts the CDNA kernels beside their peers, and rewrites their page and its plot."""
+"""Checks and counts the CDNA kernels beside their peers, and rewrites their tables and plot."""
 
 import argparse
 import sys
@@ -9,13 +9,13 @@ from cdna.cases import DECODES, VARIANTS
 from cdna.targets import Verdict
 from cdna.workloads import WrongResultError
 from kvq.compiler import CompileError
-from kvq.paths import ROOT
-from pages import with_tables
+from pages import PERFORMANCE, with_tables
 from peers.isolation import PeerError
 
 _CASES = {str(case): case for case in DECODES + VARIANTS}
 
-PAGE = ROOT / "docs" / "cdna-performance.md"
+# The others are only printed.
+_PAGE_TABLES = ("targets", "prefill", "precision")
 
 
 def _print_profile(name: str) -> None:
@@ -26,17 +26,24 @@ def _print_profile(name: str) -> None:
             print(f"{count:8.3f}  {mnemonic}")
 
 
+def _print_tables(rendered: dict[str, str]) -> None:
+    for name, table in rendered.items():
+        print(f"## {name}\n\n{table}\n")
+
+
 def _write_page(counts: results.Results) -> None:
     rendered = tables.render(counts)
-    PAGE.write_text(with_tables(PAGE.read_text(), rendered))
-    plot.draw(counts, PAGE.with_suffix(".png"))
-    print(f"{rendered['targets']}\n\nWrote {PAGE} and its plot.")
+    kept = {name: rendered[name] for name in _PAGE_TABLES}
+    PERFORMANCE.write_text(with_tables(PERFORMANCE.read_text("utf-8"), kept), "utf-8")
+    plot.draw(counts, PERFORMANCE.with_suffix(".png"))
+    _print_tables(rendered)
+    print(f"Wrote {PERFORMANCE} and its plot.")
     _report_missed(counts.verdicts())
 
 
 def _print_variants(pool: ProcessPoolExecutor) -> None:
     counts = results.count_variants(pool)
-    print("\n\n".join(tables.render_variants(counts).values()))
+    _print_tables(tables.render_variants(counts))
     _report_missed(results.variant_verdicts(counts))
 
 

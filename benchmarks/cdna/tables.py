@@ -255,7 +255,7 @@ def render_variants(counts: Mapping[Case, Decode]) -> dict[str, str]:
 
 
 def render(results: Results) -> dict[str, str]:
-    """By the name of the page's marker."""
+    """By name, which is also the page's marker."""
     return {
         "targets": _targets(results),
         "decode": _decode(results),

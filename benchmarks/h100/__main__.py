@@ -1,4 +1,4 @@
-"""Checks and times kvq beside its peers, and rewrites docs/h100-performance.md."""
+"""Checks and times kvq beside its peers, and rewrites its tables in docs/performance.md."""
 
 import argparse
 import os
@@ -11,30 +11,23 @@ from pathlib import Path
 
 from h100 import report
 from h100.bundles import Bundles
-from h100.cases import CASES, Attention, Case, Store
-from h100.targets import TARGETS
+from h100.cases import CASES, Attention, Case, Peer, Store
+from h100.targets import LAYOUTS, TARGETS
 from kvq.compiler import CompileError
-from kvq.paths import ROOT
-from pages import rewrite
+from pages import PERFORMANCE, rewrite
 from peers import isolation
-
-PAGE = ROOT / "docs" / "h100-performance.md"
 
 
 def select(pattern: re.Pattern[str]) -> dict[str, Case]:
     """The cases that match, and those that their targets compare them with."""
     matching = set(filter(pattern.search, CASES))
-    wanted = set(matching)
-    for target in TARGETS:
-        # A ratio of times has the judged cases above, and a speed has them below.
-        if all(pair[not target.is_upper_limit] in matching for pair in target.pairs):
-            wanted |= target.cases
+    wanted = matching.union(*(target.cases for target in TARGETS if target.case in matching))
     return {name: case for name, case in CASES.items() if name in wanted}
 
 
 def prepare(cases: dict[str, Case], variants: Sequence[Bundles]) -> None:
     ours = [case for case in cases.values() if isinstance(case, Attention | Store)]
-    if any(case.by_vllm for case in ours):
+    if any(isinstance(case, Peer) for case in cases.values()) or any(c.by_vllm for c in ours):
         isolation.install()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for bundles in variants:
@@ -49,13 +42,16 @@ def run(cases: dict[str, Case], variants: Sequence[Bundles], writes_page: bool) 
     except ModuleNotFoundError as error:
         sys.exit(f"kvq: {sys.executable} has no {error.name}. Set PYTHON to one with CUDA PyTorch.")
     machine, lost = measure.machine(), []
+    if writes_page and "H200" in machine:
+        cases = {name: cases[name] for target in LAYOUTS for name in sorted(target.cases)}
+    elif writes_page and "H100" not in machine:
+        sys.exit(f"kvq: expected an H100 or H200 for the page, got {machine}. Use --only .")
     for bundles in variants:
         times = measure.measure(cases, bundles)
         if writes_page:
             tables = report.tables(machine, times)
             print("\n\n".join(tables.values()))
-            lost = rewrite(PAGE, tables)
-            report.draw(machine, times, PAGE.with_suffix(".png"))
+            lost = rewrite(PERFORMANCE, tables)
         else:
             options = bundles.pipeline_options or "default options"
             print(f"{machine}; {options}\n\n{report.summary(times)}\n", flush=True)

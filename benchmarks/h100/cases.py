@@ -3,13 +3,15 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
-from kvq.benchmark import SHAPES, Shape
+from kvq.benchmark import SHAPES
 from kvq.config import Config
-from kvq.formats import LAYOUTS
 from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 CHIP = "sm_90"
+# vLLM's default.
+BLOCK_SIZE = 16
 TURBOQUANT, ULTRAQUANT = "turboquant_4bit_nc", "ultraquant_4bit"
 FORMATS = {
     "TurboQuant soa": (TURBOQUANT, "soa"),
@@ -19,32 +21,70 @@ FORMATS = {
 }
 # The format that vLLM serves on this card.
 VLLM_FORMAT = "TurboQuant aos"
-BF16, FLASH, VLLM, READ = (
-    "BF16, PyTorch",
-    "BF16 flash, PyTorch",
-    "TurboQuant aos, vLLM",
-    "Plain read",
-)
-# kvq's unquantized and FP8 caches, by preset.
-PLAIN_CACHES = {"bf16": "BF16, kvq", "fp8": "FP8, kvq"}
+PEERS = FA3_BF16, FA3_FP8, XQA_FP8 = "FA3 BF16", "FA3 FP8", "XQA FP8"
+VLLM, READ = "TurboQuant aos, vLLM", "Plain read"
+K = 1024
 
-# The ragged batch, the prefill and the stores have this shape's heads.
-BASE_SHAPE = SHAPES["A"]
-RAGGED_LENGTHS = tuple(random.Random(0).sample(range(1 << 10, 65 << 10, 1 << 10), 64))
+
+@dataclass(frozen=True)
+class Workload:
+    """One step of one layer. A sequence's query tokens are its last."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    lengths: tuple[int, ...]
+    queries: tuple[int, ...]
+    raw_chunk: bool = False
+
+    @classmethod
+    def even(cls, heads: tuple[int, int, int], batch: int, context: int, queries: int = 1) -> Self:
+        """More query tokens than a draft has are a prefill, which has a raw chunk."""
+        return cls(*heads, (context,) * batch, (queries,) * batch, raw_chunk=queries > 16)
+
+    @property
+    def is_decode(self) -> bool:
+        return max(self.queries) == 1
+
+    def config(self, preset: str, layout: str) -> Config:
+        config = Config(preset, layout, self.head_dim, self.q_heads, self.kv_heads, BLOCK_SIZE)
+        if self.is_decode:
+            return config
+        return replace(config, max_query_len=max(self.queries), raw_chunk=self.raw_chunk)
+
+
+_LLAMA, _MINIMAX, _QWEN = (32, 8, 128), (24, 4, 128), (16, 2, 256)
+_RAGGED = tuple(random.Random(0).sample(range(K, 65 * K, K), 64))
+WORKLOADS = {
+    "P1": Workload.even(_LLAMA, 1, 8 * K, 8 * K),
+    "P2": Workload.even(_LLAMA, 16, 512, 512),
+    "P3": Workload.even(_MINIMAX, 1, 27 * K, 2 * K),
+    "P4": Workload.even(_QWEN, 1, 32 * K, 2 * K),
+    "M": Workload(*_LLAMA, (16 * K,) * 32, (1,) * 31 + (K,), raw_chunk=True),
+    "V1": Workload.even((64, 8, 128), 32, 16 * K, 4),
+    "V2": Workload.even((64, 4, 128), 32, 16 * K, 3),
+    "V3": Workload.even(_QWEN, 32, 16 * K, 3),
+    "L1": Workload.even(_LLAMA, 32, 16 * K),
+    "L2": Workload.even(_LLAMA, 256, K),
+    "L3": Workload.even((32, 8, 64), 64, 8 * K),
+    "L4": Workload.even((32, 1, 128), 64, 32 * K),
+    "S1": Workload.even(_LLAMA, 1, K),
+    "S2": Workload.even(_LLAMA, 1, 8 * K),
+    **{
+        name: Workload.even((s.q_heads, s.kv_heads, s.head_dim), s.batch, s.context)
+        for name, s in SHAPES.items()
+    },
+    "Ragged": Workload(*_MINIMAX, _RAGGED, (1,) * len(_RAGGED)),
+}
+# Other formats, vLLM's own kernel and a plain read are timed on this one.
+BASE = "L1"
 STORED_TOKENS = (64, 8192)
-SPECULATIVE_SHAPES = "BG"
-SPECULATIVE_TOKENS = 3
-SINKS_SHAPE = replace(SHAPES["C"], head_dim=64)
-PREFILL_TOKENS = 2048
-PREFILL_SHAPE = replace(BASE_SHAPE, batch=1, context=(25 << 10) + PREFILL_TOKENS)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Every sequence has as many query tokens as the configuration allows."""
-
     config: Config
-    lengths: tuple[int, ...]
+    workload: Workload
     by_vllm: bool = False
 
 
@@ -56,14 +96,9 @@ class Store:
 
 
 @dataclass(frozen=True)
-class TorchDecode:
-    shape: Shape
-
-
-@dataclass(frozen=True)
-class TorchPrefill:
-    shape: Shape
-    tokens: int
+class Peer:
+    name: str
+    workload: Workload
 
 
 @dataclass(frozen=True)
@@ -71,75 +106,48 @@ class Read:
     data_bytes: int
 
 
-Case = Attention | Store | TorchDecode | TorchPrefill | Read
+Case = Attention | Store | Peer | Read
 
 
 def named(workload: str, kernel: str) -> str:
     return f"{workload}: {kernel}"
 
 
-def low_bit_kernel(bits: tuple[int, int], layout: str) -> str:
-    return f"TurboQuant {bits[0]}/{bits[1]} {layout}"
-
-
-def _even(shape: Shape, config: Config, by_vllm: bool = False) -> Attention:
-    return Attention(config, (shape.context,) * shape.batch, by_vllm)
-
-
-def _read_of(shape: Shape, config: Config) -> Read:
-    return Read(shape.batch * shape.context * shape.kv_heads * config.slot_bytes)
-
-
-def _decodes() -> Iterator[tuple[str, str, Case]]:
-    for label, shape in SHAPES.items():
+def _attentions() -> Iterator[tuple[str, str, Case]]:
+    for label, workload in WORKLOADS.items():
         for name, cache_format in FORMATS.items():
-            yield label, name, _even(shape, shape.config(*cache_format))
-        served = shape.config(*FORMATS[VLLM_FORMAT])
-        yield label, BF16, TorchDecode(shape)
-        yield label, VLLM, _even(shape, served, by_vllm=True)
-        yield label, READ, _read_of(shape, served)
+            yield label, name, Attention(workload.config(*cache_format), workload)
+        for name in (FA3_BF16, FA3_FP8, *[XQA_FP8] * workload.is_decode):
+            yield label, name, Peer(name, workload)
 
 
-def _other_formats() -> Iterator[tuple[str, str, Case]]:
-    shape = SHAPES["B"]
-    for layout in LAYOUTS:
-        for bits in KEY_AND_VALUE_BITS:
-            config = with_bits(shape.config(TURBOQUANT, layout), *bits)
-            yield "B", low_bit_kernel(bits, layout), _even(shape, config)
-    for preset, name in PLAIN_CACHES.items():
-        yield "B", name, _even(shape, shape.config(preset, "aos"))
-        yield "B", f"{READ} of {name}", _read_of(shape, shape.config(preset, "aos"))
-    yield "G", PLAIN_CACHES["fp8"], _even(SHAPES["G"], SHAPES["G"].config("fp8", "aos"))
+def _other_kernels() -> dict[str, Case]:
+    workload = WORKLOADS[BASE]
+    served, soa = (workload.config(TURBOQUANT, layout) for layout in ("aos", "soa"))
+    return {
+        **{
+            f"TurboQuant {key}/{value} soa": Attention(with_bits(soa, key, value), workload)
+            for key, value in KEY_AND_VALUE_BITS
+        },
+        "BF16, kvq": Attention(workload.config("bf16", "aos"), workload),
+        "FP8, kvq": Attention(workload.config("fp8", "aos"), workload),
+        VLLM: Attention(served, workload, by_vllm=True),
+        READ: Read(sum(workload.lengths) * workload.kv_heads * served.slot_bytes),
+    }
 
 
-def _variants() -> Iterator[tuple[str, str, Case]]:
-    yield "sinks", BF16, TorchDecode(SINKS_SHAPE)
-    yield "prefill", FLASH, TorchPrefill(PREFILL_SHAPE, PREFILL_TOKENS)
+def _stores() -> Iterator[tuple[str, str, Case]]:
     for name, cache_format in FORMATS.items():
-        for label in SPECULATIVE_SHAPES:
-            config = replace(SHAPES[label].config(*cache_format), max_query_len=SPECULATIVE_TOKENS)
-            yield f"speculative {label}", name, _even(SHAPES[label], config)
-        config = replace(SINKS_SHAPE.config(*cache_format), sinks=True)
-        yield "sinks", name, _even(SINKS_SHAPE, config)
-        config = replace(PREFILL_SHAPE.config(*cache_format), max_query_len=PREFILL_TOKENS)
-        yield "prefill", name, _even(PREFILL_SHAPE, config)
-        yield "raw prefill", name, _even(PREFILL_SHAPE, replace(config, raw_chunk=True))
-
-
-def _ragged_and_stores() -> Iterator[tuple[str, str, Case]]:
-    even = (sum(RAGGED_LENGTHS) // len(RAGGED_LENGTHS),) * len(RAGGED_LENGTHS)
-    for name, cache_format in FORMATS.items():
-        config = BASE_SHAPE.config(*cache_format)
-        yield "ragged", name, Attention(config, RAGGED_LENGTHS)
-        yield "even", name, Attention(config, even)
+        config = WORKLOADS["A"].config(*cache_format)
         for tokens in STORED_TOKENS:
             yield f"store {tokens}", name, Store(config, tokens)
             if name == VLLM_FORMAT:
                 yield f"store {tokens}", VLLM, Store(config, tokens, by_vllm=True)
 
 
+OTHER_KERNELS = _other_kernels()
 CASES = {
     named(workload, kernel): case
-    for group in (_decodes, _other_formats, _variants, _ragged_and_stores)
-    for workload, kernel, case in group()
+    for group in (_attentions(), ((BASE, *each) for each in OTHER_KERNELS.items()), _stores())
+    for workload, kernel, case in group
 }

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from h100.cases import BLOCK_SIZE, Workload
 from h100.workloads import Tensors
 from kvq import reference
 from kvq.config import Config
@@ -19,6 +20,8 @@ from kvq.tensors import Array
 Check = Callable[[], list[str]]
 # The peers round their queries or probabilities once more than kvq does.
 PEER_BOUND = 1e-2
+# These round their probabilities to FP8.
+_FP8_PEER_BOUND = 1e-1
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
@@ -28,21 +31,18 @@ def _to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def _causal_rows(
-    query: torch.Tensor,
-    output: torch.Tensor,
-    tokens: Callable[[], tuple[Array, Array]],
-    bound: float,
-    sinks: Array | None = None,
+    workload: Workload, step: Tensors, tokens: Callable[[], tuple[Array, Array]], bound: float
 ) -> Check:
-    """The first, middle and last of the query rows [m, Hq, D] that end a sequence of `tokens`."""
-    queries, outputs = _to_numpy(query), _to_numpy(output[-len(query) :])
-    faults = [] if output.isfinite().all() else ["expected a finite output"]
+    """The first, middle and last query rows of the last sequence, whose `tokens` these are."""
+    rows = workload.queries[-1]
+    queries, outputs = (_to_numpy(step[name][-rows:]) for name in ("query", "output"))
+    faults = [] if step["output"].isfinite().all() else ["expected a finite output"]
 
     def check() -> list[str]:
         keys, values = tokens()
-        for row in sorted({0, len(queries) // 2, len(queries) - 1}):
-            end = len(keys) - len(queries) + row + 1
-            expected = reference.attend(queries[row], keys[:end], values[:end], sinks)
+        for row in sorted({0, rows // 2, rows - 1}):
+            end = len(keys) - rows + row + 1
+            expected = reference.attend(queries[row], keys[:end], values[:end])
             if (error := reference.relative_error(outputs[row], expected)) > bound:
                 faults.append(f"expected an error within {bound} in row {row}, got {error:.1e}")
         return faults
@@ -50,11 +50,13 @@ def _causal_rows(
     return check
 
 
-def paged_attention(config: Config, step: Tensors, output: torch.Tensor, bound: float) -> Check:
-    """Of the batch's last sequence."""
-    rows, length = config.max_query_len or 1, int(step["seq_lens"][-1])
-    blocks = step["block_table"][-1, : -(-length // config.block_size)]
-    cache = _to_numpy(step["cache"][blocks.long()])
+def _last_blocks(workload: Workload, step: Tensors) -> torch.Tensor:
+    return step["block_table"][-1, : -(-workload.lengths[-1] // BLOCK_SIZE)].long()
+
+
+def paged_attention(config: Config, workload: Workload, step: Tensors, bound: float) -> Check:
+    rows, length = workload.queries[-1], workload.lengths[-1]
+    cache = _to_numpy(step["cache"][_last_blocks(workload, step)])
     names = ("chunk_key", "chunk_value") if config.raw_chunk else ()
     chunks = [_to_numpy(step[name][-rows:]) for name in names]
 
@@ -64,17 +66,15 @@ def paged_attention(config: Config, step: Tensors, output: torch.Tensor, bound: 
             side[-rows:] = chunk
         return sides
 
-    sinks = _to_numpy(step["sinks"]) if config.sinks else None
-    return _causal_rows(step["query"][-rows:], output, tokens, bound, sinks)
+    return _causal_rows(workload, step, tokens, bound)
 
 
-def plain_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
-) -> Check:
-    """Of one sequence, in PyTorch's order: [1, heads, tokens, D]."""
-    query, key, value, output = (x[0].transpose(0, 1) for x in (query, key, value, output))
-    tokens = _to_numpy(key), _to_numpy(value)
-    return _causal_rows(query, output, lambda: tokens, PEER_BOUND)
+def plain_attention(workload: Workload, step: Tensors, cache: torch.Tensor) -> Check:
+    """For a cache of floats: [side, block, token, head, channel]."""
+    own = cache[:, _last_blocks(workload, step)].bfloat16().flatten(1, 2)
+    keys, values = _to_numpy(own[:, : workload.lengths[-1]])
+    bound = PEER_BOUND if cache.dtype == torch.bfloat16 else _FP8_PEER_BOUND
+    return _causal_rows(workload, step, lambda: (keys, values), bound)
 
 
 def store(config: Config, tokens: Tensors) -> Check:

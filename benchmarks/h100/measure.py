@@ -10,17 +10,7 @@ import triton
 
 from h100 import baselines, checks, workloads
 from h100.bundles import Bundles
-from h100.cases import (
-    CHIP,
-    FORMATS,
-    VLLM_FORMAT,
-    Attention,
-    Case,
-    Read,
-    Store,
-    TorchDecode,
-    TorchPrefill,
-)
+from h100.cases import CHIP, FORMATS, VLLM_FORMAT, Attention, Case, Peer, Read, Store
 from h100.checks import Check
 from h100.timing import Call, microseconds
 from kvq import Bundle, reference
@@ -51,17 +41,17 @@ def _vllm_format() -> tuple[str, str]:
 
 
 def _time_attention(case: Attention, bundle: Bundle) -> tuple[float, Check]:
-    steps = workloads.attention_step(bundle, case.config, case.lengths)
+    steps = workloads.attention_step(bundle, case.config, case.workload)
     calls: list[Call]
     if case.by_vllm:
         splits = vllm_calls.MAX_SPLITS
         calls = [vllm_calls.decode("triton", *_vllm_format(), s, splits, _upload) for s in steps]
-        output, bound = calls[0](), checks.PEER_BOUND
+        steps[0]["output"], bound = calls[0](), checks.PEER_BOUND
     else:
-        calls = [workloads.launcher(bundle["attention"], step) for step in steps]
+        calls = workloads.launchers(bundle["attention"], steps)
         calls[0]()
-        output, bound = steps[0]["output"], reference.attention_bound()
-    check = checks.paged_attention(case.config, steps[0], output, bound)
+        bound = reference.attention_bound()
+    check = checks.paged_attention(case.config, case.workload, steps[0], bound)
     return microseconds(calls), check
 
 
@@ -69,7 +59,7 @@ def _time_store(case: Store, bundle: Bundle) -> tuple[float, Check]:
     cache = workloads.empty_cache(case.config, _STORE_CACHE_BLOCKS)
     slots = torch.randperm(_STORE_CACHE_BLOCKS * case.config.block_size)[: case.tokens].cuda()
     tokens = workloads.tokens_to_store(case.config, cache, slots)
-    call = workloads.launcher(bundle["store"], tokens)
+    [call] = workloads.launchers(bundle["store"], [tokens])
     if case.by_vllm:
         call = vllm_calls.store(*_vllm_format(), tokens, _upload)
     call()
@@ -85,16 +75,15 @@ def _time(case: Case, bundles: Bundles) -> tuple[float, Check | None]:
             return _time_attention(case, Bundle(bundles.folder(case.config)))
         case Store():
             return _time_store(case, Bundle(bundles.folder(case.config)))
-        case TorchPrefill():
-            return baselines.time_flash_prefill(case.shape, case.tokens)
-        case TorchDecode():
-            return baselines.time_bf16(case.shape), None
+        case Peer():
+            return baselines.time_peer(case)
         case Read():
             return baselines.time_read(case.data_bytes), None
 
 
 def measure(cases: Mapping[str, Case], bundles: Bundles) -> dict[str, float]:
     """Microseconds by name. It exits if any result was wrong."""
+    baselines.prepare_xqa(case for case in cases.values() if isinstance(case, Peer))
     times, pending = {}, {}
     for name, case in cases.items():
         times[name], check = _time(case, bundles)

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 
-from h100.timing import Call, copies_needed
+from h100.cases import BLOCK_SIZE, Workload
+from h100.timing import L2_BYTES, Call, copies_needed
 from kvq import Bundle, Entry
 from kvq.config import Config
 
@@ -17,9 +19,14 @@ def random_heads(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def launcher(entry: Entry, tensors: Tensors) -> Call:
-    scratch = torch.empty(entry.scratch_bytes(tensors), dtype=torch.uint8, device="cuda")
-    return lambda: entry.launch(tensors, scratch, torch.cuda.current_stream())
+def launchers(entry: Entry, steps: Sequence[Tensors]) -> list[Call]:
+    """They share their scratch, as a model's layers do."""
+    scratch = torch.empty(entry.scratch_bytes(steps[0]), dtype=torch.uint8, device="cuda")
+
+    def launch(tensors: Tensors) -> None:
+        entry.launch(tensors, scratch, torch.cuda.current_stream())
+
+    return [partial(launch, step) for step in steps]
 
 
 def empty_cache(config: Config, blocks: int) -> torch.Tensor:
@@ -31,25 +38,40 @@ def tokens_to_store(config: Config, cache: torch.Tensor, slots: torch.Tensor) ->
     return {"key": heads(), "value": heads(), "slot_mapping": slots, "cache": cache}
 
 
-def attention_step(bundle: Bundle, config: Config, lengths: Sequence[int]) -> list[Tensors]:
-    """One step over shuffled blocks, once for each copy of the cache to rotate among."""
-    counts = [-(-length // config.block_size) for length in lengths]
-    cache = empty_cache(config, sum(counts))
-    for slots in torch.arange(sum(counts) * config.block_size).cuda().split(_STORED_AT_ONCE):
-        launcher(bundle["store"], tokens_to_store(config, cache, slots))()
+def count_blocks(workload: Workload) -> int:
+    return sum(-(-length // BLOCK_SIZE) for length in workload.lengths)
+
+
+def batch_of(workload: Workload) -> Tensors:
+    """The queries, and the indices of shuffled blocks."""
+    counts = [-(-length // BLOCK_SIZE) for length in workload.lengths]
     owned = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    tokens = config.max_query_len or 1
-    query = random_heads(len(lengths) * tokens, config.q_heads, config.head_dim)
-    step = {
+    query = random_heads(sum(workload.queries), workload.q_heads, workload.head_dim)
+    starts = [0, *accumulate(workload.queries)]
+    return {
         "query": query,
         "output": torch.full_like(query, torch.nan),
         "block_table": torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True).cuda(),
-        "seq_lens": torch.tensor(lengths, dtype=torch.int32, device="cuda"),
-        "query_start_loc": tokens * torch.arange(len(lengths) + 1, dtype=torch.int32).cuda(),
-        "sinks": 8 + torch.randn(config.q_heads).cuda(),
+        "seq_lens": torch.tensor(workload.lengths, dtype=torch.int32, device="cuda"),
+        "query_start_loc": torch.tensor(starts, dtype=torch.int32, device="cuda"),
     }
+
+
+def copy_cache(cache: torch.Tensor, step: Tensors) -> list[torch.Tensor]:
+    """Copies to rotate among. The queries and the output push them out of L2 too."""
+    touched = cache.nbytes + step["query"].nbytes + step["output"].nbytes
+    count = copies_needed(touched if touched > L2_BYTES else cache.nbytes)
+    return [cache, *(cache.clone() for _ in range(count - 1))]
+
+
+def attention_step(bundle: Bundle, config: Config, workload: Workload) -> list[Tensors]:
+    """One step, once for each copy of the cache to rotate among."""
+    blocks = count_blocks(workload)
+    cache = empty_cache(config, blocks)
+    for slots in torch.arange(blocks * BLOCK_SIZE).cuda().split(_STORED_AT_ONCE):
+        launchers(bundle["store"], [tokens_to_store(config, cache, slots)])[0]()
+    step = batch_of(workload)
     if config.raw_chunk:
         for name in ("chunk_key", "chunk_value"):
-            step[name] = random_heads(len(query), config.kv_heads, config.head_dim)
-    others = (cache.clone() for _ in range(copies_needed(cache.numel()) - 1))
-    return [step | {"cache": copy} for copy in (cache, *others)]
+            step[name] = random_heads(len(step["query"]), config.kv_heads, config.head_dim)
+    return [step | {"cache": copy} for copy in copy_cache(cache, step)]

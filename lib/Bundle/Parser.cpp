@@ -179,6 +179,9 @@ static Launch parseLaunch(const Field &field, const Entry &entry) {
   launch.resources = parseIntegers(field["resources"]);
   launch.returnsError =
       field.has("returns_error") && field["returns_error"].boolean();
+  if (field.has("dynamic_lds_bytes"))
+    launch.dynamicLdsBytes = field["dynamic_lds_bytes"].integer(0, INT32_MAX);
+  launch.overlaps = field.has("overlaps") && field["overlaps"].boolean();
   return launch;
 }
 

@@ -77,6 +77,10 @@ static Json write(const Launch &launch) {
                {"resources", launch.resources}};
   if (launch.returnsError)
     json["returns_error"] = true;
+  if (launch.dynamicLdsBytes != 0)
+    json["dynamic_lds_bytes"] = launch.dynamicLdsBytes;
+  if (launch.overlaps)
+    json["overlaps"] = true;
   return json;
 }
 

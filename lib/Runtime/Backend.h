@@ -3,6 +3,7 @@
 #ifndef KVQ_LIB_RUNTIME_BACKEND_H
 #define KVQ_LIB_RUNTIME_BACKEND_H
 
+#include "kvq/Bundle/Manifest.h"
 #include "kvq/Emulator/Api.h"
 
 #include <array>
@@ -16,7 +17,7 @@ namespace kvq::runtime {
 struct KernelCall {
   /// From `findKernel`.
   void *kernel;
-  bool returnsError;
+  const bundle::Launch *launch;
   std::array<uint32_t, 3> grid;
   std::array<uint32_t, 3> workgroup;
   /// Pointers, then 32-bit scalars, with no padding.
@@ -32,8 +33,8 @@ public:
   virtual ~Backend() = default;
 
   virtual std::string deviceName() const = 0;
-  /// Returns a handle for `launch`, valid while `name` and the backend live.
-  virtual void *findKernel(const std::string &name) = 0;
+  /// Returns a handle that is valid while `launch` and the backend live.
+  virtual void *findKernel(const bundle::Launch &launch) = 0;
   /// Runs or enqueues one entry's kernels, in order. Any thread may call it.
   virtual void launch(std::span<KernelCall> calls, void *stream) = 0;
   /// Returns null unless the backend counts instructions.

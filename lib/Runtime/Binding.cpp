@@ -253,7 +253,7 @@ std::pmr::vector<KernelCall> Binding::prepare() {
 KernelCall Binding::prepare(size_t index) {
   const bundle::Launch &launch = entry.launches[index];
   void *arguments = arena.allocate(launch.arguments.size() * sizeof(void *));
-  KernelCall call{.returnsError = launch.returnsError,
+  KernelCall call{.launch = &launch,
                   .arguments = static_cast<char *>(arguments),
                   .buffers = buffers};
   for (size_t axis = 0; axis < 3; ++axis) {

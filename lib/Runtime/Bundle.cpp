@@ -82,7 +82,7 @@ KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
     for (const bundle::Entry &entry : manifest.entries) {
       entries.push_back({*this, entry, EntryPlan(entry), {}});
       for (const bundle::Launch &launch : entry.launches)
-        entries.back().kernels.push_back(backend->findKernel(launch.kernel));
+        entries.back().kernels.push_back(backend->findKernel(launch));
     }
   } catch (const Error &error) {
     if (error.status != KVQ_ERROR_BUNDLE)

@@ -14,6 +14,9 @@ public:
 #define KVQ_BIND(name, symbol, type) library.bind(name, #symbol);
     KVQ_CUDA_FUNCTIONS(KVQ_BIND)
 #undef KVQ_BIND
+    // Graphs cannot capture an overlap before CUDA 12.3.
+    int version = 0;
+    canOverlap = driverVersion(&version) == 0 && version >= 12030;
     load(chip, std::move(ptx));
   }
 
@@ -67,7 +70,27 @@ private:
     return chip;
   }
 
+  int allowLds(void *kernel, int bytes) const override {
+    return setKernelAttribute(kernel, driver::cudaMostDynamicLds, bytes);
+  }
+
+  int enqueue(const KernelCall &call, void *stream,
+              void **extra) const override {
+    if (!call.launch->overlaps || !canOverlap)
+      return Gpu::enqueue(call, stream, extra);
+    const driver::CudaLaunchAttribute overlap{driver::cudaMayOverlap, {1}};
+    const driver::CudaLaunch launch{
+        .grid = call.grid,
+        .workgroup = call.workgroup,
+        .dynamicLdsBytes = static_cast<unsigned>(call.launch->dynamicLdsBytes),
+        .stream = stream,
+        .attributes = &overlap,
+        .attributeCount = 1};
+    return launchWithAttributes(&launch, call.kernel, nullptr, extra);
+  }
+
   KVQ_CUDA_FUNCTIONS(KVQ_DECLARE_FUNCTION)
+  bool canOverlap = false;
 };
 
 } // namespace

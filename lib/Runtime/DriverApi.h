@@ -6,6 +6,7 @@
 #ifndef KVQ_LIB_RUNTIME_DRIVERAPI_H
 #define KVQ_LIB_RUNTIME_DRIVERAPI_H
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -74,7 +75,11 @@
   X(getContextId, cuCtxGetId, int(void *, unsigned long long *))               \
   X(retainPrimaryContext, cuDevicePrimaryCtxRetain, int(void **, int))         \
   X(currentDevice, cuCtxGetDevice, int(int *))                                 \
-  X(deviceAttribute, cuDeviceGetAttribute, int(int *, int, int))
+  X(deviceAttribute, cuDeviceGetAttribute, int(int *, int, int))               \
+  X(driverVersion, cuDriverGetVersion, int(int *))                             \
+  X(setKernelAttribute, cuFuncSetAttribute, int(void *, int, int))             \
+  X(launchWithAttributes, cuLaunchKernelEx,                                    \
+    int(const void *, void *, void **, void **))
 
 namespace kvq::runtime::driver {
 
@@ -92,6 +97,21 @@ inline constexpr int relaxedCapture = 2;
 inline constexpr int notCapturing = 0;
 inline constexpr int cudaCapabilityMajor = 75;
 inline constexpr int cudaCapabilityMinor = 76;
+inline constexpr int cudaMostDynamicLds = 8;
+inline constexpr int cudaMayOverlap = 6;
+
+struct CudaLaunchAttribute {
+  int id = 0;
+  alignas(8) std::array<int, 16> value{};
+};
+
+struct CudaLaunch {
+  std::array<unsigned, 3> grid{}, workgroup{};
+  unsigned dynamicLdsBytes = 0;
+  void *stream = nullptr;
+  const CudaLaunchAttribute *attributes = nullptr;
+  unsigned attributeCount = 0;
+};
 
 /// hipDeviceProp_t starts with the product name, and differs after that from
 /// one release to the next.

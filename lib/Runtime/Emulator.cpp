@@ -57,8 +57,8 @@ public:
 
   std::string deviceName() const override { return "emulator"; }
 
-  void *findKernel(const std::string &name) override {
-    return const_cast<char *>(name.c_str());
+  void *findKernel(const bundle::Launch &launch) override {
+    return const_cast<char *>(launch.kernel.c_str());
   }
 
   void launch(std::span<KernelCall> calls, void *stream) override {

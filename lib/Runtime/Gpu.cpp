@@ -134,11 +134,21 @@ Gpu::Handle Gpu::create(int (*constructor)(void **, unsigned),
   return {created, destructor};
 }
 
-void *Gpu::findKernel(const std::string &kernel) {
+void *Gpu::findKernel(const bundle::Launch &launch) {
   void *function = nullptr;
-  check(api.getFunction(&function, module->handle, kernel.c_str()),
-        ("find the kernel '" + kernel + "'").c_str(), KVQ_ERROR_BUNDLE);
+  check(api.getFunction(&function, module->handle, launch.kernel.c_str()),
+        ("find the kernel '" + launch.kernel + "'").c_str(), KVQ_ERROR_BUNDLE);
+  if (launch.dynamicLdsBytes != 0)
+    check(allowLds(function, static_cast<int>(launch.dynamicLdsBytes)),
+          ("give the kernel '" + launch.kernel + "' its LDS").c_str(),
+          KVQ_ERROR_BUNDLE);
   return function;
+}
+
+int Gpu::enqueue(const KernelCall &call, void *stream, void **extra) const {
+  return api.launch(call.kernel, call.grid[0], call.grid[1], call.grid[2],
+                    call.workgroup[0], call.workgroup[1], call.workgroup[2],
+                    call.launch->dynamicLdsBytes, stream, nullptr, extra);
 }
 
 void Gpu::launch(std::span<KernelCall> calls, void *stream) {
@@ -149,10 +159,7 @@ void Gpu::launch(std::span<KernelCall> calls, void *stream) {
         std::bit_cast<void *>(driver::argumentBufferKey), call.arguments,
         std::bit_cast<void *>(driver::argumentSizeKey), &call.argumentBytes,
         std::bit_cast<void *>(endKey)};
-    check(api.launch(call.kernel, call.grid[0], call.grid[1], call.grid[2],
-                     call.workgroup[0], call.workgroup[1], call.workgroup[2], 0,
-                     stream, nullptr, extra.data()),
-          "launch a kernel");
+    check(enqueue(call, stream, extra.data()), "launch a kernel");
   }
 }
 

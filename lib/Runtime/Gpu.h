@@ -24,7 +24,7 @@ public:
   ~Gpu() override;
 
   std::string deviceName() const override { return name; }
-  void *findKernel(const std::string &kernel) override;
+  void *findKernel(const bundle::Launch &launch) override;
   void launch(std::span<KernelCall> calls, void *stream) override;
 
   /// Whether a graph is capturing what goes to `stream`.
@@ -64,6 +64,9 @@ protected:
   virtual Context currentContext() const = 0;
   /// Returns the driver's result.
   virtual int makeCurrent(Context context) const = 0;
+  /// These too.
+  virtual int allowLds(void *kernel, int bytes) const { return 0; }
+  virtual int enqueue(const KernelCall &call, void *stream, void **extra) const;
   /// A number that no other context of this process has had.
   virtual uint64_t identify(Context context) const { return context; }
 

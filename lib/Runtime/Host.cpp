@@ -55,8 +55,8 @@ public:
 
   std::string deviceName() const override { return "host CPU"; }
 
-  void *findKernel(const std::string &name) override {
-    return library.find(name.c_str());
+  void *findKernel(const bundle::Launch &launch) override {
+    return library.find(launch.kernel.c_str());
   }
 
   void launch(std::span<KernelCall> calls, void *stream) override {
@@ -73,7 +73,7 @@ private:
       addresses[i] = &call.arguments[offset];
       offset += i < call.pointerCount ? sizeof(void *) : sizeof(uint32_t);
     }
-    if (!call.returnsError)
+    if (!call.launch->returnsError)
       reinterpret_cast<void (*)(void **)>(call.kernel)(addresses.data());
     else if (const char *message = reinterpret_cast<const char *(*)(void **)>(
                  call.kernel)(addresses.data()))

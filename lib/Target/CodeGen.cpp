@@ -97,17 +97,19 @@ LogicalResult emitCode(Operation *module, const Machine &machine, CodeKind kind,
     return failure();
 
   const Location loc = module->getLoc();
-  if (machine.revise) {
+  while (machine.revise) {
     // Code generation consumes its module.
     std::string object;
     llvm::raw_string_ostream objectStream(object);
     if (failed(generate(loc, *llvm::CloneModule(*translated), *generator,
                         CodeKind::Object, objectStream)))
       return failure();
-    if (!machine.revise(*translated, object) && kind == CodeKind::Object) {
-      os << object;
-      return success();
-    }
+    if (machine.revise(*translated, object))
+      continue;
+    if (kind != CodeKind::Object)
+      break;
+    os << object;
+    return success();
   }
   return generate(loc, *translated, *generator, kind, os);
 }

@@ -44,6 +44,13 @@ struct Table {
                         .rhs = layout("r0 r3", "r1 r2 c0 c1 c2"),
                         .result = layout("c0 r3", "c1 c2 r0 r1 r2"),
                         .slots = 2};
+  // With its operands swapped: PTX's m is this n.
+  MatrixInstruction wgmma{.name = "wgmma_f16",
+                          .lhs = mma.lhs,
+                          .rhs = mma.lhs.transposed(),
+                          .result = mma.lhs.transposed(),
+                          .slots = 4,
+                          .readsLds = true};
   LaneTransposition movmatrix{.from = layout("c0", "c1 c2 r0 r1 r2"),
                               .to = layout("r0", "r1 r2 c0 c1 c2")};
 
@@ -99,8 +106,10 @@ struct Table {
                                   .bytesInFlight = 24 << 10,
                                   .narrowestCodeLoad = 4,
                                   .matrixInstructions = {&mma},
+                                  .groupInstruction = &wgmma,
                                   .transposition = movmatrix,
-                                  .warmsRanges = true}};
+                                  .warmsRanges = true,
+                                  .overlapsLaunches = true}};
 };
 } // namespace
 
@@ -116,6 +125,28 @@ Layout MatrixInstruction::rhsScales(int64_t groups, int64_t columns) const {
          bit < llvm::Log2_64(extent); ++bit)
       all.registers.push_back({axis, bit});
   return all;
+}
+
+bool Target::has(const MatrixInstruction *instruction) const {
+  return instruction && (instruction == scaledMatrixInstruction ||
+                         instruction == groupInstruction ||
+                         llvm::is_contained(matrixInstructions, instruction));
+}
+
+static int64_t wholeGranules(int64_t registers) { return registers / 8 * 8; }
+
+/// With one group of consumers, two workgroups share a unit.
+int64_t Target::startRegisters(int64_t consumers) const {
+  int64_t waves = (consumers + groupWaves) * (consumers == groupWaves ? 2 : 1);
+  return wholeGranules(registersPerSimd * simdsPerUnit / waves);
+}
+
+int64_t Target::consumerRegisters(int64_t consumers,
+                                  int64_t ofProducers) const {
+  int64_t start = startRegisters(consumers);
+  return std::min(
+      maxRegistersPerLane,
+      wholeGranules(start + (start - ofProducers) * groupWaves / consumers));
 }
 
 ArrayRef<Target> allTargets() {
@@ -165,9 +196,10 @@ const MatrixInstruction *findMatrixInstruction(StringRef name) {
     for (const MatrixInstruction *instruction : target.matrixInstructions)
       if (instruction->name == name)
         return instruction;
-    const MatrixInstruction *scaled = target.scaledMatrixInstruction;
-    if (scaled && scaled->name == name)
-      return scaled;
+    for (const MatrixInstruction *special :
+         {target.scaledMatrixInstruction, target.groupInstruction})
+      if (special && special->name == name)
+        return special;
   }
   return nullptr;
 }

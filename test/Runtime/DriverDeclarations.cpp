@@ -87,6 +87,21 @@ static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ==
 static_assert(CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT == argumentBufferKey);
 static_assert(CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT == argumentSizeKey);
 static_assert(CU_LAUNCH_PARAM_END_AS_INT == cudaEndKey);
+static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ==
+              cudaMostDynamicLds);
+static_assert(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION ==
+              cudaMayOverlap);
+static_assert(sizeof(CUlaunchAttribute) == sizeof(CudaLaunchAttribute) &&
+              offsetof(CUlaunchAttribute, value) ==
+                  offsetof(CudaLaunchAttribute, value));
+static_assert(
+    sizeof(CUlaunchConfig) == sizeof(CudaLaunch) &&
+    offsetof(CUlaunchConfig, blockDimX) == offsetof(CudaLaunch, workgroup) &&
+    offsetof(CUlaunchConfig, sharedMemBytes) ==
+        offsetof(CudaLaunch, dynamicLdsBytes) &&
+    offsetof(CUlaunchConfig, hStream) == offsetof(CudaLaunch, stream) &&
+    offsetof(CUlaunchConfig, attrs) == offsetof(CudaLaunch, attributes) &&
+    offsetof(CUlaunchConfig, numAttrs) == offsetof(CudaLaunch, attributeCount));
 
 int main() {}
 #endif

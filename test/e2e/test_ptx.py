@@ -33,7 +33,7 @@ def ptxas(request):
 @pytest.mark.parametrize("configuration", CONFIGS, ids=str)
 def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
     ptx = target_for(CHIP).compile(configuration) / "kernels.ptx"
-    command = [ptxas, f"-arch={CHIP}", "-v", ptx, "-o", tmp_path / "kernels.cubin"]
+    command = [ptxas, f"-arch={CHIP}a", "-v", ptx, "-o", tmp_path / "kernels.cubin"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     spilled = set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr))

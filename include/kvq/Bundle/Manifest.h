@@ -115,6 +115,10 @@ struct Launch {
   std::map<std::string, int64_t> resources;
   /// On `cpu`: the kernel returns null, or a static message if it failed.
   bool returnsError = false;
+  /// The LDS to ask for, beside the kernel's static LDS.
+  int64_t dynamicLdsBytes = 0;
+  /// Whether the kernel may start while the one ahead of it in the stream runs.
+  bool overlaps = false;
 };
 
 /// One function of the compiled program. Its launches run in order.

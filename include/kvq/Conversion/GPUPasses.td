@@ -77,11 +77,12 @@ def SelectSchedulePass : Pass<"kvq-select-schedule", "::mlir::ModuleOp"> {
            "The most queries that a wave takes; 0 follows its registers">,
     Option<"warm", "warm", "bool", "true",
            "Ask the L2 cache for pages a few steps early, on a chip that can">,
-    Option<"cooperative", "cooperative", "bool", "false",
-           "Let the waves of a prefill's workgroup share each step's decoding">,
+    Option<"cooperative", "cooperative", "bool", "true",
+           "Let a workgroup's waves share each step's decoding, where that pays">,
   ];
   let dependentDialects = !listconcat(tileDialects, [
-    "::mlir::func::FuncDialect", "::mlir::kvq::wg::WorkgroupDialect"]);
+    "::mlir::func::FuncDialect", "::mlir::kvq::wg::WorkgroupDialect",
+    "::mlir::ub::UBDialect"]);
 }
 
 def OutlineKernelsPass : Pass<"kvq-outline-kernels", "::mlir::ModuleOp"> {
@@ -165,7 +166,8 @@ def ConvertKVQToNVVMPass
   }];
   let dependentDialects = [
     "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect",
-    "::mlir::arith::ArithDialect", "::mlir::vector::VectorDialect"];
+    "::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"];
 }
 
 #endif // KVQ_CONVERSION_GPUPASSES_TD

@@ -27,7 +27,7 @@ struct Machine {
   std::function<void(llvm::Module &)> prepare;
   std::function<LogicalResult(llvm::Module &)> complete;
   /// Optional. Given the object file of the module, it may edit the module and
-  /// return true, to have the code generated once more.
+  /// return true, to have the code generated and shown to it again.
   std::function<bool(llvm::Module &, StringRef object)> revise;
 };
 

@@ -20,6 +20,9 @@ struct MatrixInstruction {
   /// FP4 with a scale for each 32 elements, times FP8. Otherwise f16, and
   /// a twin of the same shape takes bf16.
   bool scaled = false;
+  /// Reads `lhs` from LDS, any multiple of m rows at once, and may read `rhs`
+  /// there too. All waves of a group issue it, each for its own columns.
+  bool readsLds = false;
 
   int64_t m() const { return lhs.extent(Axis::Row); }
   int64_t n() const { return rhs.extent(Axis::Column); }
@@ -43,8 +46,21 @@ enum class Fp8Kind : uint8_t { OCP, FNUZ };
 
 /// On every chip.
 inline constexpr int64_t maxWorkgroupThreads = 1024;
+/// Neighbouring waves that issue some instructions together: a warpgroup.
+inline constexpr int64_t groupWaves = 4;
+/// The most rows that an instruction reads from LDS at once.
+inline constexpr int64_t mostLdsOperandRows = 256;
 
 struct Target {
+  bool has(const MatrixInstruction *instruction) const;
+  int64_t mostLdsBytes() const {
+    return std::max(maxLdsBytesPerWorkgroup, maxLdsBytesOnRequest);
+  }
+  /// What each lane starts with in a workgroup that has producers, and what a
+  /// consumer's gets once they have cut theirs to `ofProducers`.
+  int64_t startRegisters(int64_t consumers) const;
+  int64_t consumerRegisters(int64_t consumers, int64_t ofProducers) const;
+
   StringRef chip;
   Isa isa = Isa::AMDGPU;
   int64_t lanes = 0;
@@ -59,8 +75,8 @@ struct Target {
   int64_t workingRegisters = 0;
   int64_t ldsBytesPerUnit = 0;
   int64_t maxLdsBytesPerWorkgroup = 0;
-  /// The same where an option asks for tiles in LDS, which older drivers
-  /// refuse. Zero for a chip that has no more to give.
+  /// The same where the launch asks for it. Zero for a chip that has no more to
+  /// give.
   int64_t maxLdsBytesOnRequest = 0;
   /// Cache bytes that a unit should request at once to hide HBM's latency.
   int64_t bytesInFlight = 0;
@@ -69,6 +85,9 @@ struct Target {
   /// The f16 instructions, widest first.
   SmallVector<const MatrixInstruction *, 2> matrixInstructions;
   const MatrixInstruction *scaledMatrixInstruction = nullptr;
+  /// One that `readsLds`. Such a chip also has barriers in LDS, copies to LDS
+  /// in the background, and moves registers from some waves to others.
+  const MatrixInstruction *groupInstruction = nullptr;
   std::optional<LaneTransposition> transposition;
   /// Trades rows of 16 or 32 lanes without passing through LDS.
   bool swapsRows = false;
@@ -81,6 +100,8 @@ struct Target {
   bool unalignedAccess = false;
   /// One instruction can ask the L2 cache for a range of memory.
   bool warmsRanges = false;
+  /// A kernel may start before the one ahead of it in the stream has ended.
+  bool overlapsLaunches = false;
   /// Packed FP32 that selects across halves is reported to fail now and then.
   bool hasPackedFp32Fault = false;
 };

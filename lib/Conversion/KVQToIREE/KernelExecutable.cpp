@@ -77,6 +77,9 @@ FailureOr<Entries> createKernelExecutable(ImplicitLocOpBuilder &b,
                     {"layout", getLayout(b, entry, launch)},
                     {"workgroup_size", b.getIndexArrayAttr(launch.workgroup)}},
                    /*regions=*/2);
+      if (launch.dynamicLdsBytes != 0)
+        exported->setAttr("workgroup_local_memory",
+                          b.getIndexAttr(launch.dynamicLdsBytes));
       forwardGrid(b.getLoc(), exported->getRegion(0),
                   getType(b, "hal", "device"), "hal.return");
     }

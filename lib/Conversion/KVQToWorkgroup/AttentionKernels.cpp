@@ -23,6 +23,15 @@ static Value describeBatch(KernelOutliner &b, PagedAttentionOp op) {
       batch.lowering, batch.schedules);
 }
 
+/// The operands from which `merge` makes the op's results.
+static std::array<Value, 3> describeResults(KernelOutliner &b,
+                                            PagedAttentionOp op) {
+  auto ifUsed = [&](Value result) {
+    return result && !result.use_empty() ? b.tensor(result) : Value();
+  };
+  return {b.tensor(op.getSinks()), ifUsed(op.getOutput()), ifUsed(op.getLse())};
+}
+
 namespace {
 /// The body of a sweep's `for_each_split`.
 class SweepOutliner {
@@ -142,11 +151,14 @@ void SweepOutliner::attend(ForEachSplitOp splits) {
                                  tileType(perRow(shape), b.getF32Type()),
                                  loop->getResult(0));
   // The merge is linear too, so each split may be rotated back on its own.
-  Value output = finish.getOutput();
+  Value output = finish.getMean();
   if (op.rotates(Side::Value))
     output = b.rotate(output, values, /*inverse=*/true, /*exact=*/false);
-  WritePartialOp::create(b, applyScale(output, Side::Value, values),
-                         finish.getLse(), queries);
+  output = applyScale(output, Side::Value, values);
+  auto [sinks, result, lse] =
+      sweep.finishesRows() ? describeResults(b, op) : std::array<Value, 3>();
+  WritePartialOp::create(b, output, finish.getLogMass(), queries, sinks, result,
+                         lse);
 }
 
 void outlineSweep(PagedAttentionOp op, const Sweep &sweep,
@@ -170,13 +182,9 @@ LogicalResult outlineAttention(PagedAttentionOp op, SymbolTable &kernels) {
   for (const Sweep &sweep : *sweeps)
     outlineSweep(op, sweep, kernels);
   KernelOutliner b(op, "merge", kernels);
-  auto ifUsed = [&](Value result) {
-    return result && !result.use_empty() ? b.tensor(result) : Value();
-  };
   Value batch = describeBatch(b, op);
-  Value sinks = b.tensor(op.getSinks());
-  Value output = ifUsed(op.getOutput());
-  MergeOp::create(b, batch, sinks, output, ifUsed(op.getLse()));
+  auto [sinks, output, lse] = describeResults(b, op);
+  MergeOp::create(b, batch, sinks, output, lse);
   return success();
 }
 

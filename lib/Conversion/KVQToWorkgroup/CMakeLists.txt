@@ -3,8 +3,9 @@ kvq_add_mlir_library(KVQToWorkgroup
   Footprint.cpp
   KernelOutliner.cpp
   OutlineKernels.cpp
+  ProducerSearch.cpp
   RowKernels.cpp
   ScheduleSearch.cpp
   SelectLowering.cpp
   SelectSchedule.cpp
-  LINK KVQSignature KVQTileTransforms KVQWorkgroupToTile)
+  LINK KVQSignature KVQTileToLane KVQTileTransforms KVQWorkgroupToTile)

@@ -86,9 +86,14 @@ static Footprint readFootprint(gpu::GPUFuncOp kernel) {
     if (auto dense = dyn_cast<TransformOp>(op))
       registers = countLiveRegisters(op) + 3 * countRegisters(dense);
     footprint.mostRegisters = std::max(footprint.mostRegisters, registers);
-    if (auto buffer = dyn_cast<LdsAllocOp>(op);
-        buffer && !buffer.getType().getPerWave())
-      footprint.sharedLdsBytes += buffer.getType().getBytes();
+  });
+  int64_t waves = (*kernel.getKnownBlockSize())[0] / targetOf(kernel)->lanes;
+  kernel.walk([&](LdsAllocOp op) {
+    LdsType type = op.getType();
+    footprint.ldsBytes += op.getBytes(waves);
+    footprint.sharedLdsBytes += type.getPerWave() ? 0 : type.getBytes();
+    // Its two barriers take no more than one access.
+    footprint.stageBytes += op.getStages() ? type.getBytes() + widestAccess : 0;
   });
   return footprint;
 }
@@ -107,7 +112,12 @@ FailureOr<Footprint> measureFootprint(const Sweep &sweep,
   IRMapping operands;
   operands.map(op->getOperands(), function.getArguments());
   auto copy = cast<PagedAttentionOp>(b.clone(*op, operands));
-  func::ReturnOp::create(b);
+  // A kernel writes only the results that are used.
+  SmallVector<Value> used;
+  for (OpResult result : op->getResults())
+    if (!result.use_empty())
+      used.push_back(copy->getResult(result.getResultNumber()));
+  func::ReturnOp::create(b, used);
 
   // The other sweeps only move this one's records in the scratch.
   NamedAttrList schedules;
@@ -128,6 +138,7 @@ FailureOr<Footprint> measureFootprint(const Sweep &sweep,
   PassManager passes(context);
   passes.enableVerifier(false);
   addExpansionPasses(passes);
+  passes.addNestedPass<gpu::GPUModuleOp>(createAllocateLdsPass());
   passes.addNestedPass<gpu::GPUModuleOp>(createPrefetchPass());
   if (failed(passes.run(*module)))
     return failure();

@@ -13,6 +13,8 @@ struct Footprint {
   int64_t stepRegisters = 0, mostRegisters = 0;
   /// Of the buffers that the whole workgroup shares.
   int64_t sharedLdsBytes = 0;
+  /// Of all buffers, and of each further stage.
+  int64_t ldsBytes = 0, stageBytes = 0;
 };
 
 /// Builds the kernel with this schedule, on the side, down to the tile level.

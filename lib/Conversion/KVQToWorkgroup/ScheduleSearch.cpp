@@ -6,6 +6,7 @@
 #include "ScheduleSearch.h"
 
 #include "Footprint.h"
+#include "ScheduleDraft.h"
 #include "kvq/Support/Limits.h"
 
 #include <map>
@@ -81,11 +82,13 @@ ScheduleSearch::ScheduleSearch(const Sweep &sweep,
 static ScheduleAttr getTrialSchedule(const Sweep &sweep,
                                      const WaveShape &shape) {
   int64_t segment = std::min(sweep.queryTokens, mostQueriesPerWave);
-  return ScheduleAttr::get(sweep.batch.op->getContext(), shape.queries,
-                           shape.tokens, /*waves=*/1, /*workgroups=*/1,
-                           /*splits=*/0, sweep.cutsSequences() ? segment : 0,
-                           /*warm_steps=*/0, /*load_ahead=*/true,
-                           shape.keepsQueryInLds, /*cooperative=*/false);
+  return ScheduleDraft{.waveQueries = shape.queries,
+                       .stepTokens = shape.tokens,
+                       .waves = 1,
+                       .workgroups = 1,
+                       .segmentTokens = sweep.cutsSequences() ? segment : 0,
+                       .queryInLds = shape.keepsQueryInLds}
+      .build(sweep.batch.op->getContext());
 }
 
 ScheduleAttr getSmallestSchedule(const Sweep &sweep) {
@@ -138,17 +141,10 @@ WaveShape ScheduleSearch::fitTokens(WaveShape shape) {
   return shape;
 }
 
-static bool realigns(const Sweep &sweep) {
-  CacheGeometry geometry(sweep.batch.cache.getType());
-  return needsRealigning(*sweep.target, geometry.sections(Side::Value).front());
-}
-
 /// A team's decoded keys and values get a quarter of the LDS. The rest is for a
 /// pair table and the waves' exchanges.
 static int64_t fitSharedTokens(const Sweep &sweep) {
-  const Target &target = *sweep.target;
-  int64_t lds =
-      std::max(target.maxLdsBytesPerWorkgroup, target.maxLdsBytesOnRequest);
+  int64_t lds = sweep.target->mostLdsBytes();
   int64_t channels = 0;
   for (Side side : bothSides)
     for (const RowPart &part : sweep.parts(side))
@@ -167,7 +163,7 @@ WaveShape ScheduleSearch::choose() {
   // for long runs of aligned rows. The waves' exchanges need a third of the
   // LDS.
   WaveShape light{usual.queries, 2 * usual.tokens, usualRegisters / 2};
-  if (target.warmsRanges && sweep.batch.window == 0 && !realigns(sweep) &&
+  if (target.warmsRanges && sweep.batch.window == 0 && !sweep.realigns() &&
       countQueries() <= block && fits(light) &&
       3 * measure(light).sharedLdsBytes <= 2 * target.maxLdsBytesPerWorkgroup)
     return fitTokens({usual.queries, usual.tokens, light.registers});
@@ -180,8 +176,7 @@ WaveShape ScheduleSearch::choose() {
         (large.queries > usual.queries && !sweep.cutsSequences()))
       return fitTokens(large);
   }
-  // An option may ask for more queries than the registers hold. No default
-  // does, as older drivers refuse that much LDS.
+  // An option may ask for more queries than the registers hold.
   usual.keepsQueryInLds =
       usual.queries > block && !fits(usual) && target.maxLdsBytesOnRequest != 0;
   return fitTokens(usual);
@@ -202,11 +197,16 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       std::max(shape.registers, usualRegisters);
   if (hasFailed)
     return failure();
-  bool cooperates = options.cooperative && sweep.cutsSequences();
+  int64_t waves = options.waves != 0 ? options.waves : countWaves(shape);
+  // A team pays where most of its waves have queries.
+  bool cooperates = options.cooperative && options.groupQueries &&
+                    sweep.cutsSequences() && waves > 1 &&
+                    llvm::isPowerOf2_64(waves) &&
+                    sweep.batch.maxQueryLen > longestSpeculation &&
+                    2 * countSharers(shape) > waves;
   if (cooperates)
     shape.tokens = fitSharedTokens(sweep);
   int64_t step = options.stepTokens != 0 ? options.stepTokens : shape.tokens;
-  int64_t waves = options.waves != 0 ? options.waves : countWaves(shape);
   // One workgroup for each compute unit, so that its waves share a pair table.
   int64_t workgroups =
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
@@ -216,16 +216,26 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
   int64_t warmSteps =
       mostWarmedBytesPerUnit * countSharers(shape) / waves / step / tokenBytes;
   bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
-  return ScheduleAttr::get(sweep.batch.op->getContext(), shape.queries, step,
-                           waves, options.splits != 0 ? 0 : workgroups,
-                           options.splits,
-                           sweep.cutsSequences() ? sweep.queryTokens : 0,
-                           warms ? std::min(warmSteps, mostWarmedSteps) : 0,
-                           loadsAhead, shape.keepsQueryInLds, cooperates);
+  return ScheduleDraft{
+      .waveQueries = shape.queries,
+      .stepTokens = step,
+      .waves = waves,
+      .workgroups = options.splits != 0 ? 0 : workgroups,
+      .splits = options.splits,
+      .segmentTokens = sweep.cutsSequences() ? sweep.queryTokens : 0,
+      .warmSteps = warms ? std::min(warmSteps, mostWarmedSteps) : 0,
+      .loadAhead = loadsAhead,
+      .queryInLds = shape.keepsQueryInLds,
+      .cooperative = cooperates}
+      .build(sweep.batch.op->getContext());
 }
 
 FailureOr<ScheduleAttr>
 chooseSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options) {
+  FailureOr<ScheduleAttr> withProducers =
+      chooseProducerSchedule(sweep, options);
+  if (failed(withProducers) || *withProducers)
+    return withProducers;
   return ScheduleSearch(sweep, options).run();
 }
 

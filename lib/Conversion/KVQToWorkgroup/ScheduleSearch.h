@@ -11,6 +11,11 @@ namespace mlir::kvq::wg {
 /// Fits the fields that `options` leave open around those that they set.
 FailureOr<ScheduleAttr>
 chooseSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options);
+/// The same for a team with producers. Null if the sweep is better off without,
+/// or `options` rule them out.
+FailureOr<ScheduleAttr>
+chooseProducerSchedule(const Sweep &sweep,
+                       const SelectSchedulePassOptions &options);
 /// One that every sweep can have.
 ScheduleAttr getSmallestSchedule(const Sweep &sweep);
 

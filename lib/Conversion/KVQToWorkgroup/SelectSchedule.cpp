@@ -1,5 +1,6 @@
 // --kvq-select-schedule
 
+#include "ScheduleDraft.h"
 #include "ScheduleSearch.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 
@@ -7,6 +8,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
 
 namespace mlir::kvq {
 #define GEN_PASS_DEF_SELECTSCHEDULEPASS
@@ -26,22 +28,19 @@ static bool isSteered(const SelectSchedulePassOptions &options) {
 /// `given`, with the fields that the options name.
 static ScheduleAttr withOptions(ScheduleAttr given,
                                 const SelectSchedulePassOptions &options) {
-  auto either = [](int64_t option, int64_t field) {
-    return option != 0 ? option : field;
+  auto draft = ScheduleDraft::of(given);
+  auto set = [](int64_t &field, int64_t option) {
+    field = option != 0 ? option : field;
   };
-  int64_t queries = either(options.waveQueries, given.getWaveQueries());
-  int64_t workgroups = either(options.workgroups, given.getWorkgroups());
-  int64_t splits =
-      either(options.splits, options.workgroups != 0 ? 0 : given.getSplits());
-  return ScheduleAttr::get(
-      given.getContext(), options.groupQueries ? queries : 1,
-      either(options.stepTokens, given.getStepTokens()),
-      either(options.waves, given.getWaves()),
-      options.splits != 0 ? 0 : workgroups, splits, given.getSegmentTokens(),
-      options.warm ? given.getWarmSteps() : 0, given.getLoadAhead(),
-      given.getQueryInLds(),
-      given.getCooperative() ||
-          (options.cooperative && given.getSegmentTokens() != 0));
+  set(draft.waveQueries, options.groupQueries ? options.waveQueries : 1);
+  set(draft.stepTokens, options.stepTokens);
+  set(draft.waves, options.waves);
+  if (options.splits != 0 || options.workgroups != 0) {
+    draft.splits = options.splits;
+    draft.workgroups = options.splits != 0 ? 0 : options.workgroups;
+  }
+  draft.warmSteps = options.warm ? draft.warmSteps : 0;
+  return draft.build(given.getContext());
 }
 
 static LogicalResult schedule(PagedAttentionOp op,
@@ -56,6 +55,8 @@ static LogicalResult schedule(PagedAttentionOp op,
   NamedAttrList schedules(op->getAttrOfType<DictionaryAttr>(schedulesAttrName));
   for (const Sweep &sweep : *sweeps) {
     auto given = cast_if_present<ScheduleAttr>(schedules.get(sweep.name()));
+    if (given && given.getCooperative() && !options.cooperative)
+      given = {};
     FailureOr<ScheduleAttr> chosen =
         given ? withOptions(given, options) : chooseSchedule(sweep, options);
     if (failed(chosen))

@@ -37,14 +37,15 @@ Value LaneLowering::element(Value vector, int64_t index) {
 bool LaneLowering::targetHas(Operation *op) const {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case([&](MmaOp mma) {
-        const MatrixInstruction *wanted =
-            findMatrixInstruction(mma.getInstruction());
-        return wanted == target->scaledMatrixInstruction ||
-               llvm::is_contained(target->matrixInstructions, wanted);
+        return target->has(findMatrixInstruction(mma.getInstruction()));
       })
       .Case([&](FromFp4Op) { return target->convertsFp4; })
       .Case<ToFp8Op, FromFp8Op>(
           [&](auto) { return target->scaledMatrixInstruction != nullptr; })
+      .Case<LdsMmaOp, CopyOp, AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp,
+            AwaitPhaseOp, GroupBarrierOp, SetRegistersOp>(
+          [&](auto) { return target->groupInstruction != nullptr; })
+      .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
       .Case([&](WarmOp) { return target->warmsRanges; })
       .Case([&](HalfDotOp) { return target->hasHalfDot; })
       .Case([&](TransposeOp) { return target->transposition.has_value(); })
@@ -62,6 +63,15 @@ Value LaneLowering::approximate(Approximation function, Value operand) {
   return vector::FromElementsOp::create(*this, type, results);
 }
 
+Value LaneLowering::pin(Value word) {
+  return LLVM::InlineAsmOp::create(*this, word.getType(), word, "",
+                                   target->isa == Isa::AMDGPU ? "=v,0" : "=r,0",
+                                   /*has_side_effects=*/true,
+                                   /*is_align_stack=*/false,
+                                   LLVM::TailCallKind::None, nullptr, nullptr)
+      .getRes();
+}
+
 /// Null for an op that upstream lowers well.
 Value LaneLowering::lowerMath(Operation *op) {
   auto floatOp = dyn_cast<arith::ArithFastMathInterface>(op);
@@ -71,7 +81,7 @@ Value LaneLowering::lowerMath(Operation *op) {
   if (auto vector = dyn_cast<VectorType>(type);
       vector && vector.getRank() == 1 && !vector.isScalable())
     type = vector.getElementType();
-  if (!type.isF32())
+  if (!type.isF32() && !(type.isF16() && isa<math::FmaOp>(op)))
     return {};
   Value operand = op->getOperand(0);
   // MLIR has ops for these, but its conversions for a GPU refuse them.
@@ -115,7 +125,9 @@ LogicalResult LaneLowering::run(Isa isa) {
              << "needs an instruction that " << target->chip << " lacks";
     setInsertionPoint(op);
     setLoc(op->getLoc());
-    Value replacement = isLaneOp ? lower(op) : lowerMath(op);
+    Value replacement = mlir::isa<PinOp>(op) ? pin(op->getOperand(0))
+                        : isLaneOp           ? lower(op)
+                                             : lowerMath(op);
     if (replacement)
       op->getResult(0).replaceAllUsesWith(replacement);
     if (replacement || isLaneOp)

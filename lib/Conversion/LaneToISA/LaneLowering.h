@@ -40,6 +40,7 @@ protected:
 private:
   bool targetHas(Operation *op) const;
   Value approximate(Approximation function, Value operand);
+  Value pin(Value word);
   Value lowerMath(Operation *op);
 
   gpu::GPUModuleOp module;

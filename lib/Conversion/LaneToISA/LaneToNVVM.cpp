@@ -1,9 +1,12 @@
 // --convert-kvq-to-nvvm
 
 #include "LaneLowering.h"
+#include "Wgmma.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -22,8 +25,11 @@ private:
   Value lower(Operation *op) override {
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
-              WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp>(
-            [&](auto known) { return build(known); });
+              WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp, CopyOp,
+              AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
+              GroupBarrierOp, SetRegistersOp, AwaitLaunchOp>(
+            [&](auto known) { return build(known); })
+        .Case([&](LdsMmaOp product) { return buildWgmma(*this, product); });
   }
 
   Value build(Approximation function, Value operand) override {
@@ -108,13 +114,95 @@ private:
     return {};
   }
 
+  Value toPointer(Value address) {
+    unsigned space = address.getType().isInteger(32) ? tile::ldsAddressSpace
+                                                     : tile::globalAddressSpace;
+    return LLVM::IntToPtrOp::create(
+        *this, LLVM::LLVMPointerType::get(getContext(), space), address);
+  }
+
   Value build(WarmOp op) {
-    constexpr unsigned globalSpace = 1;
-    Value pointer = LLVM::IntToPtrOp::create(
-        *this, LLVM::LLVMPointerType::get(getContext(), globalSpace),
-        op.getAddress());
-    NVVM::CpAsyncBulkPrefetchOp::create(*this, pointer, op.getBytes(),
+    NVVM::CpAsyncBulkPrefetchOp::create(*this, toPointer(op.getAddress()),
+                                        op.getBytes(),
                                         /*l2CacheHint=*/nullptr);
+    return {};
+  }
+
+  Value build(CopyOp op) {
+    Value destination = toPointer(op.getDestination());
+    Value source = toPointer(op.getSource());
+    NVVM::CpAsyncOp::create(*this, destination, source, tile::widestAccess,
+                            NVVM::LoadCacheModifierKind::CG,
+                            select(op.getWanted(), i32(tile::widestAccess), 0));
+    return {};
+  }
+
+  Value build(AwaitCopiesOp) {
+    NVVM::CpAsyncCommitGroupOp::create(*this);
+    NVVM::CpAsyncWaitGroupOp::create(*this, 0);
+    return {};
+  }
+
+  Value build(PublishOp) {
+    NVVM::FenceProxyOp::create(
+        *this, NVVM::ProxyKind::async_shared,
+        getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+    return {};
+  }
+
+  Value build(InitBarrierOp op) {
+    NVVM::MBarrierInitOp::create(*this, toPointer(op.getBarrier()),
+                                 op.getCount(),
+                                 /*predicate=*/nullptr);
+    return {};
+  }
+
+  Value build(ArriveOp op) {
+    Value barrier = toPointer(op.getBarrier());
+    // This raises the count by one, until the copies have arrived.
+    if (op.getAfterCopies())
+      NVVM::CpAsyncMBarrierArriveOp::create(*this, barrier, /*noinc=*/false);
+    NVVM::MBarrierArriveOp::create(*this, getI64Type(), barrier,
+                                   /*count=*/Value());
+    return {};
+  }
+
+  Value build(AwaitPhaseOp op) {
+    Value barrier = toPointer(op.getBarrier());
+    loopWhile(
+        {},
+        [&](ValueRange) {
+          return isNot(NVVM::MBarrierTryWaitOp::create(
+              *this, getI1Type(), barrier, op.getParity(), /*ticks=*/Value()));
+        },
+        [](ValueRange) { return SmallVector<Value>(); });
+    return {};
+  }
+
+  /// Barrier 0 is the whole workgroup's.
+  Value build(GroupBarrierOp op) {
+    Value id = add(op.getGroup(), 1);
+    NVVM::BarrierOp::create(*this, Type(), id, i32(groupWaves * target->lanes),
+                            /*reductionOp=*/nullptr,
+                            /*reductionPredicate=*/Value());
+    return {};
+  }
+
+  Value build(SetRegistersOp op) {
+    using Action = NVVM::SetMaxRegisterAction;
+    if (auto kernel = op->getParentOfType<gpu::GPUFuncOp>())
+      kernel->setAttr(NVVM::NVVMDialect::getMaxnregAttrName(),
+                      op.getBeforeAttr());
+    NVVM::SetMaxRegisterOp::create(
+        *this, op.getAfter(),
+        op.getAfter() < op.getBefore() ? Action::decrease : Action::increase);
+    return {};
+  }
+
+  Value build(AwaitLaunchOp) {
+    NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+    NVVM::GriddepcontrolOp::create(*this,
+                                   NVVM::GridDepActionKind::launch_dependents);
     return {};
   }
 
@@ -150,6 +238,11 @@ private:
 struct ConvertKVQToNVVMPass
     : impl::ConvertKVQToNVVMPassBase<ConvertKVQToNVVMPass> {
   void runOnOperation() override {
+    // ptxas keeps a register alive from the kernel's start if some path leaves
+    // it unset.
+    getOperation().walk([](LLVM::PoisonOp op) {
+      IRRewriter(op).replaceOpWithNewOp<LLVM::ZeroOp>(op, op.getType());
+    });
     if (failed(NVVMLowering(getOperation()).run(Isa::NVPTX)))
       signalPassFailure();
   }

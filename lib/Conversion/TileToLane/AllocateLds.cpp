@@ -16,19 +16,9 @@ std::map<uint64_t, int64_t> tile::measureLds(gpu::GPUFuncOp kernel,
   std::map<uint64_t, int64_t> slots;
   kernel.walk([&](LdsAllocOp op) {
     int64_t &bytes = slots[op.getSlot().value_or(0)];
-    LdsType type = op.getType();
-    bytes = std::max(bytes, type.getBytes() * (type.getPerWave() ? waves : 1));
+    bytes = std::max(bytes, op.getBytes(waves));
   });
   return slots;
-}
-
-int64_t tile::findLdsLimit(gpu::GPUFuncOp kernel, const Target &target) {
-  // Only a schedule that is asked for keeps whole tiles in LDS.
-  bool isAskedFor =
-      kernel.walk([](LdsStoreOp) { return WalkResult::interrupt(); })
-          .wasInterrupted();
-  return std::max(target.maxLdsBytesPerWorkgroup,
-                  isAskedFor ? target.maxLdsBytesOnRequest : 0);
 }
 
 /// An exchange ends within its op, so one buffer serves all of a wave's.
@@ -46,8 +36,8 @@ static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target) {
     return;
   auto b = OpBuilder::atBlockBegin(&kernel.front());
   auto type = LdsType::get(b.getContext(), 1, bytes, b.getI8Type(), {},
-                           /*perWave=*/true);
-  Value buffer = LdsAllocOp::create(b, kernel.getLoc(), type, IntegerAttr());
+                           /*perWave=*/true, /*swizzled=*/false);
+  Value buffer = LdsAllocOp::create(b, kernel.getLoc(), type);
   for (ConvertLayoutOp op : exchanges)
     op.getBufferMutable().assign(buffer);
 }
@@ -94,8 +84,7 @@ static LogicalResult allocate(gpu::GPUFuncOp kernel, const Target &target) {
   addExchangeBuffer(kernel, target);
   assignSlots(kernel, /*reuses=*/false);
   auto slots = measureLds(kernel, *threads / target.lanes);
-  if (llvm::sum_of(llvm::make_second_range(slots)) >
-      findLdsLimit(kernel, target))
+  if (llvm::sum_of(llvm::make_second_range(slots)) > target.mostLdsBytes())
     assignSlots(kernel, /*reuses=*/true);
   return success();
 }

@@ -1,4 +1,5 @@
 kvq_add_mlir_library(KVQTileToLane
+  AllocateLds.cpp
   ConvertLayout.cpp
   Decode.cpp
   Elementwise.cpp
@@ -6,10 +7,12 @@ kvq_add_mlir_library(KVQTileToLane
   FloatCodes.cpp
   Globals.cpp
   LaneBuilder.cpp
+  Lds.cpp
   Memory.cpp
   Products.cpp
+  Rings.cpp
   Shapes.cpp
-  AllocateLds.cpp Lds.cpp Support.cpp
+  Support.cpp
   TileToLane.cpp
   Transform.cpp
   LINK KVQLaneDialect KVQTileDialect)

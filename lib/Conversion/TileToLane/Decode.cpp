@@ -230,8 +230,8 @@ static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
                   });
 }
 
-/// Brings 16 bits of each of two rows into one word, from which a mask alone
-/// takes each pair of f16 subnormals.
+/// Brings 16 bits around each of two codes into one word, from which a mask
+/// alone takes the pair of f16 subnormals.
 static Value maskCodes(LaneBuilder &b, const CodeStream &codes, int64_t low,
                        int64_t high) {
   int64_t first = low / 8;
@@ -248,7 +248,8 @@ static Value maskCodes(LaneBuilder &b, const CodeStream &codes, int64_t low,
   Value both = b.pickBytes(bytes);
   if (sharesHalves && first % 2 == 1)
     both = b.shiftRight(both, 8);
-  return b.bitAnd(both, (((1 << codes.bits) - 1) << (low % 8)) * 0x00010001);
+  int64_t ones = (1 << codes.bits) - 1;
+  return b.bitAnd(both, ones << (low % 8) | ones << (high % 8 + 16));
 }
 
 /// An E4M3 is the top of an f16 whose exponent has one bit fewer. Only its NaN

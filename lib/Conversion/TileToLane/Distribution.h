@@ -64,18 +64,22 @@ void addConvertLayoutPattern(Distribution &distribution);
 void addEncodePatterns(Distribution &distribution);
 void addTransformPattern(Distribution &distribution);
 void addLdsPatterns(Distribution &distribution);
+void addRingPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addFloatCodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
 
+/// Replaces the op, once all in it is distributed.
+void branchOnRole(SpecializeOp op, const KernelContext &kernel);
 /// Names them in `kernel`. Fails if the LDS does not fit the chip.
 LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel);
 /// The LDS that one wave needs to carry out `op`.
 int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
-/// The bytes of each slot, and the most that they may take together.
+/// The bytes of each slot.
 std::map<uint64_t, int64_t> measureLds(gpu::GPUFuncOp kernel, int64_t waves);
-int64_t findLdsLimit(gpu::GPUFuncOp kernel, const Target &target);
 
+/// The waves that run `op`: the producers, the consumers, or all.
+int64_t countWaves(Operation *op, const KernelContext &kernel);
 FailureOr<int64_t> countThreads(gpu::GPUFuncOp func, const Target &target);
 LogicalResult checkSupport(Operation *op, const Target &target);
 
@@ -91,12 +95,14 @@ struct LdsPlacement {
   Bits address;
   /// The bytes of an element, and those from one wave's buffer to the next's.
   int64_t width = 0, waveStride = 0;
+  bool isSwizzled = false;
 };
 
 /// Calls `access` with the address and the registers of each of a lane's runs.
 void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
                    const Layout &layout, function_ref<bool(Coordinate)> isTaken,
                    function_ref<void(Value, ArrayRef<int64_t>)> access);
+LdsPlacement placementOf(LdsType type);
 void storeLdsRun(LaneBuilder &b, Value source, Type element, Value address,
                  ArrayRef<int64_t> registers);
 void loadLdsRun(LaneBuilder &b, MutableArrayRef<Pick> picks, Type element,

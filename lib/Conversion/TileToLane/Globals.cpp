@@ -6,31 +6,73 @@
 
 namespace mlir::kvq::tile {
 
+static std::string declareBytes(gpu::GPUFuncOp func, const Twine &suffix,
+                                int64_t bytes, int64_t alignment) {
+  OpBuilder builder(func.getContext());
+  auto global = LLVM::GlobalOp::create(
+      builder, func.getLoc(),
+      LLVM::LLVMArrayType::get(builder.getI8Type(), bytes),
+      /*isConstant=*/false,
+      bytes == 0 ? LLVM::Linkage::External : LLVM::Linkage::Internal,
+      (func.getName() + suffix).str(), Attribute(), alignment, ldsAddressSpace);
+  return SymbolTable(func->getParentOp())
+      .insert(global, Block::iterator(func))
+      .str();
+}
+
 static LogicalResult declareLds(gpu::GPUFuncOp func, KernelContext &kernel) {
   auto slots = measureLds(func, kernel.threads / kernel.target.lanes);
   int64_t total = llvm::sum_of(llvm::make_second_range(slots));
-  if (int64_t limit = findLdsLimit(func, kernel.target); total > limit)
+  if (int64_t limit = kernel.target.mostLdsBytes(); total > limit)
     return emitError(func.getLoc())
            << "expected at most " << limit << " bytes of LDS on "
            << kernel.target.chip << ", but " << func.getName() << " needs "
            << total;
-  // With a global for each slot, LLVM knows that they do not overlap.
-  SymbolTable symbols(func->getParentOp());
+  std::map<uint64_t, int64_t> alignments;
+  func.walk([&](LdsAllocOp op) {
+    int64_t &alignment = alignments[op.getSlot().value_or(0)];
+    alignment = std::max(alignment, op.getType().getAlignment());
+  });
   std::map<uint64_t, std::string> names;
-  for (auto [slot, bytes] : slots) {
-    OpBuilder builder(func.getContext());
-    auto global = LLVM::GlobalOp::create(
-        builder, func.getLoc(),
-        LLVM::LLVMArrayType::get(builder.getI8Type(), bytes),
-        /*isConstant=*/false, LLVM::Linkage::Internal,
-        (func.getName() + "_lds" + Twine(slot)).str(), Attribute(),
-        widestAccess, ldsAddressSpace);
-    names[slot] = symbols.insert(global, Block::iterator(func)).str();
+  std::map<uint64_t, int64_t> offsets;
+  if (total <= kernel.target.maxLdsBytesPerWorkgroup) {
+    // With a global for each slot, LLVM knows that they do not overlap.
+    for (auto [slot, bytes] : slots)
+      names[slot] =
+          declareBytes(func, "_lds" + Twine(slot), bytes, alignments[slot]);
+  } else {
+    // The most aligned come first, which leaves no gaps.
+    auto order = llvm::to_vector(llvm::make_first_range(slots));
+    std::ranges::sort(order, {}, [&](uint64_t slot) {
+      return std::pair(-alignments[slot], slot);
+    });
+    std::string name = declareBytes(func, "_lds", 0, alignments[order.front()]);
+    int64_t end = 0;
+    for (uint64_t slot : order) {
+      names[slot] = name;
+      offsets[slot] = llvm::alignTo(end, alignments[slot]);
+      end = offsets[slot] + slots[slot];
+    }
+    func->setAttr(dynamicLdsAttrName, Builder(func).getI32IntegerAttr(end));
   }
   func.walk([&](LdsAllocOp op) {
-    kernel.globalNames[op] = names.at(op.getSlot().value_or(0));
+    uint64_t slot = op.getSlot().value_or(0);
+    kernel.globalNames[op] = names.at(slot);
+    kernel.ldsOffsets[op] = offsets[slot];
   });
   return success();
+}
+
+/// LLVM keeps these in registers.
+static void declareTurns(gpu::GPUFuncOp func, KernelContext &kernel) {
+  for (RingOp ring : func.getOps<RingOp>()) {
+    ArithBuilder b(ring.getLoc(), ring);
+    Value turns =
+        LLVM::AllocaOp::create(b, LLVM::LLVMPointerType::get(b.getContext()),
+                               b.getI32Type(), b.i32(1));
+    LLVM::StoreOp::create(b, b.i32(0), turns);
+    kernel.turns[ring] = turns;
+  }
 }
 
 /// Kernels share equal constants.
@@ -75,6 +117,7 @@ static void declareFaultAddress(gpu::GPUFuncOp func) {
 LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel) {
   if (failed(declareLds(func, kernel)))
     return failure();
+  declareTurns(func, kernel);
   declareConstants(func, kernel);
   declareFaultAddress(func);
   return success();

@@ -265,6 +265,14 @@ Value LaneBuilder::ldsAddress(StringRef global) {
       *this, LLVM::LLVMPointerType::get(getContext(), ldsAddressSpace), global);
 }
 
+Value LaneBuilder::addressOf(Value pointer) {
+  bool isLds =
+      cast<LLVM::LLVMPointerType>(pointer.getType()).getAddressSpace() ==
+      ldsAddressSpace;
+  return LLVM::PtrToIntOp::create(*this, getIntegerType(isLds ? 32 : 64),
+                                  pointer);
+}
+
 Value LaneBuilder::loadRun(Value pointer, int64_t count, Type element,
                            int64_t alignment) {
   int64_t bytes = count * byteWidth(element);

@@ -21,6 +21,10 @@ struct KernelContext {
   int64_t threads = 0;
   /// The global of each buffer in LDS, and of each list of constants.
   std::map<Operation *, std::string> globalNames;
+  /// Where a buffer starts in its global.
+  std::map<Operation *, int64_t> ldsOffsets;
+  /// For each ring, the variable that counts a wave's turns in it.
+  std::map<Operation *, Value> turns;
 };
 
 /// One element of a lane's vector.
@@ -79,6 +83,8 @@ public:
 
   Value offsetBy(Value pointer, Operand bytes);
   Value ldsAddress(StringRef global);
+  /// A pointer as an integer.
+  Value addressOf(Value pointer);
   /// Moves `count` neighbouring elements, as a lane vector, in one access.
   Value loadRun(Value pointer, int64_t count, Type element, int64_t alignment);
   void storeRun(Value run, Value pointer, int64_t count, Type element,

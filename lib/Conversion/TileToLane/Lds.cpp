@@ -4,6 +4,19 @@
 
 namespace mlir::kvq::tile {
 
+/// Being an exclusive or, it can be applied to a lane's and a register's part
+/// of a place alone.
+static int64_t swizzle(const LdsPlacement &placement, int64_t bytes) {
+  int64_t row =
+      placement.isSwizzled ? bytes / swizzledRowBytes % swizzledRows : 0;
+  return bytes ^ (row * widestAccess);
+}
+
+LdsPlacement placementOf(LdsType type) {
+  return {type.getAddressBits(), byteWidth(type.getElement()),
+          type.getPerWave() ? type.getBytes() : 0, type.getSwizzled()};
+}
+
 void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
                    const Layout &layout, function_ref<bool(Coordinate)> isTaken,
                    function_ref<void(Value, ArrayRef<int64_t>)> access) {
@@ -11,7 +24,17 @@ void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
   Value laneBytes = b.laneSum(layout, [&](Bit bit) {
     return placement.width * collect(placement.address, spread(bit, 1));
   });
-  Value start = b.offsetBy(buffer, b.add(waveBytes, laneBytes));
+  // The bits that both a lane and a register may flip.
+  int64_t mixed = placement.isSwizzled ? swizzledRowBytes - widestAccess : 0;
+  auto flip = [&](Value bytes, Value bits) {
+    return mixed != 0 ? arith::XOrIOp::create(b, bytes, bits) : bytes;
+  };
+  if (mixed != 0)
+    laneBytes =
+        flip(laneBytes,
+             b.mul(b.rem(b.div(laneBytes, swizzledRowBytes), swizzledRows),
+                   widestAccess));
+  std::map<int64_t, Value> starts;
 
   std::map<int64_t, int64_t> registerAt;
   for (int64_t reg : llvm::seq(layout.registerCount()))
@@ -25,7 +48,12 @@ void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
     for (int64_t at = first; at < first + length && registerAt.contains(at);
          ++at)
       registers.push_back(registerAt.at(at));
-    access(b.offsetBy(start, first * placement.width), registers);
+    int64_t bytes = swizzle(placement, first * placement.width);
+    Value &start = starts[bytes & mixed];
+    if (!start)
+      start = b.offsetBy(
+          buffer, b.add(waveBytes, flip(laneBytes, b.i32(bytes & mixed))));
+    access(b.offsetBy(start, bytes & ~mixed), registers);
   }
 }
 
@@ -50,15 +78,15 @@ static void forEachRun(LaneBuilder &b, Value buffer, LdsType type, Value tile,
   // LLVM from moving loads out of their loop, and back into registers.
   if (type.getPerWave())
     lane::SyncOp::create(b);
-  LdsPlacement placement{type.getAddressBits(), byteWidth(type.getElement()),
-                         type.getPerWave() ? type.getBytes() : 0};
   forEachLdsRun(
-      b, buffer, placement, layoutOf(tile),
+      b, buffer, placementOf(type), layoutOf(tile),
       [&](Coordinate at) { return at.column < type.getColumns(); }, access);
 }
 
 static Values alloc(LaneBuilder &b, LdsAllocOp op, LdsAllocOp::Adaptor) {
-  return {b.ldsAddress(b.kernel.globalNames.at(op))};
+  Value global = b.ldsAddress(b.kernel.globalNames.at(op));
+  int64_t offset = b.kernel.ldsOffsets.at(op);
+  return {offset == 0 ? global : b.offsetBy(global, offset)};
 }
 
 static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
@@ -71,13 +99,15 @@ static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
                });
   };
   // Of the waves that hold copies, the first writes.
-  int64_t waves = b.kernel.threads / b.kernel.target.lanes;
+  int64_t waves = countWaves(op, b.kernel);
   int64_t copies = ~collect(layoutOf(op.getValue()).waves, {-1, -1}) &
                    (static_cast<int64_t>(llvm::PowerOf2Ceil(waves)) - 1);
   if (type.getPerWave() || copies == 0)
     write();
   else
     b.when(b.equal(b.bitAnd(b.waveId(), copies), 0), write);
+  if (type.getSwizzled())
+    lane::PublishOp::create(b);
   return {};
 }
 

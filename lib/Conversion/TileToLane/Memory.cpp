@@ -109,6 +109,44 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   return {b.gather(picks, runs.element)};
 }
 
+static Values copyToLds(LaneBuilder &b, CopyToLdsOp op,
+                        CopyToLdsOp::Adaptor lane) {
+  Runs runs(b, op.getTile(), widestAccess, op.getColumns());
+  LdsType type = op.getBuffer().getType();
+  auto copy = [&](Value destination, ArrayRef<int64_t> registers) {
+    auto [row, column] = runs.layout.coordinateOf(registers.front());
+    Value wanted = ofRow(b, lane.getMask(), op.getMask(), row);
+    Value within = b.add(runs.laneBytes, column * runs.width);
+    if (runs.end != 0) {
+      Value exists = b.less(b.add(runs.laneColumn, column), runs.end);
+      wanted = b.bitAnd(wanted, exists);
+      within = b.select(exists, within, 0);
+    }
+    Value start =
+        b.add(ofRow(b, lane.getOffsets(), op.getOffsets(), row),
+              baseOfRow(b, lane.getBases(), runs.layout, type.getRows(), row));
+    lane::CopyOp::create(
+        b, b.addressOf(destination),
+        b.add(b.add(b.addressOf(lane.getPointer()), within), start), wanted);
+  };
+  forEachLdsRun(
+      b, lane.getBuffer(), placementOf(type), runs.layout,
+      [](Coordinate) { return true; }, copy);
+  return {};
+}
+
+static Values awaitCopies(LaneBuilder &b, AwaitCopiesOp,
+                          AwaitCopiesOp::Adaptor) {
+  lane::AwaitCopiesOp::create(b);
+  return {};
+}
+
+static Values awaitLaunch(LaneBuilder &b, AwaitLaunchOp,
+                          AwaitLaunchOp::Adaptor) {
+  lane::AwaitLaunchOp::create(b);
+  return {};
+}
+
 static Values gather(LaneBuilder &b, GatherOp op, GatherOp::Adaptor lane) {
   Type element = op.getType().getElementType();
   SmallVector<Pick> picks;
@@ -176,9 +214,11 @@ static Values realign(LaneBuilder &b, RealignOp op, RealignOp::Adaptor lane) {
         words[i] = b.select(stays, words[i], words[i + skip]);
     }
     Value selector = b.add(b.mul(b.bitAnd(shift, 3), 0x01010101), 0x03020100);
+    // Left to later, it would keep the next step's loads from their registers.
     for (int64_t i : llvm::seq(runWords))
-      result.push_back(
-          lane::PermuteBytesOp::create(b, words[i], words[i + 1], selector));
+      result.push_back(lane::PinOp::create(
+          b,
+          lane::PermuteBytesOp::create(b, words[i], words[i + 1], selector)));
   }
   return {b.vectorOf(result)};
 }
@@ -216,9 +256,7 @@ static Values report(LaneBuilder &b, ReportOp op, ReportOp::Adaptor lane) {
 
 static Values warm(LaneBuilder &b, WarmOp op, WarmOp::Adaptor lane) {
   b.when(b.bitAnd(lane.getWanted(), b.equal(b.laneId(), 0)), [&] {
-    Value start =
-        LLVM::PtrToIntOp::create(b, b.getI64Type(), lane.getPointer());
-    Value address = b.add(start, lane.getOffset());
+    Value address = b.add(b.addressOf(lane.getPointer()), lane.getOffset());
     lane::WarmOp::create(b, address, b.i32(op.getBytes()));
   });
   return {};
@@ -230,8 +268,8 @@ static Values constants(LaneBuilder &b, ConstantsOp op, ConstantsOp::Adaptor) {
 }
 
 void addMemoryPatterns(Distribution &distribution) {
-  distribution.add(load, gather, store, realign, read, write, report, warm,
-                   constants);
+  distribution.add(load, copyToLds, awaitCopies, awaitLaunch, gather, store,
+                   realign, read, write, report, warm, constants);
 }
 
 } // namespace mlir::kvq::tile

@@ -3,12 +3,12 @@
 #include "Distribution.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Matchers.h"
 
 namespace mlir::kvq::tile {
 
-/// The shift moves when a weight passes 2^15, and puts the largest at 2^6. That
-/// keeps small weights out of f16's subnormals and leaves room to grow.
-static constexpr double largestWeightLog2 = 15;
+/// A shift that moves puts the largest weight at 2^6. That keeps small weights
+/// out of f16's subnormals and leaves room to grow.
 static constexpr double freshWeightLog2 = 6;
 
 /// The part of a lane vector that one instruction takes, by its first element.
@@ -71,6 +71,39 @@ static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
                               getElementTypeOrSelf(op.getLhs()).isBF16());
     }
   return {concatenate(b, sums)};
+}
+
+static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
+                        LdsMatmulOp::Adaptor lane) {
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  auto bytesTo = [](LdsType buffer, Coordinate at) {
+    return static_cast<int32_t>(2 * collect(buffer.getAddressBits(), at));
+  };
+  LdsType lhs = op.getLhs().getType();
+  auto rhs = dyn_cast<LdsType>(op.getRhs().getType());
+  SmallVector<int32_t> lhsOffsets;
+  SmallVector<int32_t> rhsOffsets;
+  int64_t depth = op.getTransposed() ? lhs.getRows() : lhs.getColumns();
+  for (int64_t k = 0; k < depth; k += instruction.k()) {
+    lhsOffsets.push_back(
+        bytesTo(lhs, op.getTransposed() ? Coordinate{k, 0} : Coordinate{0, k}));
+    if (rhs)
+      rhsOffsets.push_back(bytesTo(rhs, {k, 0}));
+  }
+  Value right = lane.getRhs();
+  if (rhs)
+    right = b.add(b.addressOf(right),
+                  b.mul(b.div(b.waveId(), groupWaves),
+                        bytesTo(rhs, {0, groupWaves * instruction.n()})));
+  IntegerAttr stride;
+  if (op.getTransposed())
+    stride = b.getI32IntegerAttr(bytesTo(lhs, {0, swizzledRowBytes / 2}));
+  bool startsAtZero = matchPattern(op.getAddend(), m_AnyZeroFloat());
+  return {lane::LdsMmaOp::create(
+      b, lane.getAddend().getType(), b.addressOf(lane.getLhs()), right,
+      startsAtZero ? Value() : lane.getAddend(), lhsOffsets, rhsOffsets, stride,
+      lhs.getElement().isBF16())};
 }
 
 static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
@@ -214,7 +247,7 @@ static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
   Value excess = b.reduceRegisters(Combiner::Max, b.sub(top, lane.getShift()),
                                    shift, shift.reducedTo(1, 1));
   Value overflows = lane::AnyOp::create(
-      b, b.less(b.f32(largestWeightLog2), b.extract(excess, 0)));
+      b, b.less(b.f32(op.getLargestLog2()), b.extract(excess, 0)));
 
   Values state{lane.getShift()};
   llvm::append_range(state, lane.getSums());
@@ -241,7 +274,8 @@ static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
 }
 
 void addProductPatterns(Distribution &distribution) {
-  distribution.add(matmul, scaledMatmul, squaredNorm, accumulate, softmaxStep);
+  distribution.add(matmul, ldsMatmul, scaledMatmul, squaredNorm, accumulate,
+                   softmaxStep);
 }
 
 } // namespace mlir::kvq::tile

@@ -3,7 +3,9 @@
 #include "Distribution.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
 
 namespace mlir::kvq::tile {
 
@@ -25,6 +27,10 @@ static Values waveId(LaneBuilder &b, WaveIdOp, WaveIdOp::Adaptor) {
 static Values splat(LaneBuilder &b, tensor::SplatOp op,
                     tensor::SplatOp::Adaptor lane) {
   return {b.pack(b.splat(lane.getInput(), layoutOf(op).registerCount()))};
+}
+
+static Values poison(LaneBuilder &b, ub::PoisonOp op, ub::PoisonOp::Adaptor) {
+  return {LLVM::PoisonOp::create(b, laneType(op.getType()))};
 }
 
 static Values iota(LaneBuilder &b, IotaOp op, IotaOp::Adaptor) {
@@ -81,8 +87,8 @@ static Values prefixSum(LaneBuilder &b, PrefixSumOp,
 }
 
 void addShapePatterns(Distribution &distribution) {
-  distribution.add(workgroupId, waveId, splat, iota, scalar, any, transpose,
-                   broadcast, reduce, prefixSum);
+  distribution.add(workgroupId, waveId, splat, poison, iota, scalar, any,
+                   transpose, broadcast, reduce, prefixSum);
 }
 
 } // namespace mlir::kvq::tile

@@ -32,14 +32,20 @@ static LogicalResult checkTile(Operation *op, Type tile, const Target &target) {
   if (layout.waves.empty())
     return success();
   auto func = op->getParentOfType<gpu::GPUFuncOp>();
-  FailureOr<int64_t> threads = func ? countThreads(func, target) : 0;
-  if (succeeded(threads) && !llvm::isPowerOf2_64(*threads))
+  if (!func)
+    return op->emitOpError("expected to be in a gpu.func");
+  FailureOr<int64_t> threads = countThreads(func, target);
+  if (failed(threads))
+    return failure();
+  int64_t waves = countWaves(op, {target, *threads});
+  // Consumers may lack the last waves, whose queries then do not exist.
+  if (!llvm::isPowerOf2_64(waves) &&
+      llvm::none_of(func.getOps(), llvm::IsaPred<SpecializeOp>))
     return op->emitOpError("expected a power of two of waves with wave bits");
-  if (succeeded(threads) && target.lanes << layout.waves.size() > *threads)
-    return op->emitOpError()
-           << "expected a layout for at most " << *threads / target.lanes
-           << " waves, but got " << tile;
-  return threads;
+  if (uint64_t{1} << layout.waves.size() > llvm::PowerOf2Ceil(waves))
+    return op->emitOpError() << "expected a layout for at most " << waves
+                             << " waves, but got " << tile;
+  return success();
 }
 
 static bool spansWaves(Value tile, Axis axis) {
@@ -62,7 +68,9 @@ static bool crossesWaves(Operation *op) {
       .Case([](SoftmaxStepOp step) {
         return spansWaves(step.getLogits(), Axis::Row);
       })
-      .Case([&](AnyOp any) { return used(any.getSource()) != 0; })
+      .Case([&](AnyOp any) {
+        return !any.getPerWave() && used(any.getSource()) != 0;
+      })
       .Case([](ConvertLayoutOp convert) {
         return !layoutOf(convert.getSource())
                     .suppliesWavesOf(layoutOf(convert));
@@ -91,6 +99,42 @@ static LogicalResult checkExchange(ConvertLayoutOp op, const Target &target) {
                           << " bytes for each wave, from --kvq-allocate-lds";
 }
 
+/// A wrong count of waves or registers would hang the GPU.
+static LogicalResult checkRoles(SpecializeOp op, const Target &target) {
+  FailureOr<int64_t> threads = countThreads(op.getParentOp(), target);
+  if (failed(threads))
+    return failure();
+  int64_t consumers = *threads / target.lanes - groupWaves;
+  if (!target.groupInstruction || consumers < groupWaves ||
+      consumers % groupWaves != 0)
+    return op.emitOpError()
+           << "expected two or more groups of " << groupWaves
+           << " waves on a chip with a group instruction, but got "
+           << consumers + groupWaves << " waves on " << target.chip;
+  if (int64_t most = target.startRegisters(consumers);
+      op.getRegistersAttr().getInt() > most)
+    return op.emitOpError() << "expected at most " << most
+                            << " registers, but got " << op.getRegisters();
+  return success();
+}
+
+/// Whether the waves that exist stay within the buffer's columns.
+static LogicalResult checkColumns(Operation *op, LdsType buffer, Value tile,
+                                  const Target &target) {
+  auto func = op->getParentOfType<gpu::GPUFuncOp>();
+  FailureOr<int64_t> threads = countThreads(func, target);
+  if (failed(threads))
+    return failure();
+  const Layout &layout = layoutOf(tile);
+  int64_t spanned =
+      spread(layout.waves, countWaves(op, {target, *threads}) - 1).column;
+  if (spanned == 0 ||
+      spanned + spread(layout.registers, -1).column < buffer.getColumns())
+    return success();
+  return op->emitOpError() << "expected the columns of " << buffer
+                           << " to cover each wave's";
+}
+
 LogicalResult checkSupport(Operation *op, const Target &target) {
   if (op->getName().getDialectNamespace() == "kvq_wg")
     return op->emitOpError("expected --kvq-expand-paging to have run");
@@ -108,10 +152,25 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
   if (crossesWaves(op))
     return op->emitOpError("expected each wave to hold what it needs; only "
                            "lds_store and lds_load move data between waves");
-  if (auto decode = dyn_cast<DecodeOp>(op))
-    return checkDecode(decode, target);
-  auto convert = dyn_cast<ConvertLayoutOp>(op);
-  return convert ? checkExchange(convert, target) : success();
+  return TypeSwitch<Operation *, LogicalResult>(op)
+      .Case([&](DecodeOp decode) { return checkDecode(decode, target); })
+      .Case([&](ConvertLayoutOp convert) {
+        return checkExchange(convert, target);
+      })
+      .Case([&](SpecializeOp roles) { return checkRoles(roles, target); })
+      .Case([&](LdsStoreOp store) {
+        return checkColumns(op, store.getBuffer().getType(), store.getValue(),
+                            target);
+      })
+      .Case([&](LdsLoadOp load) {
+        return checkColumns(op, load.getBuffer().getType(), load, target);
+      })
+      .Case([&](MatmulOp product) -> LogicalResult {
+        if (findMatrixInstruction(product.getInstruction())->readsLds)
+          return op->emitOpError("expected --kvq-stage-in-lds to have run");
+        return success();
+      })
+      .Default(success());
 }
 
 } // namespace mlir::kvq::tile

@@ -41,6 +41,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   });
   ConversionTarget legal(*context);
   legal.addIllegalDialect<TileDialect>();
+  legal.addLegalOp<SpecializeOp>();
   legal.markUnknownOpDynamicallyLegal(
       [&](Operation *op) { return types.isLegal(op); });
 
@@ -54,10 +55,17 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   addEncodePatterns(distribution);
   addTransformPattern(distribution);
   addLdsPatterns(distribution);
+  addRingPatterns(distribution);
   addDecodePatterns(distribution);
   addFloatCodePatterns(distribution);
   addProductPatterns(distribution);
-  return applyPartialConversion(func, legal, std::move(patterns));
+  if (!func.getOps<AwaitLaunchOp>().empty())
+    func->setAttr(overlapsAttrName, UnitAttr::get(context));
+  if (failed(applyPartialConversion(func, legal, std::move(patterns))))
+    return failure();
+  for (SpecializeOp op : llvm::to_vector(func.getOps<SpecializeOp>()))
+    branchOnRole(op, kernel);
+  return success();
 }
 
 void DistributeToLanesPass::runOnOperation() {

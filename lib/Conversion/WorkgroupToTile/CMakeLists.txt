@@ -10,7 +10,8 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   Scratch.cpp
   Segments.cpp
   Sequences.cpp
+  SplitResults.cpp
   Splits.cpp
   SweepPlan.cpp
   TokenSource.cpp
-  LINK KVQSignature KVQWorkgroupTransforms)
+  LINK KVQSignature KVQTileTransforms KVQWorkgroupTransforms)

@@ -3,6 +3,7 @@
 #include "OpChecks.h"
 #include "SweepPlan.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Dialect/Tile/Transforms/Passes.h"
 #include "kvq/Dialect/Workgroup/Transforms/Passes.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -171,7 +172,10 @@ void addExpansionPasses(OpPassManager &passes) {
   addCleanUp(kernels);
   kernels.addPass(createStageInLdsPass());
   passes.addPass(createExpandPagingPass());
-  addCleanUp(passes.nest<gpu::GPUModuleOp>());
+  OpPassManager &functions = passes.nest<gpu::GPUModuleOp>();
+  addCleanUp(functions);
+  functions.addPass(createCopyToLdsPass());
+  functions.addPass(createSpecializeWavesPass());
 }
 
 } // namespace mlir::kvq

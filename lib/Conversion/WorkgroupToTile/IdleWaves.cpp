@@ -41,12 +41,14 @@ static Value findFirstColumn(TileBuilder &b, const Layout &layout) {
 }
 
 void skipIdleWaves(KernelBuilder &b, scf::ForOp steps, Value queries) {
-  auto softmax = steps.getOps<SoftmaxStepOp>();
-  if (softmax.empty())
+  SoftmaxStepOp softmax;
+  steps.walk([&](SoftmaxStepOp op) { softmax = op; });
+  if (!softmax)
     return;
-  const Layout &logits = layoutOf((*softmax.begin()).getLogits());
+  const Layout &logits = layoutOf(softmax.getLogits());
   DenseSet<Operation *> teamWork = findTeamWork(steps.getBody());
-  if (logits.waves.empty() || teamWork.contains(*softmax.begin()))
+  if (logits.waves.empty() ||
+      teamWork.contains(steps.getBody()->findAncestorOpInBlock(*softmax)))
     return;
 
   OpBuilder::InsertionGuard guard(b);

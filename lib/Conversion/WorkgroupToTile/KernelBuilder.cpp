@@ -25,6 +25,8 @@ KernelBuilder::KernelBuilder(KernelOp kernel, const Target &target)
   take(kernel.getBody());
   gpu::ReturnOp::create(*this);
   setInsertionPoint(grid);
+  if (target.overlapsLaunches)
+    AwaitLaunchOp::create(*this);
 }
 
 void KernelBuilder::setGrid(int64_t waves, CountAttr workgroups) {

@@ -33,6 +33,10 @@ public:
   KernelBuilder(KernelOp kernel, const Target &target);
 
   void setGrid(int64_t waves, CountAttr workgroups);
+  /// Makes the last group of the workgroup's waves producers.
+  void addProducers(int64_t registers) {
+    function->setAttr(producersAttrName, getI32IntegerAttr(registers));
+  }
   /// Moves the ops of `body` to the insertion point.
   void take(Block *body);
   /// Erases the kernel, and the workgroup ops. Their results must be replaced.

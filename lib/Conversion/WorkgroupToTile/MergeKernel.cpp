@@ -11,20 +11,20 @@
 namespace mlir::kvq::wg {
 
 static constexpr int64_t channelsPerLane = widestAccess / 4;
-/// A decode has few queries with many splits, so its waves take few channels.
-static constexpr int64_t decodeChannels = 32;
+/// With many splits for each query, a wave takes few channels and many splits.
+static constexpr int64_t manySplits = 8;
+static constexpr int64_t fewChannels = 16;
 static constexpr int64_t mostSplitsPerLane = 8;
-/// The batch that the number of splits in a step suits best.
-static constexpr int64_t typicalBatch = 16;
-static constexpr int64_t splitsBesidePrefill = 4;
+/// Otherwise it takes all the channels that it can, and these splits at once.
+static constexpr int64_t splitsOfDecode = 4;
+static constexpr int64_t splitsOfPrefill = 2;
 static constexpr int64_t mergesPerWorkgroup = 4;
+/// A prefill may have finished most rows, so a wave looks at several. The first
+/// ones get a wave each, as they may be all that there is.
+static constexpr int64_t rowsPerWave = 16;
+static constexpr int64_t rowsWithOwnWave = 128;
 
 namespace {
-/// The output is `sum / mass`, and both are in units of 2^shift.
-struct Merged {
-  Value shift, sum, mass;
-};
-
 /// A query token's splits in one sweep.
 struct Splits {
   Value segment, queryToken, exist;
@@ -33,23 +33,22 @@ struct Splits {
 
 /// A step's outputs: a row for each split. A step too short leaves a long chain
 /// of loads; one too long, idle lanes.
-static Layout chooseOutputs(ArrayRef<SweepPlan> plans) {
-  const SweepPlan &plan = plans.front();
+static Layout chooseOutputs(const SweepPlan &plan, bool hasManySplits) {
   int64_t lanes = plan.target->lanes;
-  bool hasPrefill = llvm::is_contained(
-      llvm::map_range(plans, [](const SweepPlan &p) { return p.kind; }),
-      SweepKind::Long);
   int64_t channels =
       std::gcd(plan.valueChannels(),
-               hasPrefill ? lanes * channelsPerLane : decodeChannels);
+               hasManySplits ? fewChannels : lanes * channelsPerLane);
   int64_t splitsAcrossLanes = lanes * channelsPerLane / channels;
-  int64_t wanted = hasPrefill
-                       ? splitsBesidePrefill
-                       : llvm::bit_floor<uint64_t>(plan.schedule.getSplits() +
-                                                   plan.workers / typicalBatch);
-  int64_t splits = std::clamp(wanted, splitsAcrossLanes,
-                              mostSplitsPerLane * splitsAcrossLanes);
+  // Two in each lane give every sweep's sums the same layout.
+  int64_t splits =
+      std::max(plan.cutsSequences() ? splitsOfPrefill : splitsOfDecode,
+               (hasManySplits ? mostSplitsPerLane : 2) * splitsAcrossLanes);
   return Layout::rowMajor(splits, channels, channelsPerLane, lanes);
+}
+
+static int64_t countSlices(const SweepPlan &plan, bool hasManySplits) {
+  return plan.valueChannels() /
+         chooseOutputs(plan, hasManySplits).extent(Axis::Column);
 }
 
 /// The shift, and partial sums of the output and the mass. A mass that starts
@@ -104,33 +103,19 @@ static SmallVector<Value> addSplits(KernelBuilder &b, const SweepPlan &plan,
                                  b.fill(logits, 1))};
   };
   return b.changeIf(splits.exist, sums, [&]() -> SmallVector<Value> {
-    Operation *loop =
-        b.loop(first, b.add(last, 1), outputs.extent(Axis::Row), sums, addStep);
-    loop->setAttr(streamingAttrName, b.getUnitAttr());
-    return loop->getResults();
+    return b
+        .loop(first, b.add(last, 1), outputs.extent(Axis::Row), sums, addStep)
+        ->getResults();
   });
 }
 
-/// In base 2. Null without sinks.
+/// Null without sinks.
 static Value readSink(KernelBuilder &b, Value sinks, Value head) {
   if (!sinks)
     return {};
   Value pointer = b.pointer(sinks, 4);
-  Value sink = b.reinterpret(ReadOp::create(b, pointer, b.wideMul(head, 4)),
-                             b.getF32Type());
-  sink = b.mul(sink, std::numbers::log2e);
-  // Unlike a minimum, this keeps a NaN.
-  Value largest = b.f32(std::numeric_limits<float>::max());
-  return b.select(b.less(largest, sink), largest, sink);
-}
-
-/// Here, and not in the splits, a sink counts once.
-static Merged addSink(KernelBuilder &b, Value sink, const Merged &merged) {
-  sink = b.expand(sink, merged.shift);
-  Value shift = b.max(merged.shift, sink);
-  Value factor = b.exp2(b.sub(merged.shift, shift));
-  Value sum = b.mul(merged.sum, b.expand(factor, merged.sum));
-  return {shift, sum, b.fma(merged.mass, factor, b.exp2(b.sub(sink, shift)))};
+  return b.reinterpret(ReadOp::create(b, pointer, b.wideMul(head, 4)),
+                       b.getF32Type());
 }
 
 static SliceResults finish(KernelBuilder &b, ValueRange sums, Value sink) {
@@ -202,7 +187,8 @@ static std::pair<Splits, Value> findSplits(KernelBuilder &b,
 }
 
 static void mergeSweeps(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
-                        const Layout &outputs, const Slice &slice) {
+                        bool hasManySplits, const Slice &slice) {
+  Layout outputs = chooseOutputs(plans.front(), hasManySplits);
   const Batch &batch = plans.front().batch;
   Value sink = readSink(b, op.getSinks(), slice.head);
   b.when(b.less(slice.row, b.extent(batch.query, 0)), [&] {
@@ -217,7 +203,8 @@ static void mergeSweeps(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
     }
     SmallVector<Value> sums = startSums(b, outputs);
     for (auto [plan, splits] : llvm::zip(plans, found))
-      sums = addSplits(b, plan, outputs, slice, splits, sums);
+      sums = addSplits(b, plan, chooseOutputs(plan, hasManySplits), slice,
+                       splits, sums);
     SliceResults merged = finish(b, sums, sink);
     Value isLeftOut = b.isNot(b.bitAnd(hasCache, hasChunk));
     SmallVector<Value> results =
@@ -232,25 +219,83 @@ static void mergeSweeps(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
   });
 }
 
-void expandGrid(KernelBuilder &b, MergeOp op) {
-  SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
+/// The wave's rows lie far apart, so that a run of unfinished ones is shared.
+static void mergeUnfinished(KernelBuilder &b, MergeOp op,
+                            ArrayRef<SweepPlan> plans, const Slice &slice) {
+  Value count = b.extent(plans.front().batch.query, 0);
+  Value stride = b.add(b.div(count, rowsPerWave), rowsWithOwnWave);
+  b.when(b.less(slice.row, b.min(stride, count)), [&] {
+    Layout layout = Layout::rowMajor(rowsPerWave, 1, 1, b.target.lanes);
+    Value turn = b.iota(layout, Axis::Row);
+    Value rows = b.add(b.mul(turn, b.expand(stride, layout)),
+                       b.expand(slice.row, layout));
+    Value last = b.expand(b.sub(count, 1), layout);
+    Value finished =
+        b.load(b.scratch(), b.i64(0),
+               plans.back().scratch.finishedOffset(b, b.min(rows, last)), 4,
+               layout, b.getI32Type());
+    Value isOpen = b.bitAnd(b.equal(finished, 0), b.atMost(rows, last));
+    b.loopWhile(
+        b.findFirst(isOpen),
+        [&](ValueRange at) { return b.less(at[0], rowsPerWave); },
+        [&](ValueRange at) -> SmallVector<Value> {
+          Value row = b.add(b.mul(at[0], stride), slice.row);
+          mergeSweeps(b, op, plans, /*hasManySplits=*/false,
+                      {row, slice.head, slice.place});
+          return {b.findFirst(
+              b.bitAnd(isOpen, b.less(b.expand(at[0], layout), turn)))};
+        });
+  });
+}
+
+static void mergeSlices(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
+                        bool hasManySplits) {
   const SweepPlan &plan = plans.front();
-  Layout outputs = chooseOutputs(plans);
-  int64_t channels = outputs.extent(Axis::Column);
-  int64_t slices = plan.valueChannels() / channels;
-  bool isOnly = plan.kind == SweepKind::Only;
-  Size padding{plan.batch.queryStartLoc ? plan.queryTokens : 0};
-  Size tokens = isOnly ? boundSegments(plan) + padding : Size{.perRow = 1};
-  b.setGrid(mergesPerWorkgroup, (tokens * plan.queryHeads * slices)
-                                    .toCount(plan.batch, mergesPerWorkgroup));
+  int64_t slices = countSlices(plan, hasManySplits);
   Value wave = WaveIdOp::create(b);
   Value token = b.div(wave, slices * plan.queryHeads);
   Slice slice{token, b.rem(b.div(wave, slices), plan.queryHeads),
-              b.mul(b.rem(wave, slices), channels)};
-  if (isOnly)
-    mergeOnlySweep(b, op, plan, outputs, token, slice);
+              b.mul(b.rem(wave, slices), plan.valueChannels() / slices)};
+  if (plan.kind == SweepKind::Only)
+    mergeOnlySweep(b, op, plan, chooseOutputs(plan, hasManySplits), token,
+                   slice);
+  else if (plans.back().finishesRows())
+    mergeUnfinished(b, op, plans, slice);
   else
-    mergeSweeps(b, op, plans, outputs, slice);
+    mergeSweeps(b, op, plans, hasManySplits, slice);
+}
+
+void expandGrid(KernelBuilder &b, MergeOp op) {
+  SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
+  const SweepPlan &plan = plans.front();
+  auto setGrid = [&](Size slices, int64_t together) {
+    b.setGrid(mergesPerWorkgroup,
+              (slices * plan.queryHeads)
+                  .toCount(plan.batch, mergesPerWorkgroup * together));
+  };
+  int64_t wide = countSlices(plan, /*hasManySplits=*/false);
+  int64_t narrow = countSlices(plan, /*hasManySplits=*/true);
+  if (plans.back().finishesRows()) {
+    setGrid(Size{.constant = rowsWithOwnWave * rowsPerWave, .perRow = 1} * wide,
+            rowsPerWave);
+    return mergeSlices(b, op, plans, /*hasManySplits=*/false);
+  }
+  Size padding{plan.batch.queryStartLoc ? plan.queryTokens : 0};
+  bool isOnly = plan.kind == SweepKind::Only;
+  Size tokens = isOnly ? boundSegments(plan) + padding : Size{.perRow = 1};
+  // A fixed grid gives many splits to each sequence of a small batch.
+  int64_t smallBatch = plan.workers / manySplits;
+  if (smallBatch == 0) {
+    bool hasMany = plan.schedule.getSplits() >= manySplits;
+    setGrid(tokens * (hasMany ? narrow : wide), 1);
+    return mergeSlices(b, op, plans, hasMany);
+  }
+  int64_t fewTokens = smallBatch * plan.queryTokens + tokens.constant;
+  setGrid(tokens * wide + Size{fewTokens * (narrow - wide)}, 1);
+  Value isSmall = b.atMost(tokens.evaluate(b, plan.batch), fewTokens);
+  b.when(isSmall, [&] { mergeSlices(b, op, plans, /*hasManySplits=*/true); });
+  b.when(b.isNot(isSmall),
+         [&] { mergeSlices(b, op, plans, /*hasManySplits=*/false); });
 }
 
 } // namespace mlir::kvq::wg

@@ -2,7 +2,21 @@
 
 #include "kvq/Dialect/Workgroup/Transforms/Visibility.h"
 
+#include <numbers>
+
 namespace mlir::kvq::wg {
+
+Merged addSink(KernelBuilder &b, Value sink, const Merged &merged) {
+  sink = b.mul(b.matching(sink, merged.shift), std::numbers::log2e);
+  // Unlike a minimum, this keeps a NaN.
+  Value largest =
+      b.materialize(sink.getType(), std::numeric_limits<float>::max());
+  sink = b.select(b.less(largest, sink), largest, sink);
+  Value shift = b.max(merged.shift, sink);
+  Value factor = b.exp2(b.sub(merged.shift, shift));
+  Value sum = b.mul(merged.sum, b.expand(factor, merged.sum));
+  return {shift, sum, b.fma(merged.mass, factor, b.exp2(b.sub(sink, shift)))};
+}
 
 SliceResults blankResults(KernelBuilder &b, const Layout &output, Value isBad) {
   auto nanOr = [&](double padding, const Layout &layout) {

@@ -18,6 +18,14 @@ struct SliceResults {
   Value output, lse;
 };
 
+/// The output is `sum / mass`, and both are in units of 2^shift.
+struct Merged {
+  Value shift, sum, mass;
+};
+
+/// `sink` is as its tensor holds it: a scalar, or a tile like the shift.
+Merged addSink(KernelBuilder &b, Value sink, const Merged &merged);
+
 /// For a row that no sequence owns, and for one whose indices are bad.
 SliceResults blankResults(KernelBuilder &b, const Layout &output, Value isBad);
 

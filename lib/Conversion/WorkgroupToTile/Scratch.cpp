@@ -33,12 +33,16 @@ Scratch::Scratch(const Sweep &sweep, Size start)
   // No segment is shorter than a row, and a sector keeps what follows aligned.
   Size sectors = Size{.perSequence = 1, .perRow = cuts} * sectorBytes;
   lengths = segments + sectors;
-  rowRecords = lengths + sectors * (sweep.kind == SweepKind::Only ? 0 : 1);
+  finished = lengths + sectors * (sweep.kind == SweepKind::Only ? 0 : 1);
+  rowRecords =
+      finished + Size{.perRow = sweep.finishesRows() ? sectorBytes : 0};
   workerRecords = rowRecords + Size{.perRow = rowBytes};
-  end = workerRecords +
-        Size{.constant = sweep.workers * workerBytes,
-             .perSequence = sweep.schedule.getSplits() * workerBytes,
-             .perRow = sweep.schedule.getSplits() * cuts * rowBytes};
+  // A segment's only split is its first.
+  int64_t splits =
+      sweep.schedule.getSplits() == 1 ? 0 : sweep.schedule.getSplits();
+  end = workerRecords + Size{.constant = sweep.workers * workerBytes,
+                             .perSequence = splits * workerBytes,
+                             .perRow = splits * cuts * rowBytes};
 }
 
 Value Scratch::at(KernelBuilder &b, Size start, Value index,
@@ -64,6 +68,10 @@ void Scratch::write(KernelBuilder &b, Value segment, SegmentField field,
 
 Value Scratch::lengthOffset(KernelBuilder &b, Value segment) const {
   return at(b, lengths, segment, 4);
+}
+
+Value Scratch::finishedOffset(KernelBuilder &b, Value row) const {
+  return at(b, finished, row, 4);
 }
 
 Value Scratch::rowOffset(KernelBuilder &b, Value row) const {

@@ -55,6 +55,8 @@ public:
   Value workerOffset(KernelBuilder &b, Value worker) const;
   /// The segment of a query row. It is stale where the sweep has none.
   Value ownerOffset(KernelBuilder &b, Value row) const;
+  /// Whether the sweep has written a row's results, if it `finishesRows`.
+  Value finishedOffset(KernelBuilder &b, Value row) const;
 
   int64_t lseOffset = 0;
   int64_t recordBytes = 0;
@@ -66,7 +68,7 @@ private:
   Batch batch;
   int64_t rowBytes = 0;
   int64_t workerBytes = 0;
-  Size segments, lengths, rowRecords, workerRecords;
+  Size segments, lengths, finished, rowRecords, workerRecords;
 };
 
 } // namespace mlir::kvq::wg

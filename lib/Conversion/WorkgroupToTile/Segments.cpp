@@ -137,6 +137,18 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   b.store(owner, b.scratch(), offsets, exists, 4);
 }
 
+/// Each wave takes as many rows as a segment has, so the waves cover them all.
+static void clearFinishedRows(KernelBuilder &b, const SweepPlan &plan,
+                              Value wave) {
+  Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
+                                   b.target.lanes);
+  Value row = b.add(b.iota(layout, Axis::Row),
+                    b.expand(b.mul(wave, plan.queryTokens), layout));
+  b.store(b.expand(b.i32(0), layout), b.scratch(),
+          plan.scratch.finishedOffset(b, row),
+          b.less(row, b.expand(b.extent(plan.batch.query, 0), layout)), 4);
+}
+
 void expandGrid(KernelBuilder &b, SegmentsOp op) {
   SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
   const SweepPlan *finest = &plans.front();
@@ -151,6 +163,8 @@ void expandGrid(KernelBuilder &b, SegmentsOp op) {
   for (const SweepPlan &plan : plans)
     b.when(b.less(wave, countSegments(b, plan)),
            [&] { describeSegment(b, plan, wave); });
+  if (plans.back().finishesRows())
+    clearFinishedRows(b, plans.back(), wave);
 }
 
 } // namespace mlir::kvq::wg

@@ -2,6 +2,7 @@
 // where it leaves its results for the merge.
 
 #include "IdleWaves.h"
+#include "SplitResults.h"
 #include "TokenSource.h"
 #include "kvq/Support/Limits.h"
 
@@ -23,12 +24,6 @@ struct Share {
   Value worker, kvHead, firstQuery;
 };
 
-/// The segment's row and the head of each query of a team. Those beyond the
-/// team's last query repeat it, and are not `isOwn`.
-struct Queries {
-  Value row, head, isOwn;
-};
-
 class SplitExpander {
 public:
   SplitExpander(KernelBuilder &b, const SweepPlan &plan, const Share &share,
@@ -41,14 +36,14 @@ public:
 private:
   /// Those of the KV head, in the whole segment.
   Value countQueries() { return b.mul(segment.count, plan.group); }
-  Queries findQueries(const Layout &layout);
+  TeamQueries findQueries(const Layout &layout);
   Step stepFrom(Value token);
   void warmAhead(Step step, int64_t stepsAhead);
   void beginStep(TokensOp op);
   Value loadSection(LoadSectionOp op);
   void lookUp(LookUpOp op);
   Value isFirst();
-  void writeRecords(WritePartialOp op);
+  void writeResults(WritePartialOp op);
   void writeWorkers();
   void expand(Operation *op);
 
@@ -62,7 +57,7 @@ private:
 };
 } // namespace
 
-Queries SplitExpander::findQueries(const Layout &layout) {
+TeamQueries SplitExpander::findQueries(const Layout &layout) {
   Value queryEnd = countQueries();
   Value last =
       b.sub(b.min(b.add(share.firstQuery, plan.queriesPerTeam), queryEnd), 1);
@@ -153,19 +148,20 @@ Value SplitExpander::isFirst() {
                   kept != 0 ? b.saturatingSub(split.length, kept) : b.i32(0));
 }
 
-void SplitExpander::writeRecords(WritePartialOp op) {
-  const Scratch &scratch = plan.scratch;
-  Queries queries = findQueries(layoutOf(op.getOutput()));
-  Value record = b.add(b.mul(queries.row, plan.queryHeads), queries.head);
-  Value ofRows = scratch.rowOffset(b, segment.firstRow);
-  Value ofWorker = scratch.workerOffset(b, share.worker);
-  Value offsets = b.wideMul(record, scratch.recordBytes);
-  offsets =
-      b.add(offsets, b.expand(b.select(isFirst(), ofRows, ofWorker), offsets));
-  b.store(op.getOutput(), b.scratch(), offsets, queries.isOwn, widestAccess,
-          plan.valueChannels(), plan.recordBits());
-  b.store(b.convert(op.getLse(), shapeOf(offsets)), b.scratch(),
-          b.add(offsets, scratch.lseOffset), queries.isOwn, widestAccess);
+void SplitExpander::writeResults(WritePartialOp op) {
+  TeamQueries queries = findQueries(layoutOf(op.getMean()));
+  auto handOver = [&] {
+    Value ofRows = plan.scratch.rowOffset(b, segment.firstRow);
+    Value ofWorker = plan.scratch.workerOffset(b, share.worker);
+    writeRecords(b, plan, op, queries, b.select(isFirst(), ofRows, ofWorker));
+  };
+  if (!op.getOutput() && !op.getLse())
+    return handOver();
+  // The chunk's base is the number of cached tokens.
+  Value hasAll = b.bitAnd(b.bitAnd(isFirst(), b.equal(split.end, split.length)),
+                          b.equal(segment.base, 0));
+  b.when(hasAll, [&] { finishRows(b, plan, op, queries, segment.firstRow); });
+  b.when(b.isNot(hasAll), handOver);
 }
 
 void SplitExpander::writeWorkers() {
@@ -190,7 +186,7 @@ void SplitExpander::expand(Operation *op) {
                                           segment.base});
       })
       .Case([&](LoadRowsOp load) {
-        Queries queries = findQueries(layoutOf(load));
+        TeamQueries queries = findQueries(layoutOf(load));
         Value row = b.add(queries.row, b.expand(segment.firstRow, queries.row));
         load.replaceAllUsesWith(b.loadRows(load, row, queries.head));
       })
@@ -199,7 +195,7 @@ void SplitExpander::expand(Operation *op) {
             load, findQueries(layoutOf(load)).head, plan.queryHeads));
       })
       .Case([&](QueryIndexOp index) {
-        Queries queries = findQueries(layoutOf(index).transposed());
+        TeamQueries queries = findQueries(layoutOf(index).transposed());
         index.replaceAllUsesWith(
             b.transpose(index.getHead() ? queries.head : queries.row));
       })
@@ -219,7 +215,7 @@ void SplitExpander::expand(Operation *op) {
         load.replaceAllUsesWith(loadSection(load));
       })
       .Case([&](LookUpOp found) { lookUp(found); })
-      .Case([&](WritePartialOp write) { writeRecords(write); });
+      .Case([&](WritePartialOp write) { writeResults(write); });
 }
 
 void SplitExpander::run(ForEachSplitOp op) {
@@ -231,7 +227,7 @@ void SplitExpander::run(ForEachSplitOp op) {
       op.getBody()->walk([&](Operation *inner) { expand(inner); });
     }
     b.setLoc(op.getLoc());
-    if (plan.teamWaves() > 1)
+    if (plan.teamWaves() > 1 && !plan.hasProducers())
       for (scf::ForOp loop : op.getBody()->getOps<scf::ForOp>())
         skipIdleWaves(b, loop, b.sub(countQueries(), share.firstQuery));
     b.take(op.getBody());
@@ -272,7 +268,8 @@ static Split beginSplits(KernelBuilder &b, const SweepPlan &plan,
   auto splits = tile::ForEachSplitOp::create(
       b, worker, lengths, countSegments(b, plan), maxLength, plan.stepTokens,
       ifSet(plan.workers), ifSet(plan.schedule.getSplits()),
-      ifSet(plan.keptTokens()), /*sparse=*/plan.kind == SweepKind::Long);
+      ifSet(plan.keptTokens()), /*sparse=*/plan.kind == SweepKind::Long,
+      ifSet(plan.schedule.getSplitCost()), /*ascending=*/plan.cutsSequences());
   Block *body = b.createBlock(&splits.getRegion());
   auto next = [&] { return body->addArgument(b.getI32Type(), b.getLoc()); };
   return {next(), next(), next(), next()};
@@ -282,7 +279,9 @@ void expandGrid(KernelBuilder &b, ForEachSplitOp op) {
   SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
   const SweepPlan &plan =
       *std::ranges::find(plans, op.getSweep(), &Sweep::name);
-  b.setGrid(plan.schedule.getWaves(), countWorkgroups(plan));
+  b.setGrid(plan.workgroupWaves(), countWorkgroups(plan));
+  if (plan.hasProducers())
+    b.addProducers(plan.schedule.getProducerRegisters());
   // Neighbouring teams take neighbouring KV heads of the same tokens.
   int64_t teams = plan.teamsPerWorker();
   Value team = plan.teamWaves() == 1 ? WaveIdOp::create(b).getResult()

@@ -20,7 +20,7 @@ SmallVector<SweepPlan, 1> SweepPlan::list(Value batch) {
 /// neighbouring lanes write neighbouring bytes.
 SmallVector<int32_t> SweepPlan::recordBits() const {
   RowPart values = parts(Side::Value).front();
-  if (kind != SweepKind::Only ||
+  if (kind != SweepKind::Only || hasProducers() ||
       values.channels != paddedChannels(values.channels))
     return {};
   Layout output =

@@ -25,6 +25,10 @@ public:
   void warm(const Step &step, Value wanted) const override;
 
 private:
+  Page findPage(const Step &step, Value first) const;
+  Value findBands(const Step &step, const Section &section, const Layout &rows,
+                  int64_t band) const;
+
   KernelBuilder &b;
   const SweepPlan &plan;
   CacheAccess cache;
@@ -69,27 +73,51 @@ Value Step::isLive(TileBuilder &b, const Layout &layout) const {
   return b.bitAnd(isBeforeEnd, b.atMost(unseen, index));
 }
 
-/// Pages that no query sees repeat the nearest that one does, so that their
-/// table entries are never followed.
-SmallVector<Page> PagedSource::findPages(const Step &step) const {
+/// `first` is a page's first token, or a tile of such. Pages that no query sees
+/// repeat the nearest that one does, so that their table entries are never
+/// followed.
+Page PagedSource::findPage(const Step &step, Value first) const {
   int64_t blockSize = cache.type.getBlockSize();
+  auto like = [&](Value scalar) { return b.matching(scalar, first); };
   Value tensor = plan.batch.blockTable;
   Value table = b.pointer(tensor, 4);
   Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
-  Value lastPage = b.bitAnd(b.sub(step.end, 1), -plan.pageTokens());
+  if (first != step.token)
+    first =
+        b.min(first, like(b.bitAnd(b.sub(step.end, 1), -plan.pageTokens())));
+  if (step.firstSeen)
+    first = b.max(first, like(b.bitAnd(step.firstSeen, -plan.pageTokens())));
+  Value entry = b.add(like(row), b.wideMul(b.div(first, blockSize), 4));
+  Value block = isTile(first.getType())
+                    ? Value(GatherOp::create(b, first.getType(), table, entry))
+                    : Value(ReadOp::create(b, table, entry));
+  block = b.min(block, like(b.sub(cache.blockCount(), 1)));
+  return {cache.blockOffset(block), blockSize == plan.pageTokens()
+                                        ? b.materialize(first.getType(), 0)
+                                        : b.rem(first, blockSize)};
+}
+
+SmallVector<Page> PagedSource::findPages(const Step &step) const {
   SmallVector<Page> found;
-  for (int64_t at = 0; at < plan.stepTokens; at += plan.pageTokens()) {
-    Value first = at == 0 ? step.token : b.min(b.add(step.token, at), lastPage);
-    if (step.firstSeen)
-      first = b.max(first, b.bitAnd(step.firstSeen, -plan.pageTokens()));
-    Value block = ReadOp::create(
-        b, table, b.add(row, b.wideMul(b.div(first, blockSize), 4)));
-    block = b.min(block, b.sub(cache.blockCount(), 1));
-    found.push_back({cache.blockOffset(block), blockSize == plan.pageTokens()
-                                                   ? b.i32(0)
-                                                   : b.rem(first, blockSize)});
-  }
+  for (int64_t at = 0; at < plan.stepTokens; at += plan.pageTokens())
+    found.push_back(
+        findPage(step, at == 0 ? step.token : b.add(step.token, at)));
   return found;
+}
+
+/// Where each row's band starts. A producer looks up only its own rows' pages.
+Value PagedSource::findBands(const Step &step, const Section &section,
+                             const Layout &rows, int64_t band) const {
+  Layout pages = rows.reducedTo(plan.stepTokens / plan.pageTokens(), 1);
+  Layout bands = rows.reducedTo(plan.stepTokens / band, 1);
+  Value first = b.mul(b.iota(pages, Axis::Row), plan.pageTokens());
+  Page page = findPage(step, b.add(first, b.expand(step.token, pages)));
+  Value inPage =
+      b.rem(b.mul(b.iota(bands, Axis::Row), band), plan.pageTokens());
+  Value position = b.add(b.expand(page.position, bands), inPage);
+  return b.expand(b.add(b.expand(page.blockOffset, bands),
+                        cache.tokenOffset(section, position)),
+                  rows);
 }
 
 Value PagedSource::load(const Step &step, LoadSectionOp op) const {
@@ -104,11 +132,17 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
       band = std::max<int64_t>(band, 2 << bit.position);
   band = std::clamp(band, alignedTokens, plan.pageTokens());
   SmallVector<Value> bases;
-  for (const Page &page : step.pages) {
-    Value start =
-        b.add(page.blockOffset, cache.tokenOffset(section, page.position));
-    for (int64_t first = 0; first < plan.pageTokens(); first += band)
-      bases.push_back(b.add(start, cache.tokenOffset(section, b.i32(first))));
+  Value bandStarts;
+  if (plan.hasProducers()) {
+    bases = {b.i64(0)};
+    bandStarts = findBands(step, section, perRow(layout), band);
+  } else {
+    for (const Page &page : step.pages) {
+      Value start =
+          b.add(page.blockOffset, cache.tokenOffset(section, page.position));
+      for (int64_t first = 0; first < plan.pageTokens(); first += band)
+        bases.push_back(b.add(start, cache.tokenOffset(section, b.i32(first))));
+    }
   }
   Value inBand = b.rem(b.iota(perRow(layout), Axis::Row), band);
   Value offsets = cache.tokenOffset(section, inBand);
@@ -118,19 +152,19 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   int64_t width = element.getIntOrFloatBitWidth() / 8;
   int64_t columns = section.bytes / width;
   int64_t unit = std::gcd(realignedLoadBytes, layout.columnRun() * width);
+  auto loadFrom = [&](Value start, int64_t aligned) {
+    return b.load(cache.pointer, bases,
+                  bandStarts ? b.add(start, bandStarts) : start, aligned,
+                  layout, element, columns);
+  };
   if (!needsRealigning(b.target, section) || unit < 4 ||
       columns % layout.columnRun() != 0)
-    return b.load(cache.pointer, bases, offsets, alignment, layout, element,
-                  columns);
+    return loadFrom(offsets, alignment);
 
   // Bands start aligned, so a row is off by the same amount in every step. Each
   // unit that is loaded holds a byte of the row.
-  auto loadFrom = [&](Value start) {
-    return b.load(cache.pointer, bases, b.bitAnd(start, -unit), unit, layout,
-                  element, columns);
-  };
-  Value below = loadFrom(offsets);
-  Value above = loadFrom(b.add(offsets, unit - 1));
+  Value below = loadFrom(b.bitAnd(offsets, -unit), unit);
+  Value above = loadFrom(b.bitAnd(b.add(offsets, unit - 1), -unit), unit);
   Value shifts = b.resize(b.bitAnd(offsets, unit - 1), b.getI32Type());
   return RealignOp::create(b, below, above, shifts, unit);
 }
@@ -169,10 +203,23 @@ void PagedSource::warm(const Step &step, Value wanted) const {
   int64_t share = llvm::alignTo(
       llvm::divideCeil(bytes, cache.type.getKvHeads()), widestAccess);
   Value own = b.min(b.mul(b.toI64(head), share), bytes - share);
-  for (const Page &page : findPages(step)) {
+  auto warmPage = [&](const Page &page, Value isWanted) {
     Value start =
         b.add(page.blockOffset, b.wideMul(page.position, tokenStride));
-    WarmOp::create(b, cache.pointer, b.add(start, own), wanted, share);
+    WarmOp::create(b, cache.pointer, b.add(start, own), isWanted, share);
+  };
+  if (!plan.hasProducers()) {
+    for (const Page &page : findPages(step))
+      warmPage(page, wanted);
+    return;
+  }
+  Value ofWave =
+      b.mul(b.rem(WaveIdOp::create(b), groupWaves), plan.pageTokens());
+  for (int64_t first = 0; first < plan.stepTokens;
+       first += groupWaves * plan.pageTokens()) {
+    Value at = b.add(ofWave, first);
+    warmPage(findPage(step, b.add(step.token, at)),
+             b.bitAnd(wanted, b.less(at, plan.stepTokens)));
   }
 }
 

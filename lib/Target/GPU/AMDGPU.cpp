@@ -46,6 +46,48 @@ static void prepareKernels(llvm::Module &module) {
   }
 }
 
+/// What an object file, which LLVM has just written, says of each kernel.
+static llvm::msgpack::ArrayDocNode
+readKernels(StringRef object, llvm::msgpack::Document &document) {
+  auto file = cantFail(llvm::object::ELF64LEFile::create(object));
+  for (const auto &section : cantFail(file.sections())) {
+    if (section.sh_type != llvm::ELF::SHT_NOTE)
+      continue;
+    llvm::Error error = llvm::Error::success();
+    for (const auto &note : file.notes(section, error))
+      if (note.getType() == llvm::ELF::NT_AMDGPU_METADATA)
+        document.readFromBlob(note.getDescAsStringRef(section.sh_addralign),
+                              /*Multi=*/false);
+    cantFail(std::move(error));
+  }
+  return document.getRoot().getMap(/*Convert=*/true)["amdhsa.kernels"].getArray(
+      /*Convert=*/true);
+}
+
+/// LLVM's scheduler fills all registers, and the allocator may then lack a few.
+/// Such a kernel tries the other schedulers, and ends with the usual one.
+static bool rescheduleKernelsThatSpill(llvm::Module &module, StringRef object) {
+  constexpr uint64_t mostCurableSpills = 32;
+  constexpr StringLiteral attribute = "amdgpu-sched-strategy";
+  constexpr std::array<StringLiteral, 5> strategies{
+      "", "max-ilp", "iterative-maxocc", "iterative-minreg", "max-occupancy"};
+  bool isChanged = false;
+  llvm::msgpack::Document document;
+  for (auto &entry : readKernels(object, document)) {
+    llvm::Function *kernel =
+        module.getFunction(entry.getMap()[".name"].getString());
+    uint64_t spills = entry.getMap()[".vgpr_spill_count"].getUInt();
+    const auto *tried = llvm::find(
+        strategies, kernel->getFnAttribute(attribute).getValueAsString());
+    if (spills == 0 || tried == &strategies.back() ||
+        (tried->empty() && spills > mostCurableSpills))
+      continue;
+    kernel->addFnAttr(attribute, *std::next(tried));
+    isChanged = true;
+  }
+  return isChanged;
+}
+
 static Machine describeMachine(Operation * /*kernels*/, const Target &target) {
   [[maybe_unused]] static const bool initialized = [] {
     LLVMInitializeAMDGPUTargetInfo();
@@ -59,35 +101,17 @@ static Machine describeMachine(Operation * /*kernels*/, const Target &target) {
                      .optimizeFully = true,
                      .vectorPieceBits = 64,
                      .prepare = prepareKernels};
-  if (target.hasPackedFp32Fault) {
+  if (target.hasPackedFp32Fault)
     machine.complete = [](llvm::Module &module) {
       hideHighHalves(module);
       return success();
     };
-    machine.revise = unpackKernelsWithOpSel;
-  }
+  machine.revise = [&target](llvm::Module &module, StringRef object) {
+    return (target.hasPackedFp32Fault &&
+            unpackKernelsWithOpSel(module, object)) ||
+           rescheduleKernelsThatSpill(module, object);
+  };
   return machine;
-}
-
-static llvm::Expected<StringRef> findMetadata(StringRef codeObject) {
-  auto file = llvm::object::ELF64LEFile::create(codeObject);
-  if (!file)
-    return file.takeError();
-  auto sections = file->sections();
-  if (!sections)
-    return sections.takeError();
-  StringRef metadata;
-  for (const auto &section : *sections) {
-    if (section.sh_type != llvm::ELF::SHT_NOTE)
-      continue;
-    llvm::Error error = llvm::Error::success();
-    for (const auto &note : file->notes(section, error))
-      if (note.getType() == llvm::ELF::NT_AMDGPU_METADATA)
-        metadata = note.getDescAsStringRef(section.sh_addralign);
-    if (error)
-      return error;
-  }
-  return metadata;
 }
 
 static Resources readResources(llvm::msgpack::MapDocNode &kernel,
@@ -126,14 +150,8 @@ static FailureOr<CodeObject> buildCodeObject(Operation *kernels,
     return failure();
   CodeObject result{.fileName = "kernels.hsaco", .bytes = std::move(*linked)};
 
-  llvm::Expected<StringRef> metadata = findMetadata(result.bytes);
   llvm::msgpack::Document document;
-  if (!metadata || !document.readFromBlob(*metadata, /*Multi=*/false))
-    return emitError(kernels->getLoc())
-           << "cannot read the code object's metadata: "
-           << (metadata ? "bad MessagePack" : toString(metadata.takeError()));
-  for (auto &kernel :
-       document.getRoot().getMap()["amdhsa.kernels"].getArray(/*Convert=*/true))
+  for (auto &kernel : readKernels(result.bytes, document))
     result.resources[kernel.getMap()[".name"].getString().str()] =
         readResources(kernel.getMap(), target);
   return result;

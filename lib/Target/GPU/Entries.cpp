@@ -163,7 +163,10 @@ bundle::Launch OpDescriber::describeLaunch(Operation *kernel,
       .kernel = SymbolTable::getSymbolName(kernel).str(),
       .grid = {toFormula(grid), one, one},
       .workgroup = {blockSizeOf(kernel)[0], 1, 1},
+      .overlaps = kernel->hasAttr(tile::overlapsAttrName),
   };
+  if (auto bytes = kernel->getAttrOfType<IntegerAttr>(tile::dynamicLdsAttrName))
+    launch.dynamicLdsBytes = bytes.getInt();
   if (auto report = code.resources.find(launch.kernel);
       report != code.resources.end())
     launch.resources = report->second;

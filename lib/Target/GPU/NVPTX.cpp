@@ -2,10 +2,9 @@
 
 #include "InstructionSet.h"
 #include "kvq/Conversion/GPUPasses.h"
-#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "llvm/Support/TargetSelect.h"
 
@@ -17,17 +16,14 @@ static std::unique_ptr<Pass> createNVVMConversion(const Target &) {
   return createConvertGpuOpsToNVVMOps(options);
 }
 
-/// More static LDS needs PTX for this very chip, which no later one loads.
-static bool fitsPortableLds(LLVM::LLVMFuncOp kernel, const Target &target,
-                            SymbolTableCollection &symbols) {
-  llvm::SmallDenseSet<LLVM::GlobalOp> globals;
-  kernel.walk(
-      [&](LLVM::AddressOfOp op) { globals.insert(op.getGlobal(symbols)); });
-  int64_t bytes = 0;
-  for (LLVM::GlobalOp global : globals)
-    if (global && global.getAddrSpace() == tile::ldsAddressSpace)
-      bytes += DataLayout().getTypeSize(global.getType());
-  return bytes <= target.maxLdsBytesPerWorkgroup;
+/// Those need PTX for this very chip, which no later one loads.
+static bool hasGroupInstructions(Operation *kernels) {
+  auto check = [](Operation *op) {
+    auto text = dyn_cast<LLVM::InlineAsmOp>(op);
+    return WalkResult(failure(isa<NVVM::SetMaxRegisterOp>(op) ||
+                              (text && text.getAsmString().contains("wgmma"))));
+  };
+  return kernels->walk(check).wasInterrupted();
 }
 
 static Machine describeMachine(Operation *kernels, const Target &target) {
@@ -38,15 +34,10 @@ static Machine describeMachine(Operation *kernels, const Target &target) {
     LLVMInitializeNVPTXAsmPrinter();
     return true;
   }();
-  SymbolTableCollection symbols;
-  bool isPortable =
-      llvm::all_of(kernels->getRegion(0).getOps<LLVM::LLVMFuncOp>(),
-                   [&](LLVM::LLVMFuncOp kernel) {
-                     return fitsPortableLds(kernel, target, symbols);
-                   });
   // PTX 8.0 loads on every CUDA 12 driver.
   return {.triple = "nvptx64-nvidia-cuda",
-          .processor = target.chip.str() + (isPortable ? "" : "a"),
+          .processor =
+              target.chip.str() + (hasGroupInstructions(kernels) ? "a" : ""),
           .features = "+ptx80",
           .optimizeFully = true,
           .vectorPieceBits = 32};

@@ -102,13 +102,16 @@ static bool isPackedFp32WithOpSel(uint32_t word) {
 }
 
 bool unpackKernelsWithOpSel(llvm::Module &module, llvm::StringRef object) {
+  constexpr llvm::StringLiteral unpacked = "-packed-fp32-ops";
   // LLVM has just written these bytes.
   const auto file =
       cantFail(llvm::object::ELF64LEObjectFile::create({object, "kernels"}));
   bool isChanged = false;
   for (const llvm::object::ELFSymbolRef symbol : file.symbols()) {
     llvm::Function *kernel = module.getFunction(cantFail(symbol.getName()));
-    if (!kernel || kernel->isDeclaration())
+    if (!kernel || kernel->isDeclaration() ||
+        kernel->getFnAttribute("target-features").getValueAsString() ==
+            unpacked)
       continue;
     const llvm::StringRef code =
         cantFail(cantFail(symbol.getSection())->getContents())
@@ -117,7 +120,7 @@ bool unpackKernelsWithOpSel(llvm::Module &module, llvm::StringRef object) {
         reinterpret_cast<const llvm::support::ulittle32_t *>(code.data()),
         code.size() / 4);
     if (llvm::any_of(words, isPackedFp32WithOpSel)) {
-      kernel->addFnAttr("target-features", "-packed-fp32-ops");
+      kernel->addFnAttr("target-features", unpacked);
       isChanged = true;
     }
   }

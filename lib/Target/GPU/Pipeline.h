@@ -21,7 +21,8 @@ struct ScheduleOptions : PassPipelineOptions<ScheduleOptions> {
   Option<unsigned> workgroups{*this, "workgroups"};
   Option<unsigned> waveQueries{*this, "wave-queries"};
   Option<bool> warm{*this, "warm", llvm::cl::init(tiling.warm)};
-  Option<bool> cooperative{*this, "cooperative"};
+  Option<bool> cooperative{*this, "cooperative",
+                           llvm::cl::init(tiling.cooperative)};
 };
 
 /// Each but the last goes to the pass that has an option of that name.

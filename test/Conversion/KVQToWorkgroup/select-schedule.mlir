@@ -10,7 +10,7 @@
 
 // CHECK-LABEL: func @chosen
 // CHECK: decode = #kvq_tile.schedule<wave_queries = 16, step_tokens = {{[0-9]+}}, waves = 8, workgroups = 256>,
-// CHECK-SAME: prefill = #kvq_tile.schedule<{{.*}}, segment_tokens = {{[0-9]+}}>
+// CHECK-SAME: prefill = #kvq_tile.schedule<{{.*}}, segment_tokens = {{[0-9]+}}, cooperative = true>
 func.func @chosen(%q: !q, %c: !cache, %table: tensor<?x?xi32>, %lens: !i, %starts: !i) -> !q {
   %out = kvq.paged_attention %q, %c[%table, %lens] query_start_loc(%starts) max_query_len(512)
       rotate_query : (!q, !cache, tensor<?x?xi32>, !i, !i) -> !q

@@ -8,7 +8,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
   // CHECK-LABEL: gpu.func @realign
   // CHECK-COUNT-3: arith.select
   // CHECK-COUNT-2: kvq_lane.permute_bytes
-  // CHECK-NOT: kvq_lane
+  // CHECK-NOT: kvq_lane.permute_bytes
   gpu.func @realign(%byte: i8, %other: i8) attributes {known_block_size = array<i32: 32, 1, 1>} {
     %below = tensor.splat %byte : tensor<32x8xi8, #bytes>
     %above = tensor.splat %other : tensor<32x8xi8, #bytes>

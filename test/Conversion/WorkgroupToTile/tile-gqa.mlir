@@ -66,8 +66,11 @@ func.func @without_lowering(%q: !q, %c: !turbo, %table: !table, %lens: !lens) ->
 // CHECK: kvq_tile.store {{.*}} : tensor<16x1xf32,
 
 // CHECK-LABEL: gpu.func @kvq_attend_merge(
+// A small batch has many splits, and gets more waves for each row.
 // CHECK: kvq_tile.softmax_step
-// CHECK: kvq_tile.store {{.*}}xbf16,
+// CHECK: kvq_tile.store {{.*}} : tensor<1x16xbf16,
+// CHECK: kvq_tile.softmax_step
+// CHECK: kvq_tile.store {{.*}} : tensor<1x128xbf16,
 // CHECK-NOT: kvq_tile.store
 // CHECK-NOT: gpu.func
 

@@ -228,7 +228,7 @@ func.func @needless_table(%x: !bytes_i8, %table: !kvq_tile.lds<256x32xi32>) {
 !bytes_i8 = tensor<16x8xi8, #bytes>
 !a_f16 = tensor<16x16xf16, #a>
 func.func @masks_pair_rows(%x: !bytes_i8) {
-  // expected-error @+1 {{to pair two rows in a register}}
+  // expected-error @+1 {{to pair two codes in a register}}
   %0 = kvq_tile.decode bit_arithmetic %x
       {levels = array<f32: 0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.>}
       from !bytes_i8 to !a_f16

@@ -20,7 +20,7 @@ void LaneDialect::initialize() {
 LogicalResult MmaOp::verify() {
   const MatrixInstruction *instruction =
       findMatrixInstruction(getInstruction());
-  if (!instruction)
+  if (!instruction || instruction->readsLds)
     return emitOpError() << "expected a known matrix instruction, but got '"
                          << getInstruction() << "'";
   bool scaled = instruction->scaled;
@@ -38,6 +38,35 @@ LogicalResult MmaOp::verify() {
   if (expected != actual)
     return emitOpError() << "expected operands of [" << ArrayRef(expected)
                          << "] words, but got [" << ArrayRef(actual) << "]";
+  return success();
+}
+
+LogicalResult LdsMmaOp::verify() {
+  constexpr int64_t wordsPerInstruction = 4;
+  constexpr int64_t sumsPerEightRows = 4;
+  int64_t count = std::ssize(getLhsOffsets());
+  auto words = dyn_cast<VectorType>(getRhs().getType());
+  if (count == 0 || std::ssize(getRhsOffsets()) != (words ? 0 : count) ||
+      (words && words.getNumElements() != wordsPerInstruction * count))
+    return emitOpError() << "expected an offset or " << wordsPerInstruction
+                         << " words of the right operand for each of one or "
+                         << "more offsets of the left, of which it got "
+                         << count;
+  int64_t sums = getType().getNumElements();
+  if (sums % sumsPerEightRows != 0 || 2 * sums > mostLdsOperandRows ||
+      (getAddend() && getAddend().getType() != getType()))
+    return emitOpError()
+           << "expected an addend and a result of one type, for a "
+           << "multiple of 8 rows up to " << mostLdsOperandRows << ", but got "
+           << getType();
+  return success();
+}
+
+LogicalResult SetRegistersOp::verify() {
+  for (uint32_t count : {getBefore(), getAfter()})
+    if (count < 24 || count % 8 != 0)
+      return emitOpError() << "expected a multiple of 8 registers from 24 on, "
+                           << "but got " << count;
   return success();
 }
 

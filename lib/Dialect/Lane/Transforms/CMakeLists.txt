@@ -1,1 +1,2 @@
-kvq_add_mlir_library(KVQLaneTransforms InterleaveDecode.cpp LINK KVQLaneDialect)
+kvq_add_mlir_library(KVQLaneTransforms InterleaveDecode.cpp RecomputeIndices.cpp
+  LINK KVQLaneDialect)

@@ -3,6 +3,9 @@
 #include "kvq/Dialect/Lane/IR/Lane.h"
 #include "kvq/Dialect/Lane/Transforms/Passes.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
 namespace mlir::kvq::lane {
 #define GEN_PASS_DEF_INTERLEAVEDECODEPASS
 #include "kvq/Dialect/Lane/Transforms/Passes.h.inc"
@@ -16,9 +19,7 @@ static void moveToFirstUse(Operation *op) {
   op->moveBefore(first);
 }
 
-static void interleave(Block *block) {
-  if (block->getOps<MmaOp>().empty() || !block->mightHaveTerminator())
-    return;
+static void interleaveWithProducts(Block *block) {
   DenseSet<Value> decoded;
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*block))) {
     if (auto mma = dyn_cast<MmaOp>(op))
@@ -29,6 +30,78 @@ static void interleave(Block *block) {
     decoded.insert_range(op.getOperands());
     moveToFirstUse(&op);
   }
+}
+
+/// Only a pair table is indexed by a dot product, and nothing writes it later.
+static bool canMove(Operation *op) {
+  auto load = dyn_cast<LLVM::LoadOp>(op);
+  auto address = load ? load.getAddr().getDefiningOp<LLVM::GEPOp>() : nullptr;
+  return address ? llvm::any_of(address.getDynamicIndices(),
+                                [](Value index) {
+                                  return index.getDefiningOp<ByteDotOp>();
+                                })
+                 : op->getNumRegions() == 0 && isPure(op);
+}
+
+/// Moves to just before `point` what only the ops from there on need of
+/// `values`.
+static void sink(ValueRange values, Operation *point) {
+  Block *block = point->getBlock();
+  DenseSet<Value> needed(llvm::from_range, values);
+  Operation *next = nullptr;
+  for (Operation *op = point->getPrevNode(); op; op = next) {
+    next = op->getPrevNode();
+    auto isLater = [&](Operation *user) {
+      return !block->findAncestorOpInBlock(*user)->isBeforeInBlock(point);
+    };
+    if (op->getNumResults() != 1 || !needed.contains(op->getResult(0)) ||
+        !canMove(op) || !llvm::all_of(op->getUsers(), isLater))
+      continue;
+    needed.insert_range(op->getOperands());
+    op->moveBefore(point);
+    point = op;
+  }
+}
+
+/// A producer's table reads overlap within a batch, which its registers limit.
+static void interleaveWithStores(Block *step) {
+  constexpr size_t storesInBatch = 8;
+  SmallVector<LLVM::StoreOp> stores;
+  PublishOp unneeded;
+  for (Operation &op : llvm::make_early_inc_range(*step)) {
+    if (auto store = dyn_cast<LLVM::StoreOp>(op);
+        store && isa<VectorType>(store.getValue().getType()))
+      stores.push_back(store);
+    if (isa<ArriveOp>(op))
+      unneeded = {};
+    auto publish = dyn_cast<PublishOp>(op);
+    if (!publish)
+      continue;
+    if (Operation *earlier = std::exchange(unneeded, publish))
+      earlier->erase();
+    for (size_t end = llvm::alignDown(stores.size(), storesInBatch);
+         end > storesInBatch; end -= storesInBatch) {
+      Operation *first = stores[end - storesInBatch - 1]->getNextNode();
+      SmallVector<Value> operands;
+      for (Operation *user = first; user != stores[end - 1];
+           user = user->getNextNode())
+        llvm::append_range(operands, user->getOperands());
+      sink(operands, first);
+    }
+    stores.clear();
+  }
+  // Packing the next step's scalars would wait for their loads.
+  sink(step->getTerminator()->getOperands(), step->getTerminator());
+}
+
+static void interleave(Block *block) {
+  if (!block->mightHaveTerminator())
+    return;
+  if (!block->getOps<MmaOp>().empty())
+    interleaveWithProducts(block);
+  if (!block->getOps<ArriveOp>().empty() &&
+      isa<scf::ForOp>(block->getParentOp()))
+    interleaveWithStores(block);
 }
 
 namespace {

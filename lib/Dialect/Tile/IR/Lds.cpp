@@ -11,7 +11,8 @@ static Bits listBits(int64_t rows, int64_t columns) {
 
 LogicalResult LdsType::verify(function_ref<InFlightDiagnostic()> emitError,
                               int64_t rows, int64_t columns, Type element,
-                              ArrayRef<Bit> order, bool /*perWave*/) {
+                              ArrayRef<Bit> order, bool /*perWave*/,
+                              bool /*swizzled*/) {
   constexpr int64_t longest = 1 << 20;
   if (!llvm::isPowerOf2_64(rows) || rows > longest || columns < 1 ||
       columns > longest)
@@ -34,18 +35,36 @@ Bits LdsType::getAddressBits() const {
                             : Bits(getOrder());
 }
 
+int64_t LdsType::getAlignment() const {
+  return getSwizzled() ? swizzledRows * swizzledRowBytes : widestAccess;
+}
+
 int64_t LdsType::getBytes() const {
   Bits address = getAddressBits();
   int64_t last = 0;
   for (int64_t column : llvm::seq(getColumns()))
     last = std::max(last, collect(address, {getRows() - 1, column}));
   return llvm::alignTo((last + 1) * getElement().getIntOrFloatBitWidth() / 8,
-                       widestAccess);
+                       getAlignment());
+}
+
+LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
+                       int64_t together) {
+  Bits all = listBits(rows, columns);
+  auto rank = [&](Bit bit) {
+    bool isInner = bit.axis == inner;
+    bool isNear =
+        1 << bit.position < (isInner ? swizzledRowBytes / 2 : together);
+    return std::tuple(!isNear, !isInner, bit.position);
+  };
+  std::ranges::sort(all, {}, rank);
+  return LdsType::get(element.getContext(), rows, columns, element, all,
+                      /*perWave=*/false, /*swizzled=*/true);
 }
 
 LdsAllocOp findAllocation(Value buffer) {
-  while (auto table = buffer.getDefiningOp<PairTableOp>())
-    buffer = table.getBuffer();
+  while (isa_and_present<PairTableOp, RingOp, StageOp>(buffer.getDefiningOp()))
+    buffer = buffer.getDefiningOp()->getOperand(0);
   return buffer.getDefiningOp<LdsAllocOp>();
 }
 
@@ -66,16 +85,17 @@ LogicalResult checkAllocated(Operation *kernel) {
   return failure(kernel->walk(check).wasInterrupted());
 }
 
-static LogicalResult verifyAccess(Operation *op, LdsType buffer, Value tile) {
+static LogicalResult verifyAccess(Operation *op, LdsType buffer, Type tile) {
   TileShape shape = shapeOf(tile);
   if (!shape.layout || shape.rows != buffer.getRows() ||
       !std::cmp_equal(shape.columns, llvm::PowerOf2Ceil(buffer.getColumns())) ||
-      getElementTypeOrSelf(tile) != buffer.getElement())
+      getElementTypeOrSelf(tile).getIntOrFloatBitWidth() !=
+          buffer.getElement().getIntOrFloatBitWidth())
     return op->emitOpError()
            << "expected a tile with a layout, and the shape and elements of "
-           << buffer << ", but got " << tile.getType();
+           << buffer << ", but got " << tile;
   // A register is left out in all lanes or in none.
-  if (int64_t spanned = spread(shape.layout->threads(), -1).column;
+  if (int64_t spanned = spread(shape.layout->lanes, -1).column;
       buffer.getColumns() % llvm::NextPowerOf2(spanned) != 0)
     return op->emitOpError() << "expected the columns of " << buffer
                              << " to end between two registers";
@@ -83,16 +103,88 @@ static LogicalResult verifyAccess(Operation *op, LdsType buffer, Value tile) {
 }
 
 LogicalResult LdsStoreOp::verify() {
-  return verifyAccess(*this, getBuffer().getType(), getValue());
+  return verifyAccess(*this, getBuffer().getType(), getValue().getType());
 }
 
 LogicalResult LdsLoadOp::verify() {
-  return verifyAccess(*this, getBuffer().getType(), getResult());
+  return verifyAccess(*this, getBuffer().getType(), getType());
+}
+
+LogicalResult CopyToLdsOp::verify() {
+  LdsType buffer = getBuffer().getType();
+  if (failed(verifyAccess(*this, buffer, getTile())))
+    return failure();
+  const Layout &layout = layoutOf(getTile());
+  int64_t run = 8 * widestAccess / buffer.getElement().getIntOrFloatBitWidth();
+  Bits first = listBits(1, run);
+  if (buffer.getPerWave() || layout.columnRun() < run ||
+      getColumns().value_or(0) % run != 0 ||
+      buffer.getColumns() != layout.extent(Axis::Column) ||
+      ArrayRef(buffer.getAddressBits()).take_front(first.size()) !=
+          ArrayRef(first))
+    return emitOpError() << "expected runs of " << run
+                         << " columns in the tile "
+                         << "and in a whole, shared buffer, but got "
+                         << getTile() << " and " << buffer;
+  TileShape perRow = layout.reducedTo(buffer.getRows(), 1);
+  if (getBases().empty() || buffer.getRows() % getBases().size() != 0 ||
+      shapeOf(getOffsets()) != perRow || shapeOf(getMask()) != perRow)
+    return emitOpError() << "expected bases that divide the rows, and offsets "
+                         << "and a mask for each row of " << getTile();
+  return success();
+}
+
+/// Whether the instruction finds a `buffer` where it looks.
+static bool isOperand(LdsType buffer, Axis inner, int64_t together) {
+  bool isByRow = inner == Axis::Column;
+  return (buffer.getElement().isF16() || buffer.getElement().isBF16()) &&
+         (isByRow ? buffer.getColumns() : buffer.getRows()) %
+                 (swizzledRowBytes / 2) ==
+             0 &&
+         buffer == getOperandType(buffer.getRows(), buffer.getColumns(),
+                                  buffer.getElement(), inner, together);
+}
+
+/// `operand`, repeated in the instruction's own order.
+static Layout repeat(Layout operand, int64_t rows, int64_t columns) {
+  for (unsigned bit = llvm::Log2_64(operand.extent(Axis::Row));
+       bit < llvm::Log2_64(rows); ++bit)
+    operand.registers.push_back(rowBit(bit));
+  return operand.repeatedOverWaves(Axis::Column,
+                                   columns / operand.extent(Axis::Column));
+}
+
+LogicalResult LdsMatmulOp::verify() {
+  const MatrixInstruction *known = findMatrixInstruction(getInstruction());
+  if (!known || !known->readsLds)
+    return emitOpError() << "expected a matrix instruction that reads LDS, but "
+                         << "got '" << getInstruction() << "'";
+  LdsType lhs = getLhs().getType();
+  int64_t m = getTransposed() ? lhs.getColumns() : lhs.getRows();
+  int64_t k = getTransposed() ? lhs.getRows() : lhs.getColumns();
+  int64_t n = shapeOf(getResult()).columns;
+  int64_t groupColumns = groupWaves * known->n();
+  auto rhs = dyn_cast<LdsType>(getRhs().getType());
+  bool fits =
+      m >= known->m() && m <= mostLdsOperandRows && k >= known->k() &&
+      n >= groupColumns && llvm::isPowerOf2_64(lhs.getColumns()) &&
+      isOperand(lhs, Axis::Column, lhs.getRows()) &&
+      shapeOf(getResult()) == repeat(known->result, m, n) &&
+      (rhs ? rhs.getRows() == k && rhs.getElement() == lhs.getElement() &&
+                 std::cmp_equal(llvm::PowerOf2Ceil(rhs.getColumns()), n) &&
+                 isOperand(rhs, Axis::Row, groupColumns)
+           : getRhs().getType() ==
+                 tileType(repeat(known->rhs, k, n), lhs.getElement()));
+  if (fits)
+    return success();
+  return emitOpError() << "expected operands that " << getInstruction()
+                       << " can multiply, but got " << getOperandTypes();
 }
 
 LdsType getPairTableType(MLIRContext *context, int64_t levels) {
   return LdsType::get(context, levels * levels, ldsBanks,
-                      IntegerType::get(context, 32), {}, /*perWave=*/false);
+                      IntegerType::get(context, 32), {}, /*perWave=*/false,
+                      /*swizzled=*/false);
 }
 
 LogicalResult PairTableOp::verify() {

@@ -1,6 +1,5 @@
 #include "kvq/Dialect/Tile/IR/Tile.h"
 
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -92,6 +91,11 @@ static bool holdsSchedules(Attribute attribute) {
          });
 }
 
+static bool isCount(Attribute attribute) {
+  auto count = dyn_cast<IntegerAttr>(attribute);
+  return count && count.getType().isSignlessInteger(32) && count.getInt() > 0;
+}
+
 LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
                                                     NamedAttribute named) {
   StringRef name = named.getName();
@@ -110,7 +114,8 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
           .Case(gridAttrName, isa<CountAttr>(value))
           .Case(argumentsAttrName,
                 array && llvm::all_of(array, llvm::IsaPred<ArgumentAttr>))
-          .Case(streamingAttrName, isa<UnitAttr>(value))
+          .Cases({streamingAttrName, overlapsAttrName}, isa<UnitAttr>(value))
+          .Cases({dynamicLdsAttrName, producersAttrName}, isCount(value))
           .Default(false);
   if (!isValid)
     return op->emitOpError() << "expected an internal attribute as kvq's "
@@ -260,9 +265,11 @@ Type LdsType::parse(AsmParser &parser) {
     return {};
   Bits order;
   bool perWave = false;
-  while (!perWave && succeeded(parser.parseOptionalComma())) {
+  bool swizzled = false;
+  while (!perWave && !swizzled && succeeded(parser.parseOptionalComma())) {
     perWave = succeeded(parser.parseOptionalKeyword("per_wave"));
-    if (!perWave && parseBits(parser, "order", order))
+    swizzled = !perWave && succeeded(parser.parseOptionalKeyword("swizzled"));
+    if (!perWave && !swizzled && parseBits(parser, "order", order))
       return {};
   }
   if (parser.parseGreater())
@@ -273,15 +280,16 @@ Type LdsType::parse(AsmParser &parser) {
     return {};
   }
   return parser.getChecked<LdsType>(loc, parser.getContext(), shape[0],
-                                    shape[1], element, ArrayRef(order),
-                                    perWave);
+                                    shape[1], element, ArrayRef(order), perWave,
+                                    swizzled);
 }
 
 void LdsType::print(AsmPrinter &printer) const {
   printer << "<" << getRows() << "x" << getColumns() << "x" << getElement();
   if (!getOrder().empty())
     printBits(printer, ", order", getOrder());
-  printer << (getPerWave() ? ", per_wave>" : ">");
+  printer << (getPerWave() ? ", per_wave" : "")
+          << (getSwizzled() ? ", swizzled>" : ">");
 }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): TableGen's signature.

@@ -171,7 +171,7 @@ LogicalResult ConvertLayoutOp::verify() {
   if (getSource().getType().getShape() != getType().getShape())
     return emitOpError() << "expected the shape of " << getSource().getType()
                          << ", but got " << getType();
-  return expectLayout(*this, getResult());
+  return success();
 }
 
 LogicalResult ReduceOp::verify() {
@@ -272,10 +272,10 @@ static bool areSameHalf(float a, float b) { return toHalf(a) == toHalf(b); }
 static LogicalResult verifyBitArithmetic(DecodeOp op) {
   TileShape shape = shapeOf(op);
   if (op.getScales() || !op.getPeriod() ||
-      (shape.layout && shape.layout->registers.front().axis != Axis::Row))
+      (shape.layout && shape.layout->registers.empty()))
     return op.emitOpError()
            << "expected bit_arithmetic to have a period and no scales, and to "
-              "pair two rows in a register, but got "
+              "pair two codes in a register, but got "
            << op.getType();
   if (!shape.layout)
     return success();
@@ -431,7 +431,7 @@ static LogicalResult verifyProduct(Operation *op, StringRef name, bool scaled,
   if (lhs.rows == result.rows && rhs.columns == result.columns &&
       lhs.columns == rhs.rows &&
       lhs.columns * (scaled ? 2 : 1) >= instruction->k() &&
-      (!lhs.layout || !rhs.layout || !result.layout ||
+      (!lhs.layout || !rhs.layout || !result.layout || instruction->readsLds ||
        suits(*instruction, *lhs.layout, *rhs.layout, *result.layout)))
     return success();
   return op->emitOpError() << "expected " << (lhs.layout ? "layouts" : "shapes")
@@ -488,7 +488,7 @@ LogicalResult SquaredNormOp::verify() {
   std::optional<Layout> layout = shapeOf(getSource()).layout;
   Renaming m;
   Renaming k;
-  if (!instruction || instruction->scaled ||
+  if (!instruction || instruction->scaled || instruction->readsLds ||
       (layout &&
        (!startsWith(*layout, instruction->lhs, m, k) || !k.sumsEachOnce())))
     return emitOpError() << "expected the left operand of the f16 instruction '"

@@ -1,1 +1,8 @@
-kvq_add_mlir_library(KVQTileTransforms DivideWork.cpp InsertBarriers.cpp Prefetch.cpp LINK KVQTileDialect)
+kvq_add_mlir_library(KVQTileTransforms
+  CopyToLds.cpp
+  DivideWork.cpp
+  InsertBarriers.cpp
+  Prefetch.cpp
+  Slice.cpp
+  SpecializeWaves.cpp
+  LINK KVQTileDialect)

@@ -57,7 +57,11 @@ Value Divider::skippedSteps(Value length) {
 
 Value Divider::stepsOf(Value length) {
   Value all = b.ceilDiv(length, step);
-  return b.sub(all, skippedSteps(length));
+  Value steps = b.sub(all, skippedSteps(length));
+  // Idle steps before the first stand for the cost of starting.
+  if (std::optional<uint64_t> cost = op.getStartCost())
+    return b.select(b.equal(steps, 0), steps, b.add(steps, *cost));
+  return steps;
 }
 
 Value Divider::lengthOf(Value sequence) {
@@ -104,6 +108,9 @@ Share Divider::shareOf(Value worker, int64_t workers, Value steps) {
 }
 
 void Divider::runBody(Value sequence, Value length, Share steps) {
+  if (std::optional<uint64_t> cost = op.getStartCost())
+    steps = {b.saturatingSub(steps.begin, *cost),
+             b.saturatingSub(steps.end, *cost)};
   b.when(b.less(steps.begin, steps.end), [&] {
     Value skipped = skippedSteps(length);
     Value begin = b.mul(b.add(steps.begin, skipped), step);
@@ -116,6 +123,9 @@ void Divider::runBody(Value sequence, Value length, Share steps) {
 void Divider::splitEachSequence(int64_t splits) {
   Value sequence = b.div(op.getWorker(), splits);
   b.when(b.less(sequence, op.getBatch()), [&] {
+    // The longest start first, and the short ones fill the gaps at the end.
+    if (op.getAscending())
+      sequence = b.sub(b.sub(op.getBatch(), 1), sequence);
     Value length = lengthOf(sequence);
     Value split = b.rem(op.getWorker(), splits);
     runBody(sequence, length, shareOf(split, splits, stepsOf(length)));

@@ -35,7 +35,8 @@ static Accesses findFirstAccesses(Operation &op) {
   for (Value operand : op.getOperands())
     if (auto type = dyn_cast<LdsType>(operand.getType());
         type && !type.getPerWave())
-      (isa<LdsStoreOp, PairTableOp>(op) ? accesses.written : accesses.read)
+      (isa<LdsStoreOp, CopyToLdsOp, PairTableOp, RingOp>(op) ? accesses.written
+                                                             : accesses.read)
           .insert(findAllocation(operand).getSlot().value_or(0));
   for (Region &region : op.getRegions())
     for (Operation &inner : region.getOps()) {
@@ -52,7 +53,8 @@ static Accesses insertBarriers(Block &block, Accesses pending) {
     // In a loop, the second round has what one iteration leaves to the next.
     Accesses left;
     for (int round = isa<scf::IfOp>(op) ? 1 : 0; round < 2; ++round)
-      for (Region &region : op.getRegions())
+      for (Region &region : op.getRegions().take_front(
+               isa<SpecializeOp>(op) ? 0 : op.getNumRegions()))
         for (Block &inner : region)
           left.add(
               insertBarriers(inner, isa<scf::IfOp>(op) ? Accesses() : left));
@@ -75,7 +77,11 @@ static Accesses insertBarriers(Block &block, Accesses pending) {
 static DenseSet<Value> findWaveDependent(gpu::GPUFuncOp kernel) {
   DenseSet<Value> dependent;
   SmallVector<Value> found;
-  kernel.walk([&](WaveIdOp op) { found.push_back(op); });
+  kernel.walk([&](Operation *op) {
+    if (auto any = dyn_cast<AnyOp>(op);
+        isa<WaveIdOp>(op) || (any && any.getPerWave()))
+      found.push_back(op->getResult(0));
+  });
   while (!found.empty()) {
     Value value = found.pop_back_val();
     if (!dependent.insert(value).second)

@@ -20,7 +20,8 @@ using OpSet = llvm::SmallPtrSet<Operation *, 32>;
 static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
   if (!slice.insert(op).second)
     return true;
-  return op->getNumRegions() == 0 && !isa<LdsLoadOp>(op) &&
+  return op->getNumRegions() == 0 &&
+         !isa<LdsLoadOp, LdsMatmulOp, EnterStageOp>(op) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
            if (loop.isDefinedOutsideOfLoop(operand) ||
                operand == loop.getInductionVar())
@@ -30,35 +31,69 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
          });
 }
 
+/// The first product or, where only some waves multiply, the barrier before it.
+static Operation *findEndOfDecoding(Block *step) {
+  Operation *barrier = nullptr;
+  for (Operation &op : *step) {
+    if (isa<MatmulOp, ScaledMatmulOp>(op))
+      return &op;
+    if (isa<gpu::BarrierOp>(op))
+      barrier = &op;
+  }
+  return barrier;
+}
+
 /// By then the first load's old value, and the larger tile decoded from it, are
 /// dead, so the new ones find free registers. The loads stay together because
 /// they share cache lines.
-static void moveAfterFirstProduct(ValueRange loads, scf::ForOp loop) {
-  auto product = llvm::find_if(*loop.getBody(), [](Operation &op) {
-    return isa<MatmulOp, ScaledMatmulOp>(op);
-  });
-  if (product == loop.getBody()->end())
+static void moveAfterDecoding(ValueRange loads, scf::ForOp loop) {
+  Operation *end = findEndOfDecoding(loop.getBody());
+  if (!end)
     return;
   for (Value value : llvm::reverse(loads))
     if (auto load = value.getDefiningOp<LoadOp>(); load && load->hasOneUse())
-      load->moveAfter(&*product);
+      load->moveAfter(end);
   // Codes that change lanes leave their registers first, or the new ones would
   // have to wait in others and be copied.
   for (Value old : loop.getRegionIterArgs().take_back(loads.size()))
     for (Operation *user : old.getUsers())
       if (isa<ConvertLayoutOp>(user) && user->getBlock() == loop.getBody() &&
-          product->isBeforeInBlock(user))
-        user->moveAfter(&*product);
+          end->isBeforeInBlock(user))
+        user->moveAfter(end);
 }
 
-/// Makes the loop carry the result of every `Access` from the step before.
-template <typename Access>
+/// A producer has few registers, and a load waits until its last value's are
+/// free.
+static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
+  Block *body = loop.getBody();
+  for (auto [value, old] :
+       llvm::zip(loads, loop.getRegionIterArgs().take_back(loads.size()))) {
+    auto load = value.getDefiningOp<LoadOp>();
+    // Scalars take few.
+    if (!load || !load->hasOneUse() || !hasLayout(load.getType()) ||
+        layoutOf(load).columnRun() == 1)
+      continue;
+    Operation *last = load;
+    for (Operation *user : old.getUsers())
+      if (user = body->findAncestorOpInBlock(*user);
+          last->isBeforeInBlock(user))
+        last = user;
+    while (last && !isa<LeaveStageOp>(last))
+      last = last->getNextNode();
+    if (last)
+      load->moveAfter(last);
+  }
+}
+
+/// Makes the loop carry the result of each of these kinds of op from the step
+/// before.
+template <typename... Accesses>
 static scf::ForOp runOneStepEarly(scf::ForOp loop) {
   SmallVector<Value> accessed;
   OpSet needed;
-  for (Access access : loop.getOps<Access>())
-    if (OpSet slice; collectSlice(access, loop, slice)) {
-      accessed.push_back(access);
+  for (Operation &op : *loop.getBody())
+    if (OpSet slice; isa<Accesses...>(op) && collectSlice(&op, loop, slice)) {
+      accessed.push_back(op.getResult(0));
       needed.insert_range(slice);
     }
   if (accessed.empty())
@@ -91,7 +126,10 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
           value.replaceAllUsesWith(argument);
         return ahead;
       }));
-  moveAfterFirstProduct(ahead, longer);
+  if (isProducer(longer))
+    moveAfterHandOver(ahead, longer);
+  else
+    moveAfterDecoding(ahead, longer);
   for (Operation *op : llvm::reverse(slice))
     if (isOpTriviallyDead(op))
       op->erase();
@@ -121,7 +159,7 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
       if (!loop->hasAttr(streamingAttrName) || !onlyReads(loop))
         return;
       loop->removeAttr(streamingAttrName);
-      runOneStepEarly<ReadOp>(runOneStepEarly<LoadOp>(loop));
+      runOneStepEarly<ReadOp, GatherOp>(runOneStepEarly<LoadOp>(loop));
     });
   }
 };

@@ -32,34 +32,6 @@ std::optional<Fp8Kind> DecodeJob::fp8Kind() const {
                                                          : Fp8Kind::OCP;
 }
 
-Type DecodeJob::getFactorType(Factor factor, int64_t rows,
-                              Decoder decoder) const {
-  int64_t padded = paddedChannels(channels);
-  Type f32 = Float32Type::get(encoding.getContext());
-  auto tileIf = [&](bool exists, int64_t columns, Type element) {
-    return exists ? tileType({rows, columns}, element) : Type();
-  };
-  bool isScaled = decoder == Decoder::ScaledMfma;
-  switch (factor) {
-  case Factor::Levels:
-    return tileIf(!isScaled, padded, operandType());
-  case Factor::Scale:
-    return tileIf(!isScaled, 1, f32);
-  case Factor::Offset:
-    return tileIf(encoding.hasOffset(), 1, f32);
-  case Factor::SketchLevels:
-    return tileIf(encoding.hasSketch(), padded, operandType());
-  case Factor::SketchScale:
-    return tileIf(encoding.hasSketch(), 1, f32);
-  case Factor::Packets:
-    return isScaled ? getSectionTiles(rows, encoding, channels).front()
-                    : Type();
-  case Factor::GroupScales:
-    return tileIf(isScaled, padded / microscaledGroup, f32);
-  }
-  llvm_unreachable("unknown factor");
-}
-
 static bool levelsAre(ArrayRef<float> levels,
                       function_ref<float(size_t)> levelOf) {
   return llvm::equal(levels,
@@ -211,16 +183,47 @@ DecodedLevels::DecodedLevels(const DecodeJob &job, ArrayRef<float> exact,
 }
 
 Decoding::Decoding(const DecodeJob &job, Decoder decoder,
-                   const MatrixInstruction &instruction)
+                   const MatrixInstruction &instruction, bool isShared)
     : DecodeJob(job), decoder(decoder), instruction(instruction),
-      decoded(job, job.levels, decoder) {}
+      decoded(job, job.levels, decoder),
+      foldsFactors(isShared && side == Side::Value && !encoding.getCodeType()) {
+}
 
-double Decoding::gain() const {
+Type Decoding::getFactorType(Factor factor, int64_t rows) const {
+  int64_t padded = paddedChannels(channels);
+  Type f32 = Float32Type::get(encoding.getContext());
+  auto tileIf = [&](bool exists, int64_t columns, Type element) {
+    return exists ? tileType({rows, columns}, element) : Type();
+  };
+  bool isScaled = decoder == Decoder::ScaledMfma;
+  switch (factor) {
+  case Factor::Levels:
+    return tileIf(!isScaled, padded, operandType());
+  case Factor::Scale:
+    return tileIf(!isScaled, 1, f32);
+  case Factor::Offset:
+    return tileIf(hasOffset(), 1, f32);
+  case Factor::SketchLevels:
+    return tileIf(encoding.hasSketch(), padded, operandType());
+  case Factor::SketchScale:
+    return tileIf(encoding.hasSketch(), 1, f32);
+  case Factor::Packets:
+    return isScaled ? getSectionTiles(rows, encoding, channels).front()
+                    : Type();
+  case Factor::GroupScales:
+    return tileIf(isScaled, padded / microscaledGroup, f32);
+  }
+  llvm_unreachable("unknown factor");
+}
+
+double Decoding::unfoldedGain() const {
   return encoding.normalizesLevels() ? 1 : decoded.gain * largestRatio();
 }
 
 /// The codes of a packet, or as many of them as one lane of the product takes.
 int64_t Decoding::gainPeriod() const {
+  if (instruction.readsLds)
+    return Packing(encoding, channels).codes;
   int64_t inLanes = llvm::count_if(
       instruction.lhs.lanes, [](Bit bit) { return bit.axis == Axis::Row; });
   return std::min(Packing(encoding, channels).codes,

@@ -288,11 +288,26 @@ bool OpChecker::checkFactor(FactorOp factor) const {
   if (!expect(load, "codes that are loaded from a step"))
     return false;
   Side side = load.getSide().value_or(Side::Key);
-  Type expected = DecodeJob(findPart(load), side, *sweep->target)
-                      .getFactorType(factor.getFactor(), sweep->stepTokens,
-                                     sweep->decoder(side, load.getPart()));
+  Type expected = sweep->decoding(side, load.getPart())
+                      .getFactorType(factor.getFactor(), sweep->stepTokens);
   return expect(expected != nullptr, "a factor that the decoder gives") &&
          expectEqual(factor.getType(), expected);
+}
+
+template <typename Op>
+static LogicalResult checkResults(Op op, const Sweep &sweep) {
+  std::array output{sweep.queryHeads, sweep.valueChannels()};
+  auto fits = [](TypedValue<RankedTensorType> tensor, ArrayRef<int64_t> inner) {
+    return !tensor ||
+           tensor.getType().getShape().take_back(inner.size()) == inner;
+  };
+  if (fits(op.getSinks(), sweep.queryHeads) && fits(op.getOutput(), output) &&
+      fits(op.getLse(), sweep.queryHeads))
+    return success();
+  return op.emitOpError() << "expected tensors of " << sweep.queryHeads
+                          << " heads, and an output of "
+                          << sweep.valueChannels() << " channels, but got "
+                          << op->getOperandTypes();
 }
 
 LogicalResult OpChecker::checkAttentionOp() {
@@ -334,10 +349,16 @@ LogicalResult OpChecker::checkAttentionOp() {
                           "logits from kvq_wg.mask") &&
                    expectStepOf(attend.getValues(), Side::Value);
           })
-          .Case<FinishOp, WritePartialOp>([&](auto results) {
-            return expectResults(results.getOutput(), results.getLse()) &&
-                   (isa<FinishOp>(op) ||
-                    expectRows<QueriesOp>(op->getOperands().back()));
+          .Case([&](FinishOp finish) {
+            return expectResults(finish.getMean(), finish.getLogMass());
+          })
+          .Case([&](WritePartialOp write) {
+            return expectResults(write.getMean(), write.getLogMass()) &&
+                   expectRows<QueriesOp>(write.getQueries()) &&
+                   expect(sweep->finishesRows() ||
+                              !(write.getOutput() || write.getLse()),
+                          "an output or lse only in a prefill's last sweep") &&
+                   succeeded(checkResults(write, *sweep));
           })
           .Case([&](QueryIndexOp index) {
             return expectRows<QueriesOp>(index.getRows()) &&
@@ -372,21 +393,6 @@ LogicalResult OpChecker::run() {
                  succeeded(checkCodesOp()) && succeeded(checkAttentionOp()));
 }
 
-static LogicalResult checkMerge(MergeOp op, const Sweep &sweep) {
-  std::array output{sweep.queryHeads, sweep.valueChannels()};
-  auto fits = [](TypedValue<RankedTensorType> tensor, ArrayRef<int64_t> inner) {
-    return !tensor ||
-           tensor.getType().getShape().take_back(inner.size()) == inner;
-  };
-  if (fits(op.getSinks(), sweep.queryHeads) && fits(op.getOutput(), output) &&
-      fits(op.getLse(), sweep.queryHeads))
-    return success();
-  return op.emitOpError() << "expected tensors of " << sweep.queryHeads
-                          << " heads, and an output of "
-                          << sweep.valueChannels() << " channels, but got "
-                          << op->getOperandTypes();
-}
-
 /// Gives the sweep of a `for_each_split`, and nothing for another op.
 static FailureOr<std::optional<Sweep>> checkGrid(Operation *grid) {
   if (isa<ForEachRowTileOp>(grid))
@@ -398,7 +404,7 @@ static FailureOr<std::optional<Sweep>> checkGrid(Operation *grid) {
   if (failed(sweeps))
     return failure();
   if (auto merge = dyn_cast<MergeOp>(grid);
-      merge && failed(checkMerge(merge, sweeps->front())))
+      merge && failed(checkResults(merge, sweeps->front())))
     return failure();
   if (isa<SegmentsOp>(grid) && sweeps->front().kind == SweepKind::Only)
     return grid->emitOpError("expected a batch of several sweeps");

@@ -55,7 +55,12 @@ Decoder Sweep::decoder(Side side, size_t part) const {
 
 Decoding Sweep::decoding(Side side, size_t part) const {
   return {DecodeJob(parts(side)[part], side, *target), decoder(side, part),
-          *instruction};
+          *instruction, schedule && schedule.getCooperative()};
+}
+
+bool Sweep::realigns() const {
+  CacheGeometry geometry(batch.cache.getType());
+  return needsRealigning(*target, geometry.sections(Side::Value).front());
 }
 
 /// A lowering may come from a user's file as well as from the selection pass.
@@ -91,21 +96,55 @@ static LogicalResult adoptLowering(Sweep &sweep) {
   return success();
 }
 
+std::optional<std::string> findProducerObstacle(const Sweep &sweep) {
+  if (!sweep.target->groupInstruction)
+    return (sweep.target->chip + " has no group instruction").str();
+  if (sweep.valueChannels() > mostLdsOperandRows)
+    return "the values have over " + std::to_string(mostLdsOperandRows) +
+           " channels";
+  return std::nullopt;
+}
+
+static LogicalResult checkProducers(const Sweep &sweep, ScheduleAttr schedule,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  constexpr int64_t shortestStep = 32;
+  constexpr int64_t mostStages = 16;
+  if (auto obstacle = findProducerObstacle(sweep))
+    return refuse() << "no producer_registers, as " << *obstacle;
+  int64_t waves = schedule.getWaves();
+  int64_t queries = sweep.target->groupInstruction->n();
+  if (!schedule.getCooperative() || waves % groupWaves != 0 ||
+      schedule.getWaveQueries() != queries ||
+      schedule.getStepTokens() < shortestStep || schedule.getQueryInLds() ||
+      schedule.getStages() < 1 || schedule.getStages() > mostStages)
+    return refuse() << "producers to serve a multiple of " << groupWaves
+                    << " cooperative waves of " << queries
+                    << " queries, with no query_in_lds, in 1 to " << mostStages
+                    << " stages of at least " << shortestStep
+                    << " tokens, but got " << schedule;
+  return success();
+}
+
 /// A schedule, too, may come from a user's file.
 static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   constexpr int64_t mostSegmentTokens = 1024;
   constexpr int64_t mostWarmSteps = 16;
+  constexpr int64_t mostSplitCost = 16;
+  constexpr int64_t fewestRegisters = 24;
   const Target &target = *sweep.target;
   auto refuse = [&] {
     return sweep.batch.op->emitOpError()
            << "in its schedule for " << sweep.name() << ", expected ";
   };
   int64_t step = schedule.getStepTokens();
+  constexpr int64_t longestStep = 128;
+  bool hasProducers = schedule.getProducerRegisters() != 0;
+  int64_t longest = hasProducers ? longestStep : 2 * target.lanes;
   if (!llvm::isPowerOf2_64(step) || step < sweep.shortestStep() ||
-      step > 2 * target.lanes)
+      step > longest)
     return refuse() << "step-tokens to be a power of two from "
-                    << sweep.shortestStep() << " to " << 2 * target.lanes
-                    << ", but got " << step;
+                    << sweep.shortestStep() << " to " << longest << ", but got "
+                    << step;
   bool isSplit = schedule.getSplits() != 0;
   if (isSplit == (schedule.getWorkgroups() != 0))
     return refuse() << "either splits or workgroups, but got "
@@ -119,7 +158,11 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   for (auto [field, value, least, most] :
        {Range{"wave_queries", schedule.getWaveQueries(), 1, mostQueriesPerWave},
         Range{"waves", schedule.getWaves(), 1,
-              maxWorkgroupThreads / target.lanes},
+              maxWorkgroupThreads / target.lanes -
+                  (hasProducers ? groupWaves : 0)},
+        Range{"split_cost", schedule.getSplitCost(), 0, mostSplitCost},
+        Range{"producer_registers", schedule.getProducerRegisters(),
+              hasProducers ? fewestRegisters : 0, target.maxRegistersPerLane},
         Range{"splits or workgroups",
               isSplit ? schedule.getSplits() : schedule.getWorkgroups(), 1,
               limits::gpuDivisions},
@@ -133,6 +176,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
                       << std::clamp(value, least, most) << " " << field
                       << ", but got " << value;
 
+  if (hasProducers)
+    return checkProducers(sweep, schedule, refuse);
   if (schedule.getCooperative() && !llvm::isPowerOf2_64(schedule.getWaves()))
     return refuse() << "a power of two of cooperative waves, but got "
                     << schedule.getWaves();
@@ -145,6 +190,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
 void Sweep::adopt(ScheduleAttr chosen) {
   schedule = chosen;
   stepTokens = schedule.getStepTokens();
+  if (hasProducers())
+    instruction = target->groupInstruction;
   if (cutsSequences())
     queryTokens = schedule.getSegmentTokens();
   // The teams that a KV head needs share its queries evenly.
@@ -236,8 +283,8 @@ Sweep Sweep::around(Operation *op) {
 }
 
 int64_t Sweep::tileQueries() const {
-  return std::max<int64_t>(instruction->n() * teamWaves(),
-                           llvm::PowerOf2Ceil(queriesPerTeam));
+  return llvm::PowerOf2Ceil(
+      std::max(instruction->n() * teamWaves(), queriesPerTeam));
 }
 
 IntegerAttr Sweep::usedQueries() const {

@@ -9,6 +9,7 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   Scores.cpp
   StageInLds.cpp
   StepReader.cpp
+  StepWeights.cpp
   TileRowBuilder.cpp
   Visibility.cpp
   LINK KVQWorkgroupDialect)

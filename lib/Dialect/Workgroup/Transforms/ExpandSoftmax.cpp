@@ -5,12 +5,14 @@
 // gives back the token's probability.
 
 #include "Numerics.h"
+#include "StepWeights.h"
 #include "kvq/Dialect/Workgroup/Transforms/Passes.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/SCF/Transforms/Patterns.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Transforms/DialectConversion.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -23,23 +25,6 @@ namespace mlir::kvq::wg {
 static constexpr int64_t tokensBetweenCancellations = 512;
 
 namespace {
-/// What a `!kvq_wg.softmax` holds, with a column for each query. The last two
-/// are null unless the values have an offset, and hold its two terms.
-struct Sums {
-  Value shift, output, mass, cancelling, excess;
-
-  static Sums from(ValueRange all) {
-    if (all.size() == 3)
-      return {all[0], all[1], all[2]};
-    return {all[0], all[1], all[2], all[3], all[4]};
-  }
-  SmallVector<Value> list() const {
-    SmallVector<Value> all{shift, output, mass, cancelling, excess};
-    llvm::erase(all, Value());
-    return all;
-  }
-};
-
 /// The online softmax of one sweep.
 class Softmax {
 public:
@@ -54,15 +39,6 @@ public:
   Sweep sweep;
 
 private:
-  /// One step's values, and its logits in base 2 with their scales.
-  struct Step {
-    Value values, scale, logits;
-    /// Whether some query may not see a token that another does.
-    bool hides = false;
-  };
-
-  Step mask(TileBuilder &b, MaskOp op, Value values) const;
-  Sums addValues(TileBuilder &b, const Step &step, const Sums &before) const;
   Value channelGains(TileBuilder &b) const;
   Value withOffsets(TileBuilder &b, const Sums &sums) const;
   Sums cancelOffsets(TileBuilder &b, Value token, const Sums &sums) const;
@@ -84,7 +60,7 @@ Softmax::Softmax(ForEachSplitOp splits)
 SmallVector<Type> Softmax::getSumTypes(Type f32) const {
   SmallVector<int64_t> rows{1, paddedChannels(values.channels),
                             sweep.stepTokens};
-  if (values.encoding.hasOffset())
+  if (values.hasOffset())
     rows.append({sweep.instruction->m(), sweep.stepTokens});
   return llvm::map_to_vector(rows, [&](int64_t count) -> Type {
     return tileType({count, sweep.tileQueries()}, f32);
@@ -102,108 +78,12 @@ Sums Softmax::start(TileBuilder &b, Value isNaN) const {
   return sums;
 }
 
-/// Work for each token is cheaper than work for each logit. So a dead token is
-/// hidden by its bias, and the rows' own bounds apply only where they differ.
-Softmax::Step Softmax::mask(TileBuilder &b, MaskOp op, Value codes) const {
-  auto tokens = op.getTokens().getDefiningOp<TokensOp>();
-  bool isPlain = masksOfPlainLogits.contains(op);
-  Visibility visibility(b, sweep, Segment::of(b, tokens.getSplit()));
-  Value differs = visibility.differsAt(tokens.getFirst());
-  Step step{.values = codes,
-            .scale = factorOf(b, Factor::Scale, codes, values),
-            .hides = differs || !isPlain};
-
-  Value isLive =
-      LiveOp::create(b, tileType(shapeOf(step.scale), b.getI1Type()), tokens);
-  Value bias = b.select(isLive, b.log2(step.scale), negativeInfinity);
-  // A weight of zero would not hide a NaN.
-  if (step.hides && values.encoding.getCodeType()) {
-    auto drop = DropNonFiniteOp::create(
-        b, codes, bias, isPlain ? differs : b.materialize(b.getI1Type(), 1));
-    step.values = drop.getNewCodes();
-    bias = drop.getNewBias();
-  }
-  Value logits = op.getLogits();
-  bias = b.expand(bias, logits);
-  if (isPlain) {
-    step.logits = scalePlain(b, logits, std::numbers::log2e, bias);
-  } else {
-    // Their minimum skips a NaN, which their sum would not.
-    Value least = b.min(logits, bias);
-    step.logits = b.select(b.equal(least, negativeInfinity), least,
-                           b.fma(logits, std::numbers::log2e, bias));
-  }
-  if (differs) {
-    Value rows = QueryIndexOp::create(
-        b, tileType(perColumn(shapeOf(logits)), b.getI32Type()),
-        op.getQueries());
-    step.logits =
-        b.changeIf(differs, step.logits, [&]() -> SmallVector<Value> {
-           return {visibility.mask(step.logits, tokens.getFirst(), rows)};
-         }).front();
-  }
-  // This is known at compile time, so the back end drops the rest of the work
-  // for the queries that only pad the tile.
-  if (IntegerAttr used = sweep.usedQueries())
-    step.logits =
-        b.select(b.less(b.iota(shapeOf(logits), Axis::Column), used.getInt()),
-                 step.logits, negativeInfinity);
-  return step;
-}
-
-Sums Softmax::addValues(TileBuilder &b, const Step &step,
-                        const Sums &before) const {
-  SmallVector<Value> carried = before.list();
-  ValueRange rescaled = ValueRange(carried).drop_front();
-  auto softmax = SoftmaxStepOp::create(
-      b, step.logits.getType(), before.shift.getType(), rescaled.getTypes(),
-      step.logits, before.shift, rescaled);
-  Sums sums = Sums::from(softmax.getResults().drop_front());
-  Value weights = softmax.getWeights();
-  Value rounded = b.resize(weights, values.operandType());
-
-  auto accumulate = [&](Value &sum, Value perToken) {
-    sum = AccumulateOp::create(b, sum, weights, b.expand(perToken, weights));
-  };
-  auto multiply = [&](Value &sum, Value perChannel) {
-    sum = MatmulOp::create(b, sweep.instruction->name, b.transpose(perChannel),
-                           rounded, sum, sweep.usedQueries());
-  };
-  Value inverse = b.reciprocal(step.scale);
-  // A NaN token must not reach the queries that it is hidden from. The others
-  // have a NaN weight for it.
-  if (step.hides)
-    inverse = b.max(inverse, 0);
-  accumulate(sums.mass, inverse);
-  if (sums.excess) {
-    // The term of an offset that cancels against the levels must see the same
-    // rounded weights as they do.
-    auto [lowest, highest] = std::ranges::minmax(values.levels);
-    Value inLevels =
-        b.mul(factorOf(b, Factor::Offset, step.values, values), inverse);
-    Value cancelling =
-        b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
-    accumulate(sums.excess,
-               b.sub(inLevels, b.resize(cancelling, b.getF32Type())));
-    multiply(sums.cancelling,
-             b.expand(cancelling,
-                      TileShape(sweep.stepTokens, sweep.instruction->m())));
-  }
-  multiply(sums.output,
-           factorOf(b, Factor::Levels, step.values, values, step.hides));
-  return sums;
-}
-
 /// What the decoder multiplies each channel of the output by.
 Value Softmax::channelGains(TileBuilder &b) const {
   TileShape shape(paddedChannels(values.channels), 1);
-  if (values.decoder != Decoder::BitArithmetic)
+  if (values.decoder != Decoder::BitArithmetic || values.foldsFactors)
     return b.fill(shape, values.gain());
-  Value inPacket = b.rem(b.iota(shape, Axis::Row), values.gainPeriod());
-  Value shift = b.rem(b.mul(inPacket, values.encoding.getBits()), 8);
-  Value power =
-      b.reinterpret(b.shiftLeft(b.add(shift, 127), 23), b.getF32Type());
-  return b.mul(power, values.gain());
+  return b.mul(placeValues(b, b.iota(shape, Axis::Row), values), values.gain());
 }
 
 Value Softmax::withOffsets(TileBuilder &b, const Sums &sums) const {
@@ -232,7 +112,19 @@ Sums Softmax::cancelOffsets(TileBuilder &b, Value token,
 
 Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
   auto maskOp = op.getLogits().getDefiningOp<MaskOp>();
-  Sums sums = addValues(b, mask(b, maskOp, op.getValues()), before);
+  StepWeights step(b, sweep, maskOp, masksOfPlainLogits.contains(maskOp),
+                   op.getValues());
+  Sums sums = before;
+  Value weights = step.weigh(sums);
+  auto multiply = [&](Value &sum, Value perChannel) {
+    sum = MatmulOp::create(b, sweep.instruction->name, b.transpose(perChannel),
+                           weights, sum, sweep.usedQueries());
+  };
+  if (sums.excess)
+    multiply(sums.cancelling,
+             b.expand(step.cancelling,
+                      TileShape(sweep.stepTokens, sweep.instruction->m())));
+  multiply(sums.output, step.levels());
   Value token = maskOp.getTokens().getDefiningOp<TokensOp>().getFirst();
   return sums.excess ? cancelOffsets(b, token, sums) : sums;
 }

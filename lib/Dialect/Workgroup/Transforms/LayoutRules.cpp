@@ -13,8 +13,10 @@ using Proposal = std::function<std::optional<Layout>()>;
 class RuleCollector {
 public:
   RuleCollector(const LayoutClasses &classes, const Target &target,
-                int64_t teamWaves)
-      : classes(classes), target(target), teamWaves(teamWaves) {}
+                const Sweep *sweep)
+      : classes(classes), target(target),
+        teamWaves(sweep ? llvm::PowerOf2Ceil(sweep->teamWaves()) : 1),
+        hasProducers(sweep && sweep->hasProducers()) {}
 
   void visit(Operation *op);
 
@@ -43,6 +45,8 @@ private:
   void visitDecode(DecodeOp op);
   Product describe(StringRef instruction, Value result, Value rhs) const;
   void shareDecoding(MatmulOp op, const Product &product);
+  Layout decodedLayout(LoadSectionOp load) const;
+  void visitLdsMatmul(MatmulOp op, Product product);
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
   void loadFor(OpOperand &packets, const Proposal &channels);
@@ -51,6 +55,7 @@ private:
   const LayoutClasses &classes;
   const Target &target;
   int64_t teamWaves;
+  bool hasProducers;
 };
 } // namespace
 
@@ -115,7 +120,17 @@ void RuleCollector::loadFor(OpOperand &packets, const Proposal &channels) {
           });
 }
 
+/// That of the rows which the producers decode from a step's section.
+Layout RuleCollector::decodedLayout(LoadSectionOp load) const {
+  return producerLayout(shapeOf(load).rows,
+                        paddedChannels(findPart(load).channels),
+                        channelsPerAccess(packingOf(load)), target);
+}
+
 void RuleCollector::visitDecode(DecodeOp op) {
+  if (auto load = classes.findProducer<LoadSectionOp>(op.getCodes());
+      load && hasProducers && isOfStep(load.getRows()))
+    suggest(LayoutRule::Anchor, op, fixed(decodedLayout(load)));
   loadFor(op.getCodesMutable(), reduced(op, op));
   Proposal packets = reduced(op, op.getCodes());
   // Floats stay in the order that their product takes them in.
@@ -154,8 +169,20 @@ void RuleCollector::shareDecoding(MatmulOp op, const Product &product) {
           fixed(operand.sharedOverWaves(Axis::Row, product.waves, kept)));
 }
 
+/// Operands on their way to LDS may have any layout. The queries take one that
+/// loads and stores well.
+void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
+  if (!op.getLhs().getDefiningOp<TransposeOp>())
+    product.kRun = widestAccess / 2;
+  gives(LayoutRule::Anchor, op, fixed(product.result()));
+  needs(op.getAddendMutable(), fixed(product.result()));
+  needs(op.getRhsMutable(), fixed(product.rhs()));
+}
+
 void RuleCollector::visitMatmul(MatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getRhs());
+  if (product.instruction->readsLds)
+    return visitLdsMatmul(op, product);
   if (auto values = op.getLhs().getDefiningOp<TransposeOp>())
     product.mRun = findChannelRun(values.getSource());
   else
@@ -213,16 +240,28 @@ void RuleCollector::visitMemoryOp(Operation *op) {
   };
   TypeSwitch<Operation *>(op)
       .Case([&](LoadRowsOp load) { anchor(load, load.getRows(), false); })
-      .Case([&](LiveOp live) { anchor(live, live.getRows(), true); })
+      .Case([&](LiveOp live) { anchor(live, live.getRows(), !hasProducers); })
       .Case([&](LoadSectionOp load) {
-        anchor(load, load.getRows(), load.getSection() != 0);
+        // A producer loads the scalars of the rows that it decodes.
+        if (hasProducers && load.getSection() != 0)
+          suggest(LayoutRule::Anchor, load,
+                  [layout = decodedLayout(load), load] {
+                    return reduceTo(layout, load->getResult(0));
+                  });
+        else
+          anchor(load, load.getRows(), load.getSection() != 0);
+      })
+      .Case([&](ConvertLayoutOp handOver) {
+        TileShape shape = shapeOf(handOver);
+        suggest(LayoutRule::Anchor, handOver,
+                fixed(tokenPerLane(shape.rows, shape.columns, target)));
       })
       .Case<StoreRowsOp, StoreSectionOp>([&](auto store) {
         suggest(LayoutRule::Backward, store.getValue(),
                 acrossLanes(store.getValue()));
       })
       .Case([&](WritePartialOp write) {
-        needsReduced(write.getLseMutable(), write.getOutput());
+        needsReduced(write.getLogMassMutable(), write.getMean());
       })
       .Case([&](tile::LoadOp load) {
         needsReduced(load.getOffsetsMutable(), load);
@@ -270,9 +309,10 @@ void RuleCollector::visit(Operation *op) {
 SmallVector<LayoutRule> collectLayoutRules(KernelOp kernel,
                                            const LayoutClasses &classes,
                                            const Target &target) {
-  auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid());
-  RuleCollector collector(classes, target,
-                          splits ? Sweep::around(splits).teamWaves() : 1);
+  std::optional<Sweep> sweep;
+  if (auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid()))
+    sweep = Sweep::around(splits);
+  RuleCollector collector(classes, target, sweep ? &*sweep : nullptr);
   kernel.getBody()->walk([&](Operation *op) { collector.visit(op); });
   SmallVector<LayoutRule> byRank;
   for (auto rank : {LayoutRule::Anchor, LayoutRule::Forward,

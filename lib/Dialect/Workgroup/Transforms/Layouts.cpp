@@ -96,6 +96,30 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
                   : wanted.withColumnRun(packing.perAccess);
 }
 
+Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
+                      const Target &target) {
+  constexpr int64_t longestRun = 32;
+  constexpr unsigned bitsOfSwizzledRow = 6;
+  // This many lanes' widest accesses fill the banks.
+  constexpr size_t laneBitsAtOnce = 3;
+  int64_t rows = tokens / groupWaves;
+  run = std::min({run, longestRun, rows * channels / target.lanes});
+  Layout layout = Layout::rowMajor(rows, channels, 1, 1);
+  auto take = [&](size_t count, function_ref<bool(Bit)> isWanted) {
+    for (Bit bit : Bits(layout.registers))
+      if (layout.lanes.size() < count && isWanted(bit) &&
+          (bit.axis == Axis::Row || bit.position >= Log2_64(run))) {
+        layout.lanes.push_back(bit);
+        llvm::erase(layout.registers, bit);
+      }
+  };
+  take(laneBitsAtOnce, [](Bit bit) {
+    return bit.axis == Axis::Row || bit.position < bitsOfSwizzledRow;
+  });
+  take(Log2_64(target.lanes), [](Bit) { return true; });
+  return layout.repeatedOverWaves(Axis::Row, groupWaves);
+}
+
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target) {
   Layout layout = Layout::rowMajor(tokens, 1, 1, target.lanes);
   unsigned columnBits = Log2_64(count);

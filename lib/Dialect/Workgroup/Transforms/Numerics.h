@@ -12,6 +12,10 @@ namespace mlir::kvq::wg {
 Value factorOf(TileBuilder &b, Factor factor, Value codes,
                const Decoding &decoding, bool finite = false);
 
+/// What `bit_arithmetic` multiplies each of a tile of channels by, beside its
+/// gain.
+Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding);
+
 /// These give the op's result, and leave the op.
 Value expandScores(ScoresOp op, const Sweep &sweep);
 Value expandTanh(TileBuilder &b, Value x, bool isPlain, bool mayCancel);

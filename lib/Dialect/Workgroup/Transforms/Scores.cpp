@@ -156,9 +156,8 @@ Value Queries::score(Value codes) const {
 Value factorOf(TileBuilder &b, Factor factor, Value codes,
                const Decoding &decoding, bool finite) {
   int64_t rows = cast<CodesType>(codes.getType()).getRows();
-  return FactorOp::create(
-      b, decoding.getFactorType(factor, rows, decoding.decoder), factor, codes,
-      finite);
+  return FactorOp::create(b, decoding.getFactorType(factor, rows), factor,
+                          codes, finite);
 }
 
 Value expandScores(ScoresOp op, const Sweep &sweep) {

@@ -7,6 +7,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
 
 namespace mlir::kvq::wg {
 #define GEN_PASS_DEF_STAGEINLDSPASS
@@ -24,7 +25,7 @@ static void buildPairTables(KernelOp kernel) {
       LdsType type =
           getPairTableType(b.getContext(), std::ssize(decode.getLevels()));
       table = PairTableOp::create(b, decode.getLevels(),
-                                  LdsAllocOp::create(b, type, IntegerAttr()));
+                                  LdsAllocOp::create(b, type));
     }
     decode.getTableMutable().assign(table);
   });
@@ -42,9 +43,12 @@ static Bits orderFor(const Layout &reader, const Layout &writer, Type element,
           isWanted(bit))
         order.push_back(bit);
   };
+  // A column of scalars is written once, and read by every wave.
+  bool isColumn = reader.extent(Axis::Column) == 1;
   int64_t width = element.getIntOrFloatBitWidth() / 8;
   append(reader.registers, [&](Bit bit) {
-    return width << order.size() < widestAccess && writer.inRegisters(bit) &&
+    return width << order.size() < widestAccess &&
+           (isColumn || writer.inRegisters(bit)) &&
            !(perWave && bit.axis == Axis::Column);
   });
   append(reader.lanes, [](Bit) { return true; });
@@ -54,25 +58,39 @@ static Bits orderFor(const Layout &reader, const Layout &writer, Type element,
   return order;
 }
 
-/// Puts `tile` in a new buffer, from which it will be read as `reader`.
-static Value stage(TileBuilder &b, Value tile, const Layout &reader,
-                   int64_t columns, bool perWave) {
-  Type element = getElementTypeOrSelf(tile);
-  auto type =
-      LdsType::get(b.getContext(), shapeOf(tile).rows, columns, element,
-                   orderFor(reader, layoutOf(tile), element, perWave), perWave);
-  Value buffer = LdsAllocOp::create(b, type, IntegerAttr());
+static Value store(TileBuilder &b, Value tile, LdsType type) {
+  Value buffer = LdsAllocOp::create(b, type);
   LdsStoreOp::create(b, tile, buffer);
   return buffer;
 }
 
+/// Puts `tile` in a new buffer, from which it will be read as `reader`.
+static Value stage(TileBuilder &b, Value tile, const Layout &reader,
+                   int64_t columns, bool perWave) {
+  Type element = getElementTypeOrSelf(tile);
+  return store(
+      b, tile,
+      LdsType::get(b.getContext(), shapeOf(tile).rows, columns, element,
+                   orderFor(reader, layoutOf(tile), element, perWave), perWave,
+                   /*swizzled=*/false));
+}
+
 static void moveBetweenWaves(KernelOp kernel) {
   kernel.walk([](ConvertLayoutOp op) {
-    if (layoutOf(op.getSource()).suppliesWavesOf(layoutOf(op)))
-      return;
     TileBuilder b(op.getLoc(), op);
-    Value buffer = stage(b, op.getSource(), layoutOf(op), shapeOf(op).columns,
-                         /*perWave=*/false);
+    Value buffer;
+    // A tile that has just come through LDS is still there.
+    if (auto load = op.getSource().getDefiningOp<LdsLoadOp>();
+        load && !load.getBuffer().getType().getPerWave() &&
+        llvm::count_if(load.getBuffer().getUsers(),
+                       llvm::IsaPred<LdsStoreOp>) == 1)
+      buffer = load.getBuffer();
+    else if (hasLayout(op.getType()) &&
+             !layoutOf(op.getSource()).suppliesWavesOf(layoutOf(op)))
+      buffer = stage(b, op.getSource(), layoutOf(op), shapeOf(op).columns,
+                     /*perWave=*/false);
+    if (!buffer)
+      return;
     op.replaceAllUsesWith(
         LdsLoadOp::create(b, op.getType(), buffer).getResult());
     op.erase();
@@ -80,12 +98,60 @@ static void moveBetweenWaves(KernelOp kernel) {
 }
 
 /// The queries are the right operands that come from outside a step's loop.
+static bool isQueries(Value rhs, Operation *product) {
+  auto loop = product->getParentOfType<scf::ForOp>();
+  return loop && loop.isDefinedOutsideOfLoop(rhs) && hasLayout(rhs.getType());
+}
+
+/// The queries go to LDS too. In registers they would take a quarter of a
+/// lane's, and ptxas 12.8 to 13.0 then overwrites them with the weights.
+static void stageOperands(ForEachSplitOp splits, const Sweep &sweep) {
+  DenseMap<Value, Value> buffers;
+  auto bufferOf = [&](Value tile, Axis inner, int64_t columns,
+                      int64_t together) {
+    Value &buffer = buffers[tile];
+    TileBuilder b(tile.getLoc(), tile.getContext());
+    b.setInsertionPointAfterValue(tile);
+    if (!buffer)
+      buffer =
+          store(b, tile,
+                getOperandType(shapeOf(tile).rows, columns,
+                               getElementTypeOrSelf(tile), inner, together));
+    return buffer;
+  };
+  splits.walk([&](MatmulOp op) {
+    if (!findMatrixInstruction(op.getInstruction())->readsLds ||
+        !hasLayout(op.getType()))
+      return;
+    auto transpose = op.getLhs().getDefiningOp<TransposeOp>();
+    Value rows = transpose ? transpose.getSource() : op.getLhs();
+    Value lhs =
+        bufferOf(rows, Axis::Column, shapeOf(rows).columns, shapeOf(rows).rows);
+    Value rhs = op.getRhs();
+    if (int64_t ofWave = sweep.instruction->n(); isQueries(rhs, op))
+      rhs = bufferOf(rhs, Axis::Row, ofWave * sweep.teamWaves(),
+                     ofWave * groupWaves);
+    TileBuilder b(op.getLoc(), op);
+    op.replaceAllUsesWith(LdsMatmulOp::create(b, op.getInstruction(), lhs, rhs,
+                                              op.getAddend(),
+                                              transpose != nullptr)
+                              .getResult());
+    op.erase();
+  });
+}
+
+/// What a step stores comes from the producers.
+static void addStages(ForEachSplitOp splits, const Sweep &sweep) {
+  splits.walk([&](LdsAllocOp op) {
+    if (op->getParentOfType<scf::ForOp>() && !op.getType().getPerWave())
+      op.setStages(sweep.schedule.getStages());
+  });
+}
+
 static void keepQueriesInLds(ForEachSplitOp splits) {
   splits.walk([](MatmulOp product) {
-    auto loop = product->getParentOfType<scf::ForOp>();
     Value queries = product.getRhs();
-    if (!loop || !loop.isDefinedOutsideOfLoop(queries) ||
-        !hasLayout(queries.getType()))
+    if (!isQueries(queries, product))
       return;
     TileBuilder b(product.getLoc(), product.getContext());
     b.setInsertionPointAfterValue(queries);
@@ -108,9 +174,16 @@ struct StageInLdsPass : impl::StageInLdsPassBase<StageInLdsPass> {
         return signalPassFailure();
       buildPairTables(kernel);
       moveBetweenWaves(kernel);
-      if (auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid());
-          splits && Sweep::around(splits).schedule.getQueryInLds())
+      auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid());
+      if (!splits)
+        continue;
+      Sweep sweep = Sweep::around(splits);
+      if (sweep.schedule.getQueryInLds())
         keepQueriesInLds(splits);
+      if (sweep.hasProducers()) {
+        stageOperands(splits, sweep);
+        addStages(splits, sweep);
+      }
     }
   }
 };

@@ -1,8 +1,19 @@
 #include "StepReader.h"
 
+#include "Numerics.h"
 #include "TileRowBuilder.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 namespace mlir::kvq::wg {
+
+static constexpr double evenNorm = 0x1p8;
+
+Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding) {
+  Value inPacket = b.rem(channels, decoding.gainPeriod());
+  Value shift = b.rem(b.mul(inPacket, decoding.encoding.getBits()), 8);
+  return b.reinterpret(b.shiftLeft(b.add(shift, 127), 23), b.getF32Type());
+}
 
 StepReader::StepReader(TileBuilder &b, LoadCodesOp load, ValueRange sections)
     : b(b), decoding(Sweep::around(load).decoding(
@@ -94,13 +105,12 @@ bool StepReader::evensOutRows() const {
 
 /// Multiplies each row by the power of two that brings its norm near 2^8.
 void StepReader::evenOutRows() {
-  constexpr double wantedNorm = 0x1p8;
   constexpr double largestFactor = 0x1p15;
   // Small enough to weigh nothing, yet keeps the token's weight within f32.
   constexpr double unitOfZeros = 0x1p-36;
   Value squares = squaredLevels();
   Value factor = b.powerOfTwoBelow(
-      b.min(b.mul(b.rsqrt(squares), wantedNorm), largestFactor));
+      b.min(b.mul(b.rsqrt(squares), evenNorm), largestFactor));
   operand = b.mul(operand, b.expand(b.resize(factor, b.getF16Type()), operand));
   Value unit = b.reciprocal(factor);
   if (decoding.encoding.normalizesLevels())
@@ -113,13 +123,15 @@ Value StepReader::squaredLevels() const {
   TileRowBuilder rowBuilder(b, decoding.channels,
                             TileRowBuilder::Rounding::Any);
   Value halves = rowBuilder.clearPadding(operand);
-  if (decoding.side == Side::Key)
+  if (decoding.side == Side::Key && !decoding.instruction.readsLds)
     return SquaredNormOp::create(
         b, tileType(perRow(shapeOf(halves)), b.getF32Type()), halves,
         decoding.instruction.name);
-  // A register of values holds two tokens, so no dot product can sum it.
-  Value floats = b.resize(halves, b.getF32Type());
-  return b.reduceRows(Combiner::Sum, b.mul(floats, floats));
+  // Only in a left operand's layout can a dot product sum the rows.
+  Value columns = b.transpose(b.resize(halves, b.getF32Type()));
+  Value sums =
+      AccumulateOp::create(b, b.fill(shapeOf(columns), 0), columns, columns);
+  return b.transpose(b.reduceColumns(Combiner::Sum, sums));
 }
 
 Value StepReader::inverseNorm(Value squares) const {
@@ -136,17 +148,76 @@ Value StepReader::tokenScale() {
   return b.mul(scale, rowUnit ? rowUnit : inverseNorm(squaredLevels()));
 }
 
+/// Multiplies the levels out to the row itself, over the power of two that
+/// keeps it within f16's range. For usual rows that is one.
+void StepReader::foldFactors() {
+  constexpr double smallestRow = 0x1p-9;
+  constexpr double largestRow = 0x1p14;
+  constexpr double codeUnit = 0x1p-9;
+  double gain = decoding.unfoldedGain();
+  double largest =
+      std::abs(std::ranges::max(decoding.decoded.levels, {},
+                                [](float level) { return std::abs(level); }));
+  bool isMasked = decoding.decoder == Decoder::BitArithmetic;
+  if (isMasked) {
+    largest *= codeUnit / gain;
+    gain = codeUnit;
+  }
+  largest = evensOutRows() ? evenNorm : largest;
+  Value factor = b.mul(tokenScale(), 1 / gain);
+  // Capping the factor first keeps the product finite.
+  Value size = b.mul(b.min(factor, 0x1p127 / largest), largest);
+  if (factors.offset) {
+    size = b.max(size, math::AbsFOp::create(b, factors.offset));
+    factor = b.fma(factors.offset, 0, factor);
+  }
+  // The factor must be a normal f16 too.
+  double unit = std::ldexp(1, std::ilogb(largest));
+  size = b.powerOfTwoBelow(size);
+  Value wanted = b.min(b.max(size, std::max(smallestRow, unit * 0x1p-13)),
+                       std::min(largestRow, unit * 0x1p14));
+  Value inverse = b.mul(wanted, b.reciprocal(b.min(size, 0x1p126)));
+  foldedScale = b.fma(factor, 0, b.reciprocal(inverse));
+  // A token whose scale is NaN gets zeros.
+  Value isFinite = b.equal(foldedScale, foldedScale);
+  auto perToken = [&](Value number) {
+    return b.select(isFinite, b.mul(number, inverse), 0);
+  };
+  if (decoding.groups > 1) {
+    Value ratios = groupRatios(/*finite=*/true);
+    folded = decode(decoding.decoder, decoding.decoded,
+                    b.mul(ratios, b.expand(perToken(factor), ratios)));
+    return;
+  }
+  folded = levels(/*finite=*/false);
+  auto spread = [&](Value small) {
+    return b.expand(b.resize(small, b.getF16Type()), folded);
+  };
+  if (isMasked) {
+    Value channels = b.iota(perColumn(shapeOf(folded)), Axis::Column);
+    folded = b.mul(
+        folded, spread(b.mul(b.reciprocal(placeValues(b, channels, decoding)),
+                             codeUnit / decoding.unfoldedGain())));
+  }
+  Value scale = spread(perToken(factor));
+  folded = factors.offset
+               ? b.fma(folded, scale, spread(perToken(factors.offset)))
+               : b.mul(folded, scale);
+}
+
 DecodedLevels StepReader::sketchLevels() const {
   return {decoding, decoding.encoding.getSketch(decoding.channels).levels,
           decoding.sketchDecoder(decoding.decoder)};
 }
 
 Value StepReader::build(Factor factor, bool finite) {
+  if (decoding.foldsFactors && !folded)
+    foldFactors();
   switch (factor) {
   case Factor::Levels:
-    return levels(finite);
+    return folded ? folded : levels(finite);
   case Factor::Scale:
-    return tokenScale();
+    return folded ? foldedScale : tokenScale();
   case Factor::Offset:
     return factors.offset;
   case Factor::SketchLevels:

@@ -30,6 +30,7 @@ private:
   Value inverseNorm(Value squares) const;
   bool evensOutRows() const;
   void evenOutRows();
+  void foldFactors();
   DecodedLevels sketchLevels() const;
 
   TileBuilder &b;
@@ -42,6 +43,8 @@ private:
   /// For each token, the inverse of what `operand` was multiplied by to even
   /// out the rows' sizes. Null if it was not.
   Value rowUnit;
+  /// The levels and the scale, where the decoding folds its factors.
+  Value folded, foldedScale;
 };
 
 } // namespace mlir::kvq::wg

@@ -40,23 +40,26 @@ Value Visibility::differsAt(Value stepStart) const {
 }
 
 Value Visibility::mask(Value logits, Value stepStart, Value rows) const {
-  // In floats, as a comparison for each logit would spill scalar registers. A
-  // token's margin is how far inside its row's bounds it lies, and never zero.
-  auto toFloat = [&](Value tile) -> Value {
-    return arith::UIToFPOp::create(b, tileType(shapeOf(tile), b.getF32Type()),
-                                   tile);
-  };
-  Value token = toFloat(b.iota(perRow(shapeOf(logits)), Axis::Row));
-  token = b.expand(b.add(token, 0.5), logits);
+  // A token is its lane's part plus its register's, which is a constant. Their
+  // sums would be kept in registers throughout the loop.
+  Value token = b.iota(perRow(shapeOf(logits)), Axis::Row);
+  int64_t laneBits = spread(sweep.instruction->result.lanes, -1).row;
+  Value ofLane = b.expand(b.bitAnd(token, laneBits), logits);
+  Value ofRegister = b.expand(b.bitAnd(token, ~laneBits), logits);
   auto inStep = [&](Value bound) {
-    bound = b.saturatingSub(bound, b.expand(stepStart, bound));
-    return b.expand(toFloat(bound), logits);
+    bound = b.sub(bound, b.expand(stepStart, bound));
+    return b.sub(b.expand(bound, logits), ofLane);
   };
+  // A token's margin is how far inside its row's bounds it lies. Its sign goes
+  // to an infinity, as a comparison for each logit would spill scalar
+  // registers.
   Value horizon = horizonOf(rows);
-  Value margin = b.sub(inStep(endOf(horizon)), token);
+  Value margin = b.sub(inStep(b.sub(endOf(horizon), 1)), ofRegister);
   if (sweep.batch.window != 0)
-    margin = b.min(margin, b.sub(token, inStep(beginOf(horizon))));
-  return b.min(logits, b.mul(margin, -negativeInfinity));
+    margin = b.bitOr(margin, b.sub(ofRegister, inStep(beginOf(horizon))));
+  constexpr int64_t infinity = 0x7f800000;
+  Value limit = b.bitOr(b.bitAnd(margin, INT32_MIN), infinity);
+  return b.min(logits, arith::BitcastOp::create(b, logits.getType(), limit));
 }
 
 Value normalizer(TileBuilder &b, Value mass) {

@@ -52,6 +52,26 @@ def Lane_MmaOp : Lane_WaveOp<"mma", [AllTypesMatch<["addend", "result"]>]> {
   let hasVerifier = 1;
 }
 
+def Lane_LdsMmaOp : Lane_Op<"lds_mma"> {
+  let summary = "A product by a group of waves, whose left operand is in LDS";
+  let description = [{
+    It takes an instruction for each of `lhs_offsets`, which are bytes from the
+    address `lhs`. The right operand is words, or an address with `rhs_offsets`.
+    With `transposed_stride`, the left one has neighbours along m together, in
+    runs that lie that many bytes apart. Without `addend`, the sums start at zero.
+  }];
+  let arguments = (ins I32:$lhs, AnyTypeOf<[I32, Words]>:$rhs,
+                       Optional<FixedVectorOfRankAndType<[1], [F32]>>:$addend,
+                       DenseI32ArrayAttr:$lhs_offsets, DenseI32ArrayAttr:$rhs_offsets,
+                       OptionalAttr<IndexBelow<262144>>:$transposed_stride,
+                       UnitAttr:$bfloat);
+  let results = (outs FixedVectorOfRankAndType<[1], [F32]>:$result);
+  let assemblyFormat = [{
+    $lhs `*` $rhs (`+` $addend^)? attr-dict `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
 def Lane_AnyOp : Lane_WaveOp<"any"> {
   let summary = "Whether the condition holds in some lane";
   let arguments = (ins I1:$condition);
@@ -89,9 +109,64 @@ def Lane_SyncOp : Lane_Op<"sync"> {
   let assemblyFormat = "attr-dict";
 }
 
+def Lane_PinOp : Lane_Op<"pin"> {
+  let summary = "Gives `source`, which must be computed by here";
+  let arguments = (ins I32:$source);
+  let results = (outs I32:$result);
+}
+
 def Lane_WarmOp : Lane_Op<"warm"> {
   let summary = "Asks the L2 cache for `bytes` bytes from a global address";
   let arguments = (ins I64:$address, I32:$bytes);
+}
+
+// These are for a chip with a group instruction. An address in LDS is an `i32`.
+
+def Lane_CopyOp : Lane_Op<"copy"> {
+  let summary = "Starts to copy 16 bytes to LDS, or zeros unless `wanted`";
+  let arguments = (ins I32:$destination, I64:$source, I1:$wanted);
+}
+
+def Lane_AwaitCopiesOp : Lane_Op<"await_copies"> {
+  let summary = "Waits for the lane's copies";
+  let assemblyFormat = "attr-dict";
+}
+
+def Lane_PublishOp : Lane_Op<"publish"> {
+  let summary = "Lets the matrix unit see what the lane has written to LDS";
+  let assemblyFormat = "attr-dict";
+}
+
+def Lane_InitBarrierOp : Lane_Op<"init_barrier"> {
+  let summary = "Makes 8 bytes of LDS a barrier, each of whose phases has `count` arrivals";
+  let arguments = (ins I32:$barrier, I32:$count);
+}
+
+def Lane_ArriveOp : Lane_Op<"arrive"> {
+  let summary = "Arrives at a barrier, now or once the lane's copies have";
+  let arguments = (ins I32:$barrier, UnitAttr:$after_copies);
+}
+
+def Lane_AwaitPhaseOp : Lane_Op<"await_phase"> {
+  let summary = "Waits until a barrier's latest phase of this parity has ended";
+  let arguments = (ins I32:$barrier, I32:$parity);
+}
+
+def Lane_GroupBarrierOp : Lane_Op<"group_barrier"> {
+  let summary = "A barrier for the waves of one group";
+  let arguments = (ins I32:$group);
+}
+
+def Lane_SetRegistersOp : Lane_Op<"set_registers"> {
+  let summary = "Changes the registers of each lane of a group";
+  let arguments = (ins IndexBelow<257>:$before, IndexBelow<257>:$after);
+  let assemblyFormat = "`from` $before `to` $after attr-dict";
+  let hasVerifier = 1;
+}
+
+def Lane_AwaitLaunchOp : Lane_Op<"await_launch"> {
+  let summary = "What `kvq_tile.await_launch` does";
+  let assemblyFormat = "attr-dict";
 }
 
 def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {

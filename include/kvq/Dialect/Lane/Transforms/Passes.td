@@ -10,7 +10,19 @@ def InterleaveDecodePass
     A decoded tile takes four times the registers of its codes, and LLVM's
     scheduler does not undo an order that holds all of it at once. This moves
     the pure ops that lead to each `kvq_lane.mma`'s left operand down to their
-    first use in the block.
+    first use in the block. A producer likewise decodes a few stores' worth at a
+    time.
+  }];
+}
+
+def RecomputeIndicesPass
+    : Pass<"kvq-recompute-indices", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Keep no lane's index in a register while the steps run";
+  let description = [{
+    LLVM computes a lane's indices once for the kernel, and spills those that
+    only the start and the end of a split use. So the ops up to a loop of matrix
+    instructions, and those after it, each start from a `kvq_lane.pin` of the
+    thread's number.
   }];
 }
 

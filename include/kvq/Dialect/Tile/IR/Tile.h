@@ -6,6 +6,7 @@
 #include "kvq/Support/Layout.h"
 #include "kvq/Target/Target.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMTypes.h"
 #include "mlir/IR/OpImplementation.h"
 #include "mlir/IR/TensorEncoding.h"
@@ -30,6 +31,12 @@ inline constexpr StringLiteral chipAttrName = "kvq_tile.chip";
 /// argument.
 inline constexpr StringLiteral gridAttrName = "kvq_tile.grid";
 inline constexpr StringLiteral argumentsAttrName = "kvq_tile.arguments";
+/// On a kernel: the bytes of LDS that its launch must ask for, and whether it
+/// may start before the kernel ahead of it has ended.
+inline constexpr StringLiteral dynamicLdsAttrName = "kvq_tile.dynamic_lds";
+inline constexpr StringLiteral overlapsAttrName = "kvq_tile.overlaps";
+/// On a kernel whose last waves are to become producers: their registers.
+inline constexpr StringLiteral producersAttrName = "kvq_tile.producers";
 /// On a loop that runs at least once, from zero or more, and whose loads may
 /// run a step early.
 inline constexpr StringLiteral streamingAttrName = "kvq_tile.streaming";
@@ -56,6 +63,11 @@ inline constexpr int64_t ldsBanks = 32;
 constexpr int64_t pairTableBytes(int64_t levels) {
   return levels * levels * ldsBanks * 4;
 }
+
+/// A swizzled buffer has rows of this many bytes, and its pattern repeats after
+/// this many rows.
+inline constexpr int64_t swizzledRowBytes = 128;
+inline constexpr int64_t swizzledRows = 8;
 
 /// Rounds a level as the decoders do.
 APFloat toHalf(double level);
@@ -111,6 +123,13 @@ const Target *targetOf(Operation *op);
 namespace mlir::kvq::tile {
 
 LdsType getPairTableType(MLIRContext *context, int64_t levels);
+/// The buffer in which the matrix unit wants 16-bit elements whose neighbours
+/// along `inner` lie together. Up to `together` of the other axis follow each
+/// run of them.
+LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
+                       int64_t together);
+/// Whether `op` is in the producers' region of a `specialize`.
+bool isProducer(Operation *op);
 /// Null for a buffer that passes through a loop, a branch or a call.
 LdsAllocOp findAllocation(Value buffer);
 /// Checks that each buffer that `kernel` uses has a slot.

@@ -113,7 +113,10 @@ def Tile_ScheduleAttr : Tile_Attr<"Schedule", "schedule"> {
     DefaultValuedParameter<"int64_t", "0">:$warm_steps,
     DefaultValuedParameter<"bool", "true">:$load_ahead,
     DefaultValuedParameter<"bool", "false">:$query_in_lds,
-    DefaultValuedParameter<"bool", "false">:$cooperative);
+    DefaultValuedParameter<"bool", "false">:$cooperative,
+    DefaultValuedParameter<"int64_t", "0">:$split_cost,
+    DefaultValuedParameter<"int64_t", "0">:$producer_registers,
+    DefaultValuedParameter<"int64_t", "0">:$stages);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
@@ -165,7 +168,8 @@ def Tile_LdsType : TypeDef<Tile_Dialect, "Lds"> {
   let description = [{
     `order` names the bit of the row or column that each bit of an element's
     place is, lowest first. Without it, the buffer is row-major. With `per_wave`,
-    each wave has a buffer of its own.
+    each wave has a buffer of its own. A `swizzled` buffer is one that the matrix
+    unit reads: bits 7 to 9 of a byte's place flip its bits 4 to 6.
 
     ```mlir
     !kvq_tile.lds<4x8xf16, order = [c0, r0, r1, c1, c2], per_wave>
@@ -174,13 +178,14 @@ def Tile_LdsType : TypeDef<Tile_Dialect, "Lds"> {
   let parameters = (ins "int64_t":$rows, "int64_t":$columns,
                         "::mlir::Type":$element,
                         ArrayRefParameter<"::mlir::kvq::Bit">:$order,
-                        "bool":$perWave);
+                        "bool":$perWave, "bool":$swizzled);
   let hasCustomAssemblyFormat = 1;
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     /// `order`, or its default.
     Bits getAddressBits() const;
-    /// Of one buffer, rounded up to the widest access.
+    int64_t getAlignment() const;
+    /// Of one buffer, rounded up to its alignment.
     int64_t getBytes() const;
   }];
 }

@@ -40,6 +40,15 @@ def Tile_WorkgroupIdOp : Tile_Op<"workgroup_id", [Pure]> {
   let assemblyFormat = "attr-dict";
 }
 
+def Tile_AwaitLaunchOp : Tile_Op<"await_launch", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Waits for the stream's earlier kernels";
+  let description = [{
+    A kernel that has this op may start while they run, so it must not touch
+    global memory before. From here on, the next kernel may start.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
 def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     [RecursiveMemoryEffects, SingleBlock, NoTerminator]> {
   let summary = "Runs its body on one worker's splits of the batch";
@@ -48,7 +57,9 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     With `workers`, that many workers get equal runs of the whole batch's
     steps. With `splits`, each sequence has that many workers of its own. With
     `keep`, the steps before a sequence's last `keep` tokens are left out.
-    `sparse` hints that long runs of sequences may be empty.
+    `sparse` hints that long runs of sequences may be empty, `start_cost` that
+    starting one takes as long as that many steps, and `ascending` that later
+    ones are longer.
 
     The body gets the sequence, its length clamped to `0 ... max_length`, and the
     split's first token and its end. A split is never empty, and those of one
@@ -60,7 +71,9 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$workers,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$splits,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$keep,
-    UnitAttr:$sparse);
+    UnitAttr:$sparse,
+    OptionalAttr<ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<16>]>>:$start_cost,
+    UnitAttr:$ascending);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `of` $worker `lengths` $lengths `[` $batch `]` `up` `to` $max_length
@@ -187,13 +200,30 @@ def Tile_StoreOp : Tile_Op<"store"> {
 //===----------------------------------------------------------------------===//
 
 def Lds : Resource<"::mlir::kvq::tile::LdsResource">;
+def Stages : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<16>]>;
 
 def Tile_LdsAllocOp : Tile_Op<"lds_alloc"> {
   let summary = "A buffer that holds nothing yet";
-  let description = "Buffers with one `slot` share their bytes.";
-  let arguments = (ins OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$slot);
+  let description = [{
+    Buffers with one `slot` share their bytes. One that producers fill for
+    consumers has `stages` copies.
+  }];
+  let arguments = (ins OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$slot,
+                       OptionalAttr<Stages>:$stages);
   let results = (outs Res<Tile_LdsType, "", [MemAlloc<Lds>]>:$result);
-  let assemblyFormat = "(`slot` $slot^)? attr-dict `:` qualified(type($result))";
+  let assemblyFormat = [{
+    oilist(`slot` $slot | `stages` $stages) attr-dict `:` qualified(type($result))
+  }];
+  let builders = [OpBuilder<(ins "::mlir::Type":$type), [{
+    build($_builder, $_state, type, IntegerAttr(), IntegerAttr());
+  }]>];
+  let extraClassDeclaration = [{
+    /// Of all its copies, in a workgroup of `waves`.
+    int64_t getBytes(int64_t waves) {
+      return getType().getBytes() * getStages().value_or(1) *
+             (getType().getPerWave() ? waves : 1);
+    }
+  }];
 }
 
 def Tile_LdsStoreOp : Tile_Op<"lds_store"> {
@@ -215,6 +245,29 @@ def Tile_LdsLoadOp : Tile_Op<"lds_load"> {
   let hasVerifier = 1;
 }
 
+def Tile_CopyToLdsOp : Tile_Op<"copy_to_lds"> {
+  let summary = "Starts to load rows straight into a buffer";
+  let description = [{
+    The operands are `load`'s, and the lanes share the work as they would to load
+    a `tile`. Rows whose mask is not set, and columns past `columns`, get zeros.
+  }];
+  let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
+                       Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
+                       TileOf<[I1]>:$mask,
+                       Arg<Tile_LdsType, "", [MemWrite<Lds>]>:$buffer,
+                       TypeAttrOf<MemoryTile>:$tile, Columns:$columns);
+  let assemblyFormat = [{
+    $pointer `[` $bases `]` `+` $offsets `if` $mask `to` $buffer `as` $tile attr-dict
+    `:` type($offsets) `,` type($mask) `,` qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [MemoryEffects<[MemWrite<Lds>]>]> {
+  let summary = "Waits until each lane's own copies have arrived";
+  let assemblyFormat = "attr-dict";
+}
+
 def Tile_PairTableOp : Tile_Op<"pair_table", [AllTypesMatch<["buffer", "result"]>]> {
   let summary = "Fills a buffer with the two f16 levels of each pair of codes";
   let description = [{
@@ -227,6 +280,69 @@ def Tile_PairTableOp : Tile_Op<"pair_table", [AllTypesMatch<["buffer", "result"]
   let assemblyFormat =
     "$levels `in` $buffer attr-dict `:` qualified(type($buffer))";
   let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Producers and consumers
+//===----------------------------------------------------------------------===//
+
+def Tile_SpecializeOp : Tile_Op<"specialize",
+    [RecursiveMemoryEffects, SingleBlock, NoTerminator,
+     HasParent<"::mlir::gpu::GPUFuncOp">]> {
+  let summary = "Gives the workgroup's last group of waves a program of its own";
+  let description = [{
+    Each lane of the producers keeps `registers` registers, and the consumers
+    share the rest. Nothing may follow this op.
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntMinValue<24>, IntMaxValue<256>]>:$registers);
+  let regions = (region SizedRegion<1>:$producers, SizedRegion<1>:$consumers);
+  let assemblyFormat = [{
+    `registers` `(` $registers `)` `producers` $producers `consumers` $consumers attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_RingOp : Tile_Op<"ring", [AllTypesMatch<["barriers", "result"]>]> {
+  let summary = "Sets up the barriers by which producers hand stages to consumers";
+  let description = [{
+    `barriers` has two rows, and a column for each stage. Producers and consumers
+    each go round the stages in order. The whole workgroup must reach this op.
+  }];
+  let arguments = (ins Arg<Tile_LdsType, "", [MemWrite<Lds>]>:$barriers);
+  let results = (outs Tile_LdsType:$result);
+  let assemblyFormat = "$barriers attr-dict `:` qualified(type($barriers))";
+  let hasVerifier = 1;
+}
+
+def Tile_EnterStageOp : Tile_Op<"enter_stage"> {
+  let summary = "Waits for a ring's next stage, and gives its number";
+  let description = "Producers wait until it is free, and consumers until it is full.";
+  let arguments = (ins Arg<Tile_LdsType, "", [MemWrite<Lds>]>:$ring);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$ring attr-dict `:` qualified(type($ring))";
+  let hasVerifier = 1;
+}
+
+def Tile_LeaveStageOp : Tile_Op<"leave_stage"> {
+  let summary = "Hands the stage to the other side";
+  let description = "With `after_copies`, that happens when those have arrived.";
+  let arguments = (ins Arg<Tile_LdsType, "", [MemWrite<Lds>]>:$ring,
+                       UnitAttr:$after_copies);
+  let assemblyFormat =
+    "$ring (`after_copies` $after_copies^)? attr-dict `:` qualified(type($ring))";
+  let hasVerifier = 1;
+}
+
+def Tile_StageOp : Tile_Op<"stage", [Pure, AllTypesMatch<["buffers", "result"]>]> {
+  let summary = "One stage's copy of a buffer";
+  let arguments = (ins Tile_LdsType:$buffers, I32:$index);
+  let results = (outs Tile_LdsType:$result);
+  let assemblyFormat = "$buffers `[` $index `]` attr-dict `:` qualified(type($buffers))";
+}
+
+def Tile_GroupBarrierOp : Tile_Op<"group_barrier", [MemoryEffects<[MemWrite<Lds>]>]> {
+  let summary = "A barrier for one group of waves";
+  let assemblyFormat = "attr-dict";
 }
 
 //===----------------------------------------------------------------------===//
@@ -251,9 +367,13 @@ def Tile_ScalarOp : Tile_Op<"scalar", [Pure]> {
 
 def Tile_AnyOp : Tile_Op<"any", [NoMemoryEffect]> {
   let summary = "Whether some element is true";
-  let arguments = (ins TileOf<[I1]>:$source);
+  let description = [{
+    With `per_wave`, each wave of a team answers for its own elements. That suits
+    a choice between two ways to the same result.
+  }];
+  let arguments = (ins TileOf<[I1]>:$source, UnitAttr:$per_wave);
   let results = (outs I1:$result);
-  let assemblyFormat = "$source attr-dict `:` type($source)";
+  let assemblyFormat = "(`per_wave` $per_wave^)? $source attr-dict `:` type($source)";
 }
 
 def Tile_TransposeOp : Tile_ReshapingOp<"transpose", AnyTile, AnyTile,
@@ -271,7 +391,8 @@ def Tile_ConvertLayoutOp : Tile_ReshapingOp<"convert_layout", MemoryTile,
   let summary = "Moves the elements to other lanes or registers";
   let description = [{
     Lanes trade elements through `buffer`, which holds nothing before or after.
-    Between waves, `--kvq-stage-in-lds` must replace the op.
+    Between waves, `--kvq-stage-in-lds` must replace the op. Before there are
+    layouts, it marks where producers hand a tile to consumers.
   }];
   let arguments = (ins MemoryTile:$source, Optional<Tile_LdsType>:$buffer);
   let assemblyFormat = [{
@@ -420,7 +541,8 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Pure, AllTypesMatch<["addend", "result"]>
   let description = [{
     Each layout starts with that of `instruction`'s operand, up to a renaming
     of the bits of m, n and k that all three share. With `columns`, instructions
-    that would only give later columns are left out.
+    that would only give later columns are left out. For an instruction that
+    reads LDS, `--kvq-stage-in-lds` must make it an `lds_matmul`.
   }];
   let arguments = (ins StrAttr:$instruction, TileOf<[F16, BF16]>:$lhs,
                        TileOf<[F16, BF16]>:$rhs, TileOf<[F32]>:$addend,
@@ -429,6 +551,26 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Pure, AllTypesMatch<["addend", "result"]>
   let assemblyFormat = [{
     $instruction $lhs `*` $rhs `+` $addend attr-dict
     `:` type($lhs) `,` type($rhs) `,` type($addend)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]>]> {
+  let summary = "`matmul` with an instruction that reads swizzled buffers";
+  let description = [{
+    A buffer's order starts with 64 neighbours along one axis, and then 8 along
+    the other. `lhs` may hold the operand `transposed`. Tiles have the
+    instruction's own order.
+  }];
+  let arguments = (ins StrAttr:$instruction,
+                       Arg<Tile_LdsType, "", [MemRead<Lds>]>:$lhs,
+                       Arg<AnyTypeOf<[Tile_LdsType, TileOf<[F16, BF16]>]>, "",
+                           [MemRead<Lds>]>:$rhs,
+                       TileOf<[F32]>:$addend, UnitAttr:$transposed);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $lhs (`transposed` $transposed^)? `*` $rhs `+` $addend attr-dict
+    `:` qualified(type($lhs)) `,` type($rhs) `,` type($addend)
   }];
   let hasVerifier = 1;
 }
@@ -484,10 +626,13 @@ def Tile_SoftmaxStepOp : Tile_Op<"softmax_step",
   let description = [{
     `weights = exp2(logits - new_shift)` and
     `new_sums = sums * exp2(shift - new_shift)`. The shift moves only when a
-    weight would come near f16's limit, so most steps rescale nothing.
+    weight would pass `2^largest_log2`, so most steps rescale nothing.
   }];
   let arguments = (ins TileOf<[F32]>:$logits, TileOf<[F32]>:$shift,
-                       Variadic<TileOf<[F32]>>:$sums);
+                       Variadic<TileOf<[F32]>>:$sums,
+                       DefaultValuedOptionalAttr<
+                           ConfinedAttr<I32Attr, [IntMinValue<6>, IntMaxValue<15>]>,
+                           "15">:$largest_log2);
   let results = (outs TileOf<[F32]>:$weights, TileOf<[F32]>:$new_shift,
                       Variadic<TileOf<[F32]>>:$new_sums);
   let assemblyFormat = [{

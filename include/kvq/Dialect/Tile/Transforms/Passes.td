@@ -3,12 +3,33 @@
 
 include "mlir/Pass/PassBase.td"
 
+def CopyToLdsPass : Pass<"kvq-copy-to-lds", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Load floats straight into LDS";
+  let description = [{
+    Rows that would pass unchanged from a load to a buffer with stages are copied
+    in the background, and take no registers. A branch that changes them reads
+    them back.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect"];
+}
+
+def SpecializeWavesPass : Pass<"kvq-specialize-waves", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Let some waves decode, while the others multiply";
+  let description = [{
+    Cuts the work of a kernel with `kvq_tile.producers` in two. The producers get
+    what it takes to fill the buffers that have stages, and the consumers get the
+    rest. The buffers pass between them through rings of stages.
+  }];
+  let dependentDialects = ["::mlir::scf::SCFDialect"];
+}
+
 def InsertBarriersPass : Pass<"kvq-insert-barriers", "::mlir::gpu::GPUModuleOp"> {
   let summary = "Keep the waves of a workgroup from racing on LDS";
   let description = [{
     Puts a `gpu.barrier` between each two accesses to one slot of which one
     writes, also from one iteration of a loop to the next. A barrier that stands
-    under control that depends on the wave is an error.
+    under control that depends on the wave is an error. Producers and consumers
+    have their rings instead.
   }];
 }
 
@@ -29,11 +50,11 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
   let description = [{
     In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
     their use, and the block-table reads that they depend on one step further.
-    The loads are issued together, after the first matrix product has freed
-    registers.
-    The last step loads itself again, so no new address is touched. A loop that
-    writes memory, and a load whose address depends on carried values, stay as
-    they are.
+    The loads are issued together, after the first matrix product or a team's
+    decoding has freed registers. A producer issues each when it has handed over
+    the last one's tile. The last step loads itself again, so no new address is
+    touched. A loop that writes memory, and a load whose address depends on
+    carried values, stay as they are.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect"];
 }

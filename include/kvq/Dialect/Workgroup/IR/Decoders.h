@@ -26,8 +26,6 @@ struct DecodeJob {
   FloatType operandType() const;
   /// Null unless the codes are FP8.
   std::optional<Fp8Kind> fp8Kind() const;
-  /// The type of `kvq_wg.factor`'s result. Null if there is no such factor.
-  Type getFactorType(Factor factor, int64_t rows, Decoder decoder) const;
 
   Side side;
   const Target &target;
@@ -49,10 +47,14 @@ struct DecodedLevels {
 /// A job with its decoder.
 struct Decoding : DecodeJob {
   Decoding(const DecodeJob &job, Decoder decoder,
-           const MatrixInstruction &instruction);
+           const MatrixInstruction &instruction, bool isShared);
 
+  /// The type of `kvq_wg.factor`'s result. Null if there is no such factor.
+  Type getFactorType(Factor factor, int64_t rows) const;
+  bool hasOffset() const { return encoding.hasOffset() && !foldsFactors; }
   /// `kvq_wg.factor`'s levels times its scale are this many times the row.
-  double gain() const;
+  double gain() const { return foldsFactors ? 1 : unfoldedGain(); }
+  double unfoldedGain() const;
   /// `bit_arithmetic` leaves a code where it lies in its byte, so its gain also
   /// depends on the channel, with this period.
   int64_t gainPeriod() const;
@@ -63,6 +65,10 @@ struct Decoding : DecodeJob {
   /// The f16 instruction.
   const MatrixInstruction &instruction;
   DecodedLevels decoded;
+  /// Whether a row's scale and offset go into its levels. A team does that
+  /// once, where each of its queries would otherwise apply them. Keys cannot:
+  /// the rounding of their elements would move the logits too far.
+  bool foldsFactors;
 };
 
 /// Keeps a scale's logarithm and reciprocal finite.

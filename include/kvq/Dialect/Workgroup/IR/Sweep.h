@@ -33,6 +33,9 @@ struct Batch {
   DictionaryAttr schedules;
 };
 
+/// Up to here, all of a sequence's query rows are one segment.
+inline constexpr int64_t longestSpeculation = 16;
+
 enum class SweepKind : uint8_t {
   /// The op's only sweep. Each sequence is a segment.
   Only,
@@ -61,6 +64,11 @@ struct Sweep {
     return std::max(instruction->m(), instruction->k());
   }
   bool canWarm() const { return target->warmsRanges && !cutsSequences(); }
+  /// Whether a split that has all of its queries' tokens writes their results.
+  bool finishesRows() const {
+    return batch.maxQueryLen > longestSpeculation &&
+           kind == (batch.chunkKey ? SweepKind::Chunk : SweepKind::Long);
+  }
   /// Whether a sequence may have several segments.
   bool cutsSequences() const {
     return kind == SweepKind::Long || kind == SweepKind::Chunk;
@@ -70,6 +78,8 @@ struct Sweep {
   SmallVector<RowPart, 1> parts(Side side) const;
   Decoder decoder(Side side, size_t part) const;
   Decoding decoding(Side side, size_t part = 0) const;
+  /// Whether the cache's rows must be realigned as they are loaded.
+  bool realigns() const;
   int64_t valueChannels() const {
     return batch.cache.getType().getChannels(Side::Value);
   }
@@ -77,6 +87,11 @@ struct Sweep {
   /// A team is the waves that share tiles: one, or all of a workgroup.
   int64_t teamWaves() const {
     return schedule.getCooperative() ? schedule.getWaves() : 1;
+  }
+  /// Whether further waves do a team's loading and decoding.
+  bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
+  int64_t workgroupWaves() const {
+    return schedule.getWaves() + (hasProducers() ? groupWaves : 0);
   }
   /// The queries of a tile: a team's, padded to a power of two.
   int64_t tileQueries() const;
@@ -97,7 +112,7 @@ struct Sweep {
   Batch batch;
   SweepKind kind = SweepKind::Only;
   const Target *target = nullptr;
-  /// The f16 matrix instruction.
+  /// The f16 matrix instruction: the lowering's, or with producers the group's.
   const MatrixInstruction *instruction = nullptr;
   int64_t queryHeads = 0;
   /// The query heads of a KV head.
@@ -116,10 +131,11 @@ struct Sweep {
   int64_t workers = 0;
 };
 
+/// Why the sweep cannot have producers, if it cannot.
+std::optional<std::string> findProducerObstacle(const Sweep &sweep);
+
 /// More would gain less from sharing a decode than they lose to registers.
 inline constexpr int64_t mostQueriesPerWave = 32;
-/// Up to here, all of a sequence's query rows are one segment.
-inline constexpr int64_t longestSpeculation = 16;
 
 } // namespace mlir::kvq::wg
 

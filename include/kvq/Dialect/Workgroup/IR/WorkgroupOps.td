@@ -388,16 +388,27 @@ def Wg_AttendOp : Wg_NamingOp<"attend", ["next"], [NoMemoryEffect]> {
 def Wg_FinishOp : Wg_NamingOp<"finish", ["mean", "log_mass"], [NoMemoryEffect]> {
   let summary = "Each query's output over its mass, and log2 of its mass";
   let arguments = (ins Wg_SoftmaxType:$state);
-  let results = (outs FloatTile:$output, FloatTile:$lse);
-  let assemblyFormat = "$state attr-dict `:` type($output) `,` type($lse)";
+  let results = (outs FloatTile:$mean, FloatTile:$log_mass);
+  let assemblyFormat = "$state attr-dict `:` type($mean) `,` type($log_mass)";
 }
 
-def Wg_WritePartialOp : Wg_Op<"write_partial", [MemoryEffects<[MemWrite]>]> {
+def Wg_WritePartialOp : Wg_Op<"write_partial",
+    [AttrSizedOperandSegments, MemoryEffects<[MemWrite]>]> {
   let summary = "Hands a split's results to the merge";
-  let arguments = (ins FloatTile:$output, FloatTile:$lse, Wg_RowsType:$queries);
+  let description = [{
+    With the operands of `merge`, a split that has all the tokens that its queries
+    see writes the op's results itself, and the merge leaves those rows out.
+  }];
+  let arguments = (ins FloatTile:$mean, FloatTile:$log_mass, Wg_RowsType:$queries,
+    Read<Optional<TensorRankOf<[F32], [1]>>>:$sinks,
+    Written<Optional<Wg_Heads>>:$output,
+    Written<Optional<TensorRankOf<[F32], [2]>>>:$lse);
   let assemblyFormat = [{
-    $output `,` $lse `for` $queries attr-dict
-    `:` type($output) `,` type($lse) `,` qualified(type($queries))
+    $mean `,` $log_mass `for` $queries
+    oilist(`sinks` `(` $sinks `:` type($sinks) `)`
+         | `output` `(` $output `:` type($output) `)`
+         | `lse` `(` $lse `:` type($lse) `)`) attr-dict
+    `:` type($mean) `,` type($log_mass) `,` qualified(type($queries))
   }];
 }
 
@@ -458,6 +469,9 @@ def Wg_FactorOp : Wg_Op<"factor", [NoMemoryEffect,
     decoder fixes each channel's gain. `scale` is never zero, and is NaN for a
     token whose stored scale is not finite. All are finite for a dead token.
     With `finite`, so are the levels of a token whose scale is NaN.
+
+    A team's values have their scale and offset in their levels. Their `scale` is
+    one, unless the row's size is far from that.
 
     A scaled matrix instruction takes `packets` and `group_scales` instead.
   }];

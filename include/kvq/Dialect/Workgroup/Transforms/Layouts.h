@@ -34,6 +34,12 @@ int64_t channelsPerAccess(const Packing &packing);
 Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
                         const Packing &packing, const Target &target);
 
+/// How the producers share a step's decoded rows. A lane takes `run` channels
+/// or fewer, and neighbouring lanes write to different banks of a swizzled
+/// buffer.
+Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
+                      const Target &target);
+
 /// One token in each lane, with its `count` scalars.
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target);
 

@@ -7,7 +7,7 @@ class WorkgroupPass<string flag> : Pass<flag, "::mlir::gpu::GPUModuleOp"> {
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::kvq::tile::TileDialect",
     "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
-    "::mlir::tensor::TensorDialect"];
+    "::mlir::tensor::TensorDialect", "::mlir::ub::UBDialect"];
 }
 
 def ExpandVariantsPass : WorkgroupPass<"kvq-expand-variants"> {
@@ -53,7 +53,8 @@ def StageInLdsPass : WorkgroupPass<"kvq-stage-in-lds"> {
     Gives each `pair_lut` decoder its table, one for each list of levels. A
     tile that moves between waves is written to a buffer and read back. With
     the schedule's `query_in_lds`, the queries leave their registers before the
-    loop, and each step reads them again.
+    loop, and each step reads them again. A matrix instruction that reads LDS
+    gets its operands there.
   }];
 }
 

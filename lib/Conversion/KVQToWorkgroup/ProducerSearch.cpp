@@ -1,0 +1,118 @@
+// The schedule of a team whose decoding is done by waves of their own. More
+// consumers share each decoded step, and hide each other's softmax. The search
+// steps down from the most that the registers hold, until the LDS fits.
+
+#include "Footprint.h"
+#include "ScheduleDraft.h"
+#include "ScheduleSearch.h"
+#include "kvq/Support/Limits.h"
+
+namespace mlir::kvq::wg {
+
+static constexpr int64_t mostConsumers = 3 * groupWaves;
+static constexpr int64_t usualStep = 64;
+static constexpr int64_t shortestStep = 32;
+static constexpr int64_t mostStages = 4;
+static constexpr int64_t fewestProducerRegisters = 80;
+/// Those that a consumer needs beside its output and its scores.
+static constexpr int64_t workingRegisters = 40;
+/// Preparing the queries and writing the results, in steps.
+static constexpr int64_t splitCost = 3;
+
+static constexpr int64_t warmSteps = 3;
+/// What the chip keeps of a unit's LDS for each workgroup.
+static constexpr int64_t reservedLdsBytes = 1024;
+
+/// One group of consumers has nothing to do during its own softmax, so it needs
+/// another workgroup beside it.
+static int64_t countPerUnit(const ScheduleDraft &draft) {
+  return draft.waves == groupWaves ? 2 : 1;
+}
+
+/// A step through LDS costs about as much as two waves that each decode for
+/// themselves, and less where that is laborious.
+static bool hasEnoughQueries(const Sweep &sweep) {
+  if (sweep.cutsSequences())
+    return sweep.batch.maxQueryLen > longestSpeculation;
+  bool isLaborious = sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
+  return sweep.queryTokens * sweep.group >
+         sweep.target->groupInstruction->n() * (isLaborious ? 1 : 2);
+}
+
+static bool suitsOptions(const SelectSchedulePassOptions &options) {
+  return options.cooperative && options.groupQueries && options.waves == 0 &&
+         options.waveQueries == 0 &&
+         (options.stepTokens == 0 || options.stepTokens >= shortestStep);
+}
+
+/// Gives the producers all that the consumers do not need, if that is enough.
+static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
+  const Target &target = *sweep.target;
+  int64_t perQuery = paddedChannels(sweep.valueChannels()) + draft.stepTokens;
+  int64_t needed =
+      perQuery * draft.waveQueries / target.lanes + workingRegisters;
+  for (draft.producerRegisters = target.startRegisters(draft.waves);
+       draft.producerRegisters >= fewestProducerRegisters;
+       draft.producerRegisters -= 8)
+    if (needed <=
+        target.consumerRegisters(draft.waves, draft.producerRegisters))
+      return true;
+  return false;
+}
+
+/// Sets the stages to the most that fit, which may be none.
+static LogicalResult fitStages(const Sweep &sweep, ScheduleDraft &draft) {
+  draft.stages = 1;
+  auto footprint =
+      measureFootprint(sweep, draft.build(sweep.batch.op->getContext()));
+  if (failed(footprint))
+    return failure();
+  int64_t spare = sweep.target->ldsBytesPerUnit / countPerUnit(draft) -
+                  reservedLdsBytes - footprint->ldsBytes;
+  draft.stages =
+      spare < 0 ? 0 : std::min(1 + spare / footprint->stageBytes, mostStages);
+  return success();
+}
+
+FailureOr<ScheduleAttr>
+chooseProducerSchedule(const Sweep &sweep,
+                       const SelectSchedulePassOptions &options) {
+  if (findProducerObstacle(sweep) || !suitsOptions(options) ||
+      !hasEnoughQueries(sweep))
+    return ScheduleAttr();
+  const Target &target = *sweep.target;
+  ScheduleDraft draft{.waveQueries = target.groupInstruction->n(),
+                      .splits = options.splits,
+                      .warmSteps =
+                          options.warm && sweep.canWarm() ? warmSteps : 0,
+                      .cooperative = true};
+  // A segment sees few of the chunk's tokens, and neighbours see the same ones.
+  if (sweep.kind == SweepKind::Chunk && draft.splits == 0)
+    draft.splits = 1;
+  int64_t units =
+      options.workgroups != 0 ? options.workgroups : target.computeUnits;
+  if (draft.splits == 0)
+    draft.splitCost = splitCost;
+  int64_t needed = llvm::alignTo(
+      llvm::divideCeil(sweep.queryTokens * sweep.group, draft.waveQueries),
+      groupWaves);
+  for (draft.waves = std::min(needed, mostConsumers); draft.waves > 0;
+       draft.waves -= groupWaves)
+    for (int64_t step : {usualStep, shortestStep}) {
+      draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
+      draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;
+      if (sweep.cutsSequences())
+        draft.segmentTokens =
+            std::clamp(draft.waves * draft.waveQueries / sweep.group,
+                       limits::segmentRows, sweep.queryTokens);
+      if (!fitRegisters(sweep, draft))
+        continue;
+      if (failed(fitStages(sweep, draft)))
+        return failure();
+      if (draft.stages > 1)
+        return draft.build(sweep.batch.op->getContext());
+    }
+  return ScheduleAttr();
+}
+
+} // namespace mlir::kvq::wg

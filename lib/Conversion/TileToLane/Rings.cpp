@@ -1,0 +1,122 @@
+// Distributes the ops of producers and consumers.
+//
+// A stage has two barriers. A phase of the first ends when the stage is full,
+// and one of the second when it is free again.
+
+#include "Distribution.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace mlir::kvq::tile {
+
+static int64_t countConsumers(const KernelContext &kernel) {
+  return kernel.threads / kernel.target.lanes - groupWaves;
+}
+
+int64_t countWaves(Operation *op, const KernelContext &kernel) {
+  if (!op->getParentOfType<SpecializeOp>())
+    return kernel.threads / kernel.target.lanes;
+  return isProducer(op) ? groupWaves : countConsumers(kernel);
+}
+
+void branchOnRole(SpecializeOp op, const KernelContext &kernel) {
+  OpBuilder builder(op);
+  LaneBuilder b(op.getLoc(), builder, kernel);
+  int64_t consumers = countConsumers(kernel);
+  auto branch = scf::IfOp::create(b, b.less(b.waveId(), consumers),
+                                  /*withElseRegion=*/true);
+  auto take = [&](Block *to, Region &from, int64_t registers) {
+    b.setInsertionPointToStart(to);
+    lane::SetRegistersOp::create(b, kernel.target.startRegisters(consumers),
+                                 registers);
+    to->getOperations().splice(b.getInsertionPoint(),
+                               from.front().getOperations());
+  };
+  int64_t ofProducers = op.getRegistersAttr().getInt();
+  take(branch.thenBlock(), op.getConsumers(),
+       kernel.target.consumerRegisters(consumers, ofProducers));
+  take(branch.elseBlock(), op.getProducers(), ofProducers);
+  op.erase();
+}
+
+static Value findBarrier(LaneBuilder &b, Value ring, LdsType type, bool isFree,
+                         Value stage) {
+  int64_t row = 8 * collect(type.getAddressBits(), {isFree ? 1 : 0, 0});
+  return b.add(b.addressOf(ring), b.add(b.mul(stage, 8), row));
+}
+
+static Values ring(LaneBuilder &b, RingOp op, RingOp::Adaptor lane) {
+  b.when(b.equal(b.threadId(), 0), [&] {
+    // Each producer's lane arrives for its own writes, and one lane of each
+    // consumer.
+    for (auto [isFree, count] :
+         {std::pair(false, groupWaves * b.kernel.target.lanes),
+          std::pair(true, countConsumers(b.kernel))})
+      for (int64_t stage : llvm::seq(op.getType().getColumns()))
+        lane::InitBarrierOp::create(b,
+                                    findBarrier(b, lane.getBarriers(),
+                                                op.getType(), isFree,
+                                                b.i32(stage)),
+                                    b.i32(count));
+  });
+  return {lane.getBarriers()};
+}
+
+/// It counts up to twice the stages, and so gives a phase's parity too.
+static Value readTurn(LaneBuilder &b, Value ring) {
+  return LLVM::LoadOp::create(b, b.getI32Type(),
+                              b.kernel.turns.at(ring.getDefiningOp()));
+}
+
+static Values enterStage(LaneBuilder &b, EnterStageOp op,
+                         EnterStageOp::Adaptor lane) {
+  LdsType type = op.getRing().getType();
+  Value turn = readTurn(b, op.getRing());
+  Value stage = b.rem(turn, type.getColumns());
+  Value parity = b.div(turn, type.getColumns());
+  // A new barrier counts as having ended a phase of parity 1, so the producers
+  // find each stage free at first.
+  bool produces = isProducer(op);
+  lane::AwaitPhaseOp::create(
+      b, findBarrier(b, lane.getRing(), type, produces, stage),
+      produces ? b.sub(b.i32(1), parity) : parity);
+  return {stage};
+}
+
+static Values leaveStage(LaneBuilder &b, LeaveStageOp op,
+                         LeaveStageOp::Adaptor lane) {
+  LdsType type = op.getRing().getType();
+  Value turn = readTurn(b, op.getRing());
+  Value barrier = findBarrier(b, lane.getRing(), type, !isProducer(op),
+                              b.rem(turn, type.getColumns()));
+  auto arrive = [&] {
+    lane::ArriveOp::create(b, barrier, op.getAfterCopies());
+  };
+  if (isProducer(op)) {
+    arrive();
+  } else {
+    lane::SyncOp::create(b);
+    b.when(b.equal(b.laneId(), 0), arrive);
+  }
+  LLVM::StoreOp::create(b, b.rem(b.add(turn, 1), 2 * type.getColumns()),
+                        b.kernel.turns.at(op.getRing().getDefiningOp()));
+  return {};
+}
+
+static Values stage(LaneBuilder &b, StageOp op, StageOp::Adaptor lane) {
+  return {b.offsetBy(lane.getBuffers(),
+                     b.mul(lane.getIndex(), op.getType().getBytes()))};
+}
+
+static Values groupBarrier(LaneBuilder &b, GroupBarrierOp,
+                           GroupBarrierOp::Adaptor) {
+  lane::GroupBarrierOp::create(b, b.div(b.waveId(), groupWaves));
+  return {};
+}
+
+void addRingPatterns(Distribution &distribution) {
+  distribution.add(ring, enterStage, leaveStage, stage, groupBarrier);
+}
+
+} // namespace mlir::kvq::tile

@@ -1,0 +1,182 @@
+// --kvq-specialize-waves
+
+#include "Slice.h"
+#include "kvq/Dialect/Tile/IR/TileBuilder.h"
+#include "kvq/Dialect/Tile/Transforms/Passes.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace mlir::kvq::tile {
+#define GEN_PASS_DEF_SPECIALIZEWAVESPASS
+#include "kvq/Dialect/Tile/Transforms/Passes.h.inc"
+
+static Value findWritten(Operation *op) {
+  if (auto copy = dyn_cast<CopyToLdsOp>(op))
+    return copy.getBuffer();
+  auto store = dyn_cast<LdsStoreOp>(op);
+  return store ? store.getBuffer() : nullptr;
+}
+
+static bool hasStages(Value buffer) {
+  auto allocation = buffer ? buffer.getDefiningOp<LdsAllocOp>() : nullptr;
+  return allocation && allocation.getStages();
+}
+
+static bool isForProducers(Operation *op) {
+  return isa<AwaitCopiesOp, WarmOp>(op) || hasStages(findWritten(op));
+}
+
+static bool isForConsumers(Operation *op) {
+  return op->getNumRegions() == 0 && !op->hasTrait<OpTrait::IsTerminator>() &&
+         !wouldOpBeTriviallyDead(op) && !isForProducers(op);
+}
+
+/// The keys are done with first. With few stages, a ring of their own lets the
+/// producers go on that much earlier.
+static bool holdsKeys(LdsAllocOp buffer) {
+  return llvm::any_of(buffer->getUsers(), [](Operation *user) {
+    auto product = dyn_cast<LdsMatmulOp>(user);
+    return product && !product.getTransposed();
+  });
+}
+
+/// Enters the ring before the first use of its buffers in `role`'s step, and
+/// leaves it after the last.
+static void goRound(Value ring, ArrayRef<LdsAllocOp> buffers, Region &role) {
+  SmallVector<OpOperand *> uses;
+  for (LdsAllocOp buffer : buffers)
+    for (OpOperand &use : buffer->getUses())
+      if (role.isAncestor(use.getOwner()->getParentRegion()))
+        uses.push_back(&use);
+  Block *step =
+      uses.front()->getOwner()->getParentOfType<scf::ForOp>().getBody();
+  auto users = llvm::map_to_vector(uses, [&](OpOperand *use) {
+    return step->findAncestorOpInBlock(*use->getOwner());
+  });
+  auto [first, last] = std::ranges::minmax(
+      users, [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  // A wait would also wait for the loads before it.
+  while (isa_and_present<LdsLoadOp, StageOp>(first->getPrevNode()))
+    first = first->getPrevNode();
+  TileBuilder b(first->getLoc(), first);
+  Value stage = EnterStageOp::create(b, ring);
+  DenseMap<Value, Value> ofStage;
+  for (OpOperand *use : uses) {
+    Value &one = ofStage[use->get()];
+    one = one ? one : StageOp::create(b, use->get(), stage);
+    use->set(one);
+  }
+  b.setInsertionPointAfter(last);
+  LeaveStageOp::create(b, ring, llvm::any_of(uses, [](OpOperand *use) {
+                         return isa<CopyToLdsOp>(use->getOwner());
+                       }));
+}
+
+/// A step's scalars then arrive during its first product, not after it.
+static void loadScalarsFirst(LdsLoadOp load) {
+  auto products = load->getBlock()->getOps<LdsMatmulOp>();
+  if (hasStages(load.getBuffer()) && !products.empty() &&
+      (*products.begin())->isBeforeInBlock(load))
+    load->moveBefore(*products.begin());
+}
+
+/// A kernel may have been edited.
+static LogicalResult checkBuffer(LdsAllocOp buffer, scf::ForOp steps) {
+  auto isInStep = [&](Operation *user) {
+    return user->getParentOfType<scf::ForOp>() == steps;
+  };
+  auto readsAsRhs = [&](Operation *user) {
+    auto product = dyn_cast<LdsMatmulOp>(user);
+    return isa<LdsStoreOp>(user) || (product && product.getLhs() != buffer);
+  };
+  bool fits = buffer.getStages()
+                  ? steps && buffer->getParentOp() == steps &&
+                        llvm::all_of(buffer->getUsers(), isInStep)
+                  : buffer.getType().getPerWave() ||
+                        llvm::all_of(buffer->getUsers(), readsAsRhs);
+  if (fits)
+    return success();
+  return buffer.emitOpError("expected the queries, or a buffer with stages in "
+                            "the one loop over steps");
+}
+
+static bool isUsedIn(LdsAllocOp buffer, Region &role) {
+  return llvm::any_of(buffer->getUsers(), [&](Operation *user) {
+    return role.isAncestor(user->getParentRegion());
+  });
+}
+
+static LogicalResult specialize(gpu::GPUFuncOp kernel, int64_t registers) {
+  auto work = dyn_cast_if_present<ForEachSplitOp>(
+      kernel.front().getTerminator()->getPrevNode());
+  if (!work)
+    return kernel.emitOpError(
+        "expected kvq_tile.for_each_split at the end of a "
+        "kernel with producers");
+  SmallVector<LdsAllocOp> buffers;
+  scf::ForOp steps;
+  work.walk([&](LdsAllocOp op) {
+    buffers.push_back(op);
+    steps = op.getStages() ? op->getParentOfType<scf::ForOp>() : steps;
+  });
+  llvm::MapVector<std::pair<int, uint64_t>, SmallVector<LdsAllocOp>> rings;
+  for (LdsAllocOp buffer : buffers) {
+    if (failed(checkBuffer(buffer, steps)))
+      return failure();
+    if (std::optional<uint64_t> stages = buffer.getStages())
+      rings[{*stages <= 2 && holdsKeys(buffer), *stages}].push_back(buffer);
+    buffer->moveBefore(work);
+  }
+
+  TileBuilder b(work.getLoc(), work);
+  auto roles = SpecializeOp::create(b, registers);
+  b.createBlock(&roles.getProducers());
+  cloneSlice(b, work, isForProducers);
+  b.createBlock(&roles.getConsumers());
+  cloneSlice(b, work, isForConsumers);
+  work.erase();
+  if (roles.getProducers()
+          .walk([](LdsMatmulOp) { return WalkResult::interrupt(); })
+          .wasInterrupted())
+    return kernel.emitOpError(
+        "expected buffers with stages to hold nothing that "
+        "depends on a product");
+
+  roles.getConsumers().walk(loadScalarsFirst);
+  // A group multiplies only its own queries.
+  roles.getConsumers().walk([&](LdsStoreOp store) {
+    b.setInsertionPointAfter(store);
+    if (!store.getBuffer().getType().getPerWave())
+      GroupBarrierOp::create(b);
+  });
+  for (auto &[key, members] : rings) {
+    for (Region *role : roles.getRegions())
+      if (llvm::none_of(members,
+                        [&](LdsAllocOp op) { return isUsedIn(op, *role); }))
+        return members.front().emitOpError(
+            "expected to be both written and read");
+    b.setInsertionPointToStart(&kernel.front());
+    auto type = LdsType::get(b.getContext(), 2, key.second, b.getI64Type(), {},
+                             /*perWave=*/false, /*swizzled=*/false);
+    Value ring = RingOp::create(b, LdsAllocOp::create(b, type));
+    for (Region *role : roles.getRegions())
+      goRound(ring, members, *role);
+  }
+  return success();
+}
+
+namespace {
+struct SpecializeWavesPass
+    : impl::SpecializeWavesPassBase<SpecializeWavesPass> {
+  void runOnOperation() override {
+    for (gpu::GPUFuncOp kernel : getOperation().getOps<gpu::GPUFuncOp>())
+      if (auto registers = cast_if_present<IntegerAttr>(
+              kernel->removeAttr(producersAttrName));
+          registers && failed(specialize(kernel, registers.getInt())))
+        return signalPassFailure();
+  }
+};
+} // namespace
+
+} // namespace mlir::kvq::tile

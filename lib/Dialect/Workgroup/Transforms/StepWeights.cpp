@@ -1,0 +1,179 @@
+#include "StepWeights.h"
+
+#include "Numerics.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+
+#include <numbers>
+
+namespace mlir::kvq::wg {
+
+/// Work for each token is cheaper than work for each logit. So a dead token is
+/// hidden by its bias, and the rows' own bounds apply only where they differ.
+StepWeights::StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op,
+                         bool isPlain, Value loaded)
+    : b(b), sweep(sweep), op(op), isPlain(isPlain),
+      values(sweep.decoding(Side::Value)),
+      visibility(
+          b, sweep,
+          Segment::of(b, op.getTokens().getDefiningOp<TokensOp>().getSplit())),
+      codes(loaded) {
+  auto tokens = op.getTokens().getDefiningOp<TokensOp>();
+  differs = visibility.differsAt(tokens.getFirst());
+  hides = differs || !isPlain;
+  scale = factorOf(b, Factor::Scale, codes, values);
+  Value isLive =
+      LiveOp::create(b, tileType(shapeOf(scale), b.getI1Type()), tokens);
+  bias =
+      values.encoding.getCodeType() ? b.fill(shapeOf(scale), 0) : b.log2(scale);
+  bias = b.select(isLive, bias, negativeInfinity);
+  // A weight of zero would not hide a NaN.
+  if (hides && values.encoding.getCodeType()) {
+    auto drop = DropNonFiniteOp::create(
+        b, codes, bias, isPlain ? differs : b.materialize(b.getI1Type(), 1));
+    codes = drop.getNewCodes();
+    bias = drop.getNewBias();
+  }
+  if (!sweep.hasProducers())
+    return;
+  // A team's scales are powers of two, so this is exact.
+  bias = b.resize(bias, b.getF16Type());
+  bias = ConvertLayoutOp::create(b, bias.getType(), bias, /*buffer=*/Value());
+}
+
+Value StepWeights::biasOfLogits() const {
+  MaskOp mask = op;
+  return b.resize(b.expand(bias, mask.getLogits()), b.getF32Type());
+}
+
+Value StepWeights::levels() const {
+  return factorOf(b, Factor::Levels, codes, values, hides);
+}
+
+/// In base 2, with the bias.
+Value StepWeights::maskedLogits() const {
+  MaskOp mask = op;
+  Value logits = mask.getLogits();
+  Value addend = biasOfLogits();
+  if (isPlain) {
+    logits = scalePlain(b, logits, std::numbers::log2e, addend);
+  } else {
+    // Their minimum skips a NaN, which their sum would not.
+    Value least = b.min(logits, addend);
+    logits = b.select(b.equal(least, negativeInfinity), least,
+                      b.fma(logits, std::numbers::log2e, addend));
+  }
+  if (differs) {
+    Value first = mask.getTokens().getDefiningOp<TokensOp>().getFirst();
+    Value rows = QueryIndexOp::create(
+        b, tileType(perColumn(shapeOf(logits)), b.getI32Type()),
+        mask.getQueries());
+    logits = b.changeIf(differs, logits, [&]() -> SmallVector<Value> {
+                return {visibility.mask(logits, first, rows)};
+              }).front();
+  }
+  // This is known at compile time, so the back end drops the rest of the work
+  // for the queries that only pad the tile.
+  if (IntegerAttr used = sweep.usedQueries())
+    logits =
+        b.select(b.less(b.iota(shapeOf(logits), Axis::Column), used.getInt()),
+                 logits, negativeInfinity);
+  return logits;
+}
+
+/// It is finite for a NaN token, which must not reach the queries that it is
+/// hidden from. The others have a NaN weight for it.
+Value StepWeights::inverseScale() const {
+  constexpr double aboveAnyInverse = 0x1p100;
+  if (sweep.hasProducers())
+    return b.min(b.exp2(b.mul(biasOfLogits(), -1)), aboveAnyInverse);
+  Value inverse = b.reciprocal(scale);
+  return hides ? b.max(inverse, 0) : inverse;
+}
+
+Value StepWeights::weighAnyStep(Sums &sums) {
+  // Weights below this leave the next step's sum room, too.
+  constexpr uint32_t largestLog2InTeam = 10;
+  Value logits = maskedLogits();
+  SmallVector<Value> carried = sums.list();
+  ValueRange rescaled = ValueRange(carried).drop_front();
+  auto softmax =
+      SoftmaxStepOp::create(b, logits.getType(), sums.shift.getType(),
+                            rescaled.getTypes(), logits, sums.shift, rescaled);
+  if (sweep.schedule.getCooperative())
+    softmax.setLargestLog2(largestLog2InTeam);
+  sums = Sums::from(softmax.getResults().drop_front());
+  Value weights = softmax.getWeights();
+  Value rounded = b.resize(weights, values.operandType());
+
+  auto accumulate = [&](Value &sum, Value perToken) {
+    sum = AccumulateOp::create(b, sum, weights, b.expand(perToken, weights));
+  };
+  Value inverse = inverseScale();
+  accumulate(sums.mass, inverse);
+  if (sums.excess) {
+    // The term of an offset that cancels against the levels must see the same
+    // rounded weights as they do.
+    auto [lowest, highest] = std::ranges::minmax(values.levels);
+    Value inLevels = b.mul(factorOf(b, Factor::Offset, codes, values), inverse);
+    cancelling =
+        b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
+    accumulate(sums.excess,
+               b.sub(inLevels, b.resize(cancelling, b.getF32Type())));
+  }
+  return rounded;
+}
+
+/// In a team's usual step no token has a bias or a mask, and the shift stays.
+/// That needs no maximum: the weights' sum shows whether one has left f16's
+/// range.
+Value StepWeights::weighUsualStepFirst(Sums &sums) {
+  constexpr double largestHalf = 65504;
+  // Beyond it, a logit's rounding would tell the two kinds of step apart.
+  constexpr double largestShift = 0x1p12;
+  auto anyInWave = [&](Value tile) -> Value {
+    return AnyOp::create(b, tile, /*per_wave=*/true);
+  };
+  Value isUnusual =
+      b.bitOr(anyInWave(b.isNot(b.equal(bias, 0))),
+              anyInWave(b.isNot(
+                  b.less(math::AbsFOp::create(b, sums.shift), largestShift))));
+  if (differs)
+    isUnusual = b.bitOr(isUnusual, differs);
+
+  Value logits = op.getLogits();
+  TileShape shape = shapeOf(logits);
+  auto unset = [&](Type element) -> Value {
+    return ub::PoisonOp::create(b, tileType(shape, element));
+  };
+  SmallVector<Value> tried = b.changeIf(
+      b.isNot(isUnusual),
+      {isUnusual, unset(values.operandType()), unset(b.getF32Type())},
+      [&]() -> SmallVector<Value> {
+        Value weights =
+            b.exp2(scalePlain(b, logits, std::numbers::log2e,
+                              b.expand(b.mul(sums.shift, -1), shape)));
+        Value mass = AccumulateOp::create(b, b.fill(shape, -0.0), weights,
+                                          b.fill(shape, 1));
+        return {anyInWave(b.less(b.fill(shape, largestHalf), mass)),
+                b.resize(weights, values.operandType()),
+                b.add(sums.mass, mass)};
+      });
+  SmallVector<Value> results = b.changeIf(
+      tried[0], {tried[1], sums.shift, sums.output, tried[2]},
+      [&]() -> SmallVector<Value> {
+        Sums after = sums;
+        return {weighAnyStep(after), after.shift, after.output, after.mass};
+      });
+  sums = Sums::from(ArrayRef(results).drop_front());
+  return results.front();
+}
+
+Value StepWeights::weigh(Sums &sums) {
+  bool hasUsualSteps =
+      sweep.schedule.getCooperative() && isPlain && !sweep.usedQueries();
+  return hasUsualSteps ? weighUsualStepFirst(sums) : weighAnyStep(sums);
+}
+
+} // namespace mlir::kvq::wg

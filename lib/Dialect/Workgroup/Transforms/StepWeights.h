@@ -1,0 +1,65 @@
+// From a step's logits to the weights of its values.
+
+#ifndef KVQ_LIB_DIALECT_WORKGROUP_TRANSFORMS_STEPWEIGHTS_H
+#define KVQ_LIB_DIALECT_WORKGROUP_TRANSFORMS_STEPWEIGHTS_H
+
+#include "kvq/Dialect/Workgroup/Transforms/Visibility.h"
+
+namespace mlir::kvq::wg {
+
+/// What a `!kvq_wg.softmax` holds, with a column for each query. The last two
+/// are null unless the values have an offset, and hold its two terms.
+struct Sums {
+  Value shift, output, mass, cancelling, excess;
+
+  static Sums from(ValueRange all) {
+    if (all.size() == 3)
+      return {all[0], all[1], all[2]};
+    return {all[0], all[1], all[2], all[3], all[4]};
+  }
+  SmallVector<Value> list() const {
+    SmallVector<Value> all{shift, output, mass, cancelling, excess};
+    llvm::erase(all, Value());
+    return all;
+  }
+};
+
+class StepWeights {
+public:
+  /// `isPlain` is what `arePlain` said of the logits before their expansion.
+  StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op, bool isPlain,
+              Value codes);
+
+  /// Gives the weights in 16 bits. It moves the shift if need be, and adds to
+  /// the sums all that takes no matrix product.
+  Value weigh(Sums &sums);
+  Value levels() const;
+
+  /// Set by `weigh`: the part of each offset that must see the rounded weights.
+  Value cancelling;
+
+private:
+  Value biasOfLogits() const;
+  Value maskedLogits() const;
+  Value inverseScale() const;
+  Value weighAnyStep(Sums &sums);
+  Value weighUsualStepFirst(Sums &sums);
+
+  TileBuilder &b;
+  const Sweep &sweep;
+  MaskOp op;
+  bool isPlain;
+  Decoding values;
+  Visibility visibility;
+  Value codes, scale;
+  /// log2 of each token's scale, or -inf for a dead one.
+  Value bias;
+  /// Whether the rows' bounds differ in this step. Null if they never do.
+  Value differs;
+  /// Whether some query may not see a token that another does.
+  bool hides;
+};
+
+} // namespace mlir::kvq::wg
+
+#endif // KVQ_LIB_DIALECT_WORKGROUP_TRANSFORMS_STEPWEIGHTS_H

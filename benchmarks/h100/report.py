@@ -47,8 +47,13 @@ def _times_of(label: str, kernels: Iterable[str], times: Times) -> list[str]:
 
 def _verdicts(judged: Iterable[Target], times: Times) -> str:
     rows = [
-        [each.case, _microseconds(times[each.case]), each.peer, f"≤ {each.limit:.2f}"]
-        + [_judged(each, times)]
+        [
+            each.case,
+            _microseconds(times[each.case]),
+            each.peer,
+            f"≤ {each.limit:.2f}",
+            _judged(each, times),
+        ]
         for each in judged
     ]
     return table(["Case", "Measured µs", "Over", "Target", "Ratio"], rows)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -19,7 +20,13 @@ BENCHMARKED = [
     for preset in FOUR_BIT_PRESETS
 ]
 FREE_COMBINATIONS = [config for config in covering_set(CHIP) if config.preset is None]
-CONFIGS = [*BENCHMARKED, *FREE_COMBINATIONS, *VARIANT_CONFIGS[1:4], *PREFILL_CONFIGS[:2]]
+CONFIGS = [
+    *BENCHMARKED,
+    *FREE_COMBINATIONS,
+    *VARIANT_CONFIGS[1:4],
+    *PREFILL_CONFIGS[:2],
+    replace(PREFILL_CONFIGS[0], raw_chunk=True),
+]
 
 
 @pytest.fixture(scope="session")
@@ -38,4 +45,5 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
     assert result.returncode == 0, result.stderr
     spilled = set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr))
     assert spilled == {"0"} or holds_rows_twice(configuration)
+    assert "wgmma.mma_async instructions are serialized" not in result.stderr
     assert "mma.sync.aligned.m16n8k16" in ptx.read_text()

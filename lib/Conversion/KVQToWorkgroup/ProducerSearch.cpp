@@ -45,13 +45,25 @@ static bool suitsOptions(const SelectSchedulePassOptions &options) {
          (options.stepTokens == 0 || options.stepTokens >= shortestStep);
 }
 
-/// Gives the producers all that the consumers do not need, if that is enough.
+static bool onlyCopies(const Sweep &sweep) {
+  return llvm::all_of(bothSides, [&](Side side) {
+    return llvm::all_of(sweep.parts(side), [](const RowPart &part) {
+      Type code = part.encoding.getCodeType();
+      return code && code.getIntOrFloatBitWidth() == 16;
+    });
+  });
+}
+
+/// Gives producers that decode all that the consumers do not need, if that is
+/// enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
   int64_t perQuery = paddedChannels(sweep.valueChannels()) + draft.stepTokens;
   int64_t needed =
       perQuery * draft.waveQueries / target.lanes + workingRegisters;
-  for (draft.producerRegisters = target.startRegisters(draft.waves);
+  for (draft.producerRegisters = onlyCopies(sweep)
+                                     ? fewestProducerRegisters
+                                     : target.startRegisters(draft.waves);
        draft.producerRegisters >= fewestProducerRegisters;
        draft.producerRegisters -= 8)
     if (needed <=

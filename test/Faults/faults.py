@@ -54,9 +54,9 @@ FAULTS = [
     ),
     Fault(
         "a sink stays in base e",
-        *("gfx950", f"{TO_TILE}/MergeKernel.cpp"),
-        "b.mul(sink, std::numbers::log2e)",
-        "sink",
+        *("gfx950", f"{TO_TILE}/MergeResults.cpp"),
+        "b.mul(b.matching(sink, merged.shift), std::numbers::log2e)",
+        "b.matching(sink, merged.shift)",
     ),
     Fault(
         "a raw chunk's tokens are also read from the cache",

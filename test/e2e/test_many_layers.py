@@ -66,7 +66,7 @@ def test_equal_layers_share_functions_on_the_cpu(form):
 
 @pytest.mark.usefixtures("compiler")
 def test_different_ops_share_the_kernels_that_are_equal():
-    code = kvq.emit(one_function([LAYER, replace(LAYER, window=9)]), "sm_90", "tile")
+    code = kvq.emit(one_function([LAYER, replace(LAYER, scale=0.5)]), "sm_90", "tile")
     kernels = re.findall(r"gpu.func @kvq_model_([a-z]+)", code)
     assert sorted(kernels) == ["decode", "decode", "merge", "write"]
 

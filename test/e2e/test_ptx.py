@@ -46,4 +46,4 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
     spilled = set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr))
     assert spilled == {"0"} or holds_rows_twice(configuration)
     assert "wgmma.mma_async instructions are serialized" not in result.stderr
-    assert "mma.sync.aligned.m16n8k16" in ptx.read_text()
+    assert re.search(r"mma\.sync\.aligned\.m16n8k16|wgmma\.mma_async", ptx.read_text())

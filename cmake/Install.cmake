@@ -34,7 +34,7 @@ install(FILES include/kvq/Pipelines.h include/kvq/Registration.h DESTINATION inc
 foreach(root ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
   foreach(folder Conversion/KVQToLinalg Dialect/KVQ/IR Dialect/KVQ/Transforms)
     install(DIRECTORY ${root}/include/kvq/${folder}/ DESTINATION include/kvq/${folder}
-      FILES_MATCHING REGEX "/(KVQ|Passes|RowBuilder)\\.h$|\\.h\\.inc$|\\.td$"
+      FILES_MATCHING REGEX "/(FormatFields|KVQ|Passes|RowBuilder)\\.h$|\\.h\\.inc$|\\.td$"
       PATTERN CMakeFiles EXCLUDE)
   endforeach()
 endforeach()

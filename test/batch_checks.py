@@ -8,22 +8,16 @@ _TOKENS = ("key", "value", "slot_mapping")
 expected_attention = reference.attention_of
 
 
-def scales_of(batch):
-    return {name: batch.get(name) for name in ("key_scale", "value_scale")}
-
-
 def fill_cache(config, batch):
     """Stores the tokens with the reference, so that attention is judged on its own."""
-    reference.store(
-        config.format, *(batch[name] for name in _TOKENS), batch["cache"], **scales_of(batch)
-    )
+    reference.store_of(config, batch)
     return batch
 
 
 def assert_stored(config, batch, before, after):
     tokens = (batch[name] for name in _TOKENS)
-    caches = {"before": before, "after": after}
-    assert reference.store_mismatches(config.format, *tokens, **caches, **scales_of(batch)) == []
+    named = {"before": before, "after": after} | reference.parameters_of(config, batch)
+    assert reference.store_mismatches(config.format, *tokens, **named) == []
 
 
 def assert_within(output, expected, bound=None):

@@ -116,7 +116,9 @@ static CacheIndices parseIndices(const Field &cache, const Entry &entry) {
     mappings.push_back(nameOf(name, "i64", 1));
   if (cache["indices"].has("slot_reads"))
     for (const Field &name : cache["indices"]["slot_reads"].elements())
-      indices.slotReads.push_back(nameOf(name, "i64", 1));
+      indices.slotReads.push_back(parseTensorName(name, entry).dtype == "i32"
+                                      ? nameOf(name, "i32", 2)
+                                      : nameOf(name, "i64", 1));
   for (const Field &field : cache["indices"]["paged_reads"].elements()) {
     PagedRead &read = indices.pagedReads.emplace_back();
     read.blockTable = nameOf(field["block_table"], "i32", 2);

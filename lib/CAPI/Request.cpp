@@ -1,5 +1,6 @@
 #include "Request.h"
 
+#include "kvq/Dialect/KVQ/IR/Presets.h"
 #include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -29,7 +30,7 @@ std::vector<Flag> getFlags(Request &request) {
        "Say which lowerings were chosen, and why"},
 
       {required, "preset", &layer.preset, "name",
-       "The cache's format, such as turboquant_4bit_nc"},
+       "The cache's format: a name such as kvq_4bit, or a #kvq.format"},
       {required, "layout", &layer.layout, "aos|soa",
        "The order of the bytes in a block"},
       {required, "head-dim", &layer.headDim, "N", "Channels in a head"},
@@ -53,6 +54,9 @@ std::vector<Flag> getFlags(Request &request) {
        "Both entries take a key_scale: per_tensor, per_head or per_channel"},
       {optional, "value-scale", &layer.valueScale, "granularity",
        "The same for a value_scale"},
+      {optional, "rope-channels", &layer.ropeChannels, "N",
+       "Channels of a key that RoPE turns, in place of all, for kvq's and "
+       "Octave's presets"},
       {optional, "value-dim", &layer.valueDim, "N",
        "Channels in a value, in place of head-dim"},
       {optional, "max-query-len", &layer.maxQueryLength, "N",
@@ -227,7 +231,7 @@ static LogicalResult completeModelRequest(Location loc,
     return emitError(loc)
            << "expected --emit to be report or plan with --model, but got '"
            << *request.emit << "'";
-  if (!given.contains("layout"))
+  if (!given.contains("layout") && !spellsFormat(request.layer.preset))
     request.layer.layout = "soa";
   if (!given.contains("block-size"))
     request.layer.blockSize = 32;
@@ -251,9 +255,12 @@ FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
     if (failed(readOption(loc, flags, option.name, option.value)))
       return failure();
   }
-  for (std::string *name : {&request.backend.chip, &request.layer.preset,
-                            &request.layer.layout, &request.layer.dtype})
+  for (std::string *name :
+       {&request.backend.chip, &request.layer.layout, &request.layer.dtype})
     *name = canonicalName(*name);
+  std::string &preset = request.layer.preset;
+  preset =
+      spellsFormat(preset) ? withDecimalPoints(preset) : canonicalName(preset);
   for (std::string *part :
        {&request.layer.key, &request.layer.value, &request.layer.keyRotation,
         &request.layer.valueRotation})

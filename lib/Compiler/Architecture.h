@@ -35,6 +35,8 @@ struct Architecture {
   /// Some layer has Mamba or linear attention, or no cache at all.
   bool isHybrid = false;
   bool hasKeyBias = false;
+  /// The share of a key's channels that RoPE turns.
+  double ropeShare = 1;
   std::optional<int64_t> longestContext;
 };
 

@@ -2,9 +2,8 @@
 
 #include "LayerFormat.h"
 
+#include "kvq/Dialect/KVQ/IR/Presets.h"
 #include "kvq/Dialect/KVQ/IR/Spelling.h"
-#include "kvq/Support/TextCheck.h"
-#include "mlir/AsmParser/AsmParser.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -34,26 +33,13 @@ static std::string expandShortName(StringRef name, NormMode norm) {
     return (start + ", norm = " + stringifyNormMode(norm) + ">").str();
   if (stem == "qjl")
     return start + ", projection = orthogonal>";
-  return stem == "uniform" ? start + ">" : name.str();
-}
-
-/// Null if `text` is no attribute, and then `reason` says why.
-static Attribute parseQuietly(MLIRContext *context, StringRef text,
-                              std::string &reason) {
-  if (const std::optional<std::string> defect = ::kvq::findTextDefect(text)) {
-    reason = ": " + *defect;
-    return {};
-  }
-  const ScopedDiagnosticHandler collect(context, [&](Diagnostic &diagnostic) {
-    reason += ": " + diagnostic.str();
-  });
-  return parseAttribute(text, context);
+  return stem == "uniform" || stem == "octave" ? start + ">" : name.str();
 }
 
 static constexpr size_t longestQuote = 120;
 
 static LogicalResult readKeyParts(Location loc, StringRef given,
-                                  SmallVectorImpl<PartAttr> &parts) {
+                                  ArrayAttr &parts) {
   std::string reason;
   const auto list = dyn_cast_if_present<ArrayAttr>(
       parseQuietly(loc.getContext(), given, reason));
@@ -61,16 +47,17 @@ static LogicalResult readKeyParts(Location loc, StringRef given,
     return refuseFlag(loc, "key", "an encoding, or a list of #kvq.part",
                       given.take_front(longestQuote))
            << reason;
-  llvm::append_range(parts, list.getAsRange<PartAttr>());
+  parts = list;
   return success();
 }
 
-static FailureOr<Granularity> readScale(Location loc, StringRef flag,
-                                        StringRef given) {
-  if (given.empty())
-    return Granularity::None;
-  if (const auto granularity = symbolizeGranularity(canonicalName(given)))
-    return *granularity;
+/// Leaves `scale` as it is if the flag is not given.
+static LogicalResult readScale(Location loc, StringRef flag, StringRef given,
+                               Granularity &scale) {
+  const auto granularity = symbolizeGranularity(canonicalName(given));
+  scale = granularity.value_or(scale);
+  if (granularity || given.empty())
+    return success();
   return refuseFlag(loc, flag, "none, per_tensor, per_head or per_channel",
                     given);
 }
@@ -107,55 +94,52 @@ static LogicalResult readPart(Location loc, StringRef flag, StringRef given,
          << reason;
 }
 
-FormatAttr getLayerFormat(Location loc, const LayerConfig &config) {
-  MLIRContext *context = loc.getContext();
+/// What the other flags then replace parts of.
+static FailureOr<FormatFields> readPreset(Location loc,
+                                          const LayerConfig &config) {
+  const bool isNamed = !spellsFormat(config.preset);
   const std::optional<CacheLayout> layout = symbolizeCacheLayout(config.layout);
-  if (!layout) {
-    refuseFlag(loc, "layout", "aos or soa", config.layout);
+  if (isNamed && !layout)
+    return refuseFlag(loc, "layout", "aos or soa", config.layout);
+  if (config.preset.empty() && !config.key.empty() && !config.value.empty())
+    return FormatFields{.layout = layout.value_or(CacheLayout::AoS)};
+  if (isNamed && !llvm::is_contained(getPresetNames(), config.preset))
+    return refuseFlag(loc, "preset",
+                      "one of " + llvm::join(getPresetNames(), ", "),
+                      config.preset);
+  return readFormat(loc, config.preset, config.layout, config.headDim,
+                    config.ropeChannels.value_or(0));
+}
+
+FormatAttr getLayerFormat(Location loc, const LayerConfig &config) {
+  FailureOr<FormatFields> fields = readPreset(loc, config);
+  if (failed(fields))
     return {};
-  }
-  EncodingAttrInterface key;
-  EncodingAttrInterface value;
-  RotationAttrInterface keyRotation;
-  RotationAttrInterface valueRotation;
-  if (!config.preset.empty() || config.key.empty() || config.value.empty()) {
-    const auto preset = FormatAttr::getPreset(context, config.preset, *layout);
-    if (!preset) {
-      refuseFlag(loc, "preset",
-                 "one of " + llvm::join(FormatAttr::getPresetNames(), ", "),
-                 config.preset);
-      return {};
-    }
-    key = preset.getKey();
-    value = preset.getValue();
-    keyRotation = preset.getKeyRotation();
-    valueRotation = preset.getValueRotation();
-  }
+  SideFields &key = fields->key, &value = fields->value;
   // Keys follow the presets; values take the norm that is cheapest to decode.
   const NormMode folded = NormMode::Folded;
   const NormMode keyNorm =
-      *layout == CacheLayout::SoA ? folded : NormMode::Corrected;
-  SmallVector<PartAttr> keyParts;
+      fields->layout == CacheLayout::SoA ? folded : NormMode::Corrected;
   const StringRef keyText = StringRef(config.key).trim();
   const bool hasParts = keyText.starts_with("[");
   // Each part has its own rotation.
   if (hasParts)
-    std::tie(key, keyRotation) = std::pair(nullptr, nullptr);
-  if (failed(hasParts ? readKeyParts(loc, keyText, keyParts)
-                      : readPart(loc, "key", config.key, keyNorm, key)) ||
-      failed(readPart(loc, "value", config.value, folded, value)) ||
+    std::tie(key.encoding, key.rotation) = std::pair(nullptr, nullptr);
+  else if (!keyText.empty())
+    fields->keyParts = nullptr;
+  if (failed(hasParts
+                 ? readKeyParts(loc, keyText, fields->keyParts)
+                 : readPart(loc, "key", config.key, keyNorm, key.encoding)) ||
+      failed(readPart(loc, "value", config.value, folded, value.encoding)) ||
       failed(readPart(loc, "key-rotation", config.keyRotation, folded,
-                      keyRotation)) ||
+                      key.rotation)) ||
       failed(readPart(loc, "value-rotation", config.valueRotation, folded,
-                      valueRotation)))
+                      value.rotation)) ||
+      failed(readScale(loc, "key-scale", config.keyScale, key.scale)) ||
+      failed(readScale(loc, "value-scale", config.valueScale, value.scale)))
     return {};
-  const auto keyScale = readScale(loc, "key-scale", config.keyScale);
-  const auto valueScale = readScale(loc, "value-scale", config.valueScale);
-  if (failed(keyScale) || failed(valueScale))
-    return {};
-  return FormatAttr::getChecked([&] { return emitError(loc); }, context, key,
-                                value, keyRotation, valueRotation, *layout,
-                                ArrayRef(keyParts), *keyScale, *valueScale);
+  return FormatAttr::getChecked([&] { return emitError(loc); },
+                                loc.getContext(), *fields);
 }
 
 } // namespace mlir::kvq

@@ -2,6 +2,7 @@
 
 #include "LayerFormat.h"
 #include "kvq/Dialect/KVQ/IR/CentroidSpread.h"
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "kvq/Dialect/KVQ/Transforms/Call.h"
 #include "kvq/Support/Limits.h"
 #include "mlir/IR/Verifier.h"
@@ -19,10 +20,34 @@ static Type rowsOf(CacheType cache, Side side, int64_t heads, Type dtype) {
                                dtype);
 }
 
-static void addParameters(CacheType cache, Call &call) {
+static void addParameters(CacheType cache, CacheUse use, Type dtype,
+                          Call &call) {
   call.format = cache.getFormat();
-  for (const FormatParameter &parameter : cache.getParameters())
-    call.inputs.push_back({parameter.name.str(), parameter.type});
+  for (const auto &[name, type] : listParameters(cache, use))
+    call.inputs.push_back(
+        {name.str(), isa<CacheType>(type) ? cache.getRawType(dtype) : type});
+}
+
+/// Makes the entry that `describeStore` describes store into `raw` too.
+static void addRawStore(func::FuncOp entry, CacheType raw) {
+  ImplicitLocOpBuilder b(entry.getLoc(), entry.front().getTerminator());
+  auto named = [&](StringRef name) {
+    return b.getDictionaryAttr(
+        b.getNamedAttr(KVQDialect::tensorNameAttribute, b.getStringAttr(name)));
+  };
+  auto append = [&](StringRef name, Type type) {
+    std::ignore = entry.insertArgument(entry.getNumArguments(), type,
+                                       named(name), b.getLoc());
+    return entry.getArguments().back();
+  };
+  const Value slots = append("raw_slot_mapping",
+                             RankedTensorType::get(dynamic, b.getI64Type()));
+  const Value cache = append("raw_cache", raw);
+  const Value stored =
+      StoreOp::create(b, entry.getArgument(0), entry.getArgument(1), cache,
+                      slots, ValueRange());
+  entry.front().getTerminator()->insertOperands(1, stored);
+  std::ignore = entry.insertResult(1, raw, named("raw_cache"));
 }
 
 static Call describeStore(CacheType cache, Type dtype) {
@@ -34,7 +59,7 @@ static Call describeStore(CacheType cache, Type dtype) {
                        {"slot_mapping", RankedTensorType::get({dynamic}, i64)},
                        {"cache", cache}},
             .results = {{"cache", cache}}};
-  addParameters(cache, call);
+  addParameters(cache, CacheUse::Slots, dtype, call);
   return call;
 }
 
@@ -67,7 +92,7 @@ static Call describeAttention(CacheType cache, Type dtype,
         rowsOf(cache, Side::Key, config.kvHeads, dtype));
   addIf(config.rawChunk, "chunk_value",
         rowsOf(cache, Side::Value, config.kvHeads, dtype));
-  addParameters(cache, call);
+  addParameters(cache, CacheUse::Attention, dtype, call);
   addIf(config.alibi, "alibi_slopes", perHead);
   addIf(config.treeMask, "tree_mask",
         RankedTensorType::get({dynamic, dynamic}, b.getI8Type()));
@@ -133,8 +158,12 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   if (failed(buildFunction(*module, "store", describeStore(cache, dtype))) ||
       failed(buildFunction(*module, "attention",
-                           describeAttention(cache, dtype, config))) ||
-      failed(verify(*module)))
+                           describeAttention(cache, dtype, config))))
+    return nullptr;
+  if (format.getFields().rawTokens() != 0)
+    addRawStore(module->lookupSymbol<func::FuncOp>("store"),
+                cache.getRawType(dtype));
+  if (failed(verify(*module)))
     return nullptr;
   return module;
 }

@@ -35,6 +35,7 @@ static llvm::json::Object describeBundle(const LayerConfig &config) {
                             {"value_scale", orNull(config.valueScale)},
                             {"head_dim", config.headDim},
                             {"value_dim", config.valueDim},
+                            {"rope_channels", config.ropeChannels},
                             {"q_heads", config.queryHeads},
                             {"kv_heads", config.kvHeads},
                             {"block_size", config.blockSize},

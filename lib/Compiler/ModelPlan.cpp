@@ -3,6 +3,7 @@
 #include "Architecture.h"
 #include "LayerFormat.h"
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
+#include "kvq/Dialect/KVQ/IR/Presets.h"
 #include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "kvq/Support/BoundaryLayers.h"
 #include "llvm/ADT/StringExtras.h"
@@ -59,8 +60,7 @@ static LogicalResult divideHeads(Location loc, const AttentionLayer &layer,
 
 static std::set<int64_t> getBoundary(Location loc, const Architecture &model,
                                      FormatAttr format) {
-  if (isa<FloatEncodingAttr>(format.getKey()) &&
-      isa<FloatEncodingAttr>(format.getValue()))
+  if (!needsBoundaryLayers(format))
     return {};
   const int64_t count = std::ssize(model.layers);
   std::set<int64_t> boundary = getBoundaryLayers(count, model.isHybrid);
@@ -74,8 +74,9 @@ static std::set<int64_t> getBoundary(Location loc, const Architecture &model,
 /// tells keys apart. Only the weights show how large a layer's bias is.
 static std::set<int64_t>
 getDefaultSkipped(Location loc, const Architecture &model, FormatAttr format) {
-  const auto key = dyn_cast<FloatEncodingAttr>(format.getKey());
-  if (!model.hasKeyBias || (key && key.getBits() == 16))
+  const auto key = format.getEncoding(Side::Key);
+  if (!model.hasKeyBias || (key && key.getBits() == 16) ||
+      format.getFields().rope != RopePairs::None)
     return getBoundary(loc, model, format);
   emitWarning(loc)
       << "no layer is quantized: this model's keys have a bias, a large one "
@@ -123,6 +124,7 @@ static LayerConfig withPreset(LayerConfig config, StringRef preset) {
   config.preset = preset.str();
   config.key = config.value = config.keyRotation = config.valueRotation = "";
   config.keyScale = config.valueScale = "";
+  config.ropeChannels.reset();
   return config;
 }
 
@@ -158,7 +160,18 @@ static std::string findStem(const ModelPlan &plan, const PlannedLayer &layer,
   }
 }
 
-/// `config` has what all layers share.
+/// A preset's format may depend on these.
+static LayerConfig withChannels(LayerConfig config, const Architecture &model,
+                                const AttentionLayer &layer) {
+  config.headDim = layer.headDim;
+  const auto turning = static_cast<int64_t>(static_cast<double>(layer.headDim) *
+                                            model.ropeShare);
+  if (!config.ropeChannels && turning != layer.headDim)
+    config.ropeChannels = turning;
+  return config;
+}
+
+/// `config` has what all layers share, and this one's channels.
 static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
                               bool isSkipped, LayerConfig config,
                               ModelPlan &plan) {
@@ -168,7 +181,6 @@ static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
     return success();
   layer.isSkipped = isSkipped;
   layer.cacheOf = attention.cacheOf;
-  config.headDim = attention.headDim;
   if (attention.valueHeadDim != attention.headDim)
     config.valueDim = attention.valueHeadDim;
   config.sinks |= attention.sinks;
@@ -194,6 +206,7 @@ static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
     return failure();
   if (!layer.cacheOf)
     layer.bytesPerToken = getBytesPerToken(format, config);
+  layer.rawTokens = format.getFields().rawTokens();
   if (config.maxQueryLength > 1) {
     layer.prefill = stem + "-prefill";
     plan.bundles.emplace(layer.prefill, config);
@@ -228,7 +241,9 @@ static LogicalResult addCapacity(Location loc, StringRef format,
       blocks = std::min<int64_t>(
           blocks, llvm::divideCeilSigned(*config.window - 1, block) + 1);
     int64_t total = 0;
+    const int64_t raw = elementBytes ? 0 : layer.rawTokens * 2 * channels;
     if (llvm::MulOverflow(blocks, block * bytes, total) ||
+        llvm::AddOverflow(total, raw, total) ||
         llvm::AddOverflow(conversation, total, conversation))
       return refuseFlag(loc, "context", "short enough to take under 2^63 bytes",
                         Twine(*plan.context));
@@ -278,9 +293,15 @@ FailureOr<ModelPlan> planModel(Location loc, llvm::SourceMgr &sources,
       return failure();
   }
 
-  const FormatAttr format = getLayerFormat(loc, common);
+  const auto firstWithCache =
+      std::ranges::max_element(model->layers, {}, [](const auto &layer) {
+        return layer.kind != LayerKind::NoCache;
+      });
+  const FormatAttr format =
+      getLayerFormat(loc, withChannels(common, *model, *firstWithCache));
   if (!format)
     return failure();
+  common.layout = stringifyCacheLayout(format.getLayout());
   llvm::raw_string_ostream(plan.format) << format;
   const FailureOr<std::set<int64_t>> skipped =
       options.skipLayers
@@ -291,7 +312,7 @@ FailureOr<ModelPlan> planModel(Location loc, llvm::SourceMgr &sources,
   for (const auto &[index, layer] : llvm::enumerate(model->layers))
     if (failed(addLayer(loc, layer,
                         skipped->contains(layer.cacheOf.value_or(index)),
-                        common, plan)))
+                        withChannels(common, *model, layer), plan)))
       return failure();
 
   if (failed(addCapacity(loc, getFormatName(format), {}, plan)) ||

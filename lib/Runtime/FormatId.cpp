@@ -107,7 +107,9 @@ static bool isDefault(const Parameters::value_type &parameter) {
   // Only an encoding's seed has one. A rotation with no seed has no signs.
   const bool isEncoding = part == "key" || part.ends_with("encoding");
   return (name == "seed" && isEncoding && words == "0 ") ||
-         (part.ends_with("_scale") && words == "none ") ||
+         ((part.ends_with("_scale") || part == "rope") && words == "none ") ||
+         words == "false " || (part == "rope_channels" && words == spell(0)) ||
+         (part == "slot_alignment" && words == spell(1)) ||
          (name == "scale" && words == spell(1)) ||
          (name == "scale_factor" && words == spell(0.156F));
 }
@@ -118,7 +120,8 @@ FormatId identifyFormat(std::string_view text) {
     c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   std::string spelling;
   for (const auto &parameter : readParameters(lower))
-    if (!isDefault(parameter))
+    // Raw tokens lie in another cache, and change no byte of this one.
+    if (!isDefault(parameter) && !parameter.first.first.starts_with("raw_"))
       spelling += parameter.first.first + "." + parameter.first.second + "=" +
                   parameter.second;
   return FormatId{std::hash<std::string>()(spelling)};

@@ -57,13 +57,16 @@ static void forEachSlot(const Binding &binding, const Backend &backend,
   const int64_t blocks = tensor.shape[0], blockSize = tensor.shape[1];
   const Integers slots(binding, backend,
                        binding.entry.tensors[slotMapping].name);
+  const KvqTensor &mapping = binding.supplied(slotMapping);
+  const int64_t columns = mapping.rank == 1 ? 1 : slots.extent(1);
   for (int64_t row = 0; row < slots.extent(0); ++row)
-    // Any negative slot is padding.
-    if (slots.at(row) >= 0)
-      visit(row, slots.within(row, 0, "a slot", -1, blocks * blockSize - 1,
-                              "-1 is padding, and '",
-                              binding.entry.tensors[cache].name, "' has ",
-                              blocks, " blocks of ", blockSize, " tokens"));
+    for (int64_t column = 0; column < columns; ++column)
+      // Any negative slot is padding.
+      if (slots.at(row, column) >= 0)
+        visit(row, slots.within(row, column, "a slot", -1,
+                                blocks * blockSize - 1, "-1 is padding, and '",
+                                binding.entry.tensors[cache].name, "' has ",
+                                blocks, " blocks of ", blockSize, " tokens"));
 }
 
 void checkSlots(const Binding &binding, const Backend &backend) {

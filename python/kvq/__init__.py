@@ -7,6 +7,7 @@ from kvq.compiler import compile, emit, run_pipeline
 from kvq.config import Config
 from kvq.diagnostics import CompileError, CompileWarning, Diagnostic, Severity
 from kvq.errors import KvqError, Status
+from kvq.rope import rope_table
 from kvq.tensors import aligned_full
 
 __all__ = [
@@ -27,5 +28,6 @@ __all__ = [
     "label_cache",
     "models",
     "restore_labels",
+    "rope_table",
     "run_pipeline",
 ]

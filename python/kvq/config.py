@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvq._launching.labels import label_cache
-from kvq.formats import Encoding, Format, NoRotation, Parts, Rotation
+from kvq.formats import Encoding, Format, NoRotation, Parts, Rotation, resolve
 from kvq.spelling import canonical_name
 from kvq.tensors import Array, aligned_full
 
@@ -30,7 +30,7 @@ class Config:
     """The flag form of kvq-compile: each field is the option of the same name.
 
     `key`, `value` and the rotations each replace that part of the preset, which may be None if
-    both encodings are given. A Format in its place sets them all. `preset`, `layout` and `dtype`
+    both encodings are given. A Format, or its text, may stand for the preset. `preset`, `layout` and `dtype`
     take on kvq's own spelling, so `torch.bfloat16` and "BF16" both become "bf16".
     """
 
@@ -59,15 +59,18 @@ class Config:
     alibi: bool = False
     tree_mask: bool = False
     spans: bool = False
+    rope_channels: int | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.preset, Format):
-            given = fields_of(self.preset, self.layout) | self._replacements()
-            for name, value in (given | {"preset": None}).items():
-                object.__setattr__(self, name, value)
+        if isinstance(self.preset, str) and self.preset.lstrip().startswith("#"):
+            object.__setattr__(self, "preset", resolve(self.preset, self.layout))
         for name in ("preset", "layout", "dtype"):
-            if (typed := getattr(self, name)) is not None:
+            if not isinstance(typed := getattr(self, name), Format | None):
                 object.__setattr__(self, name, canonical_name(typed))
+        if isinstance(self.preset, Format) and self.layout != self.preset.layout:
+            raise ValueError(
+                f"expected the format's layout {self.preset.layout}, got {self.layout!r}"
+            )
 
     @property
     def takes_query_starts(self) -> bool:
@@ -75,11 +78,12 @@ class Config:
 
     @property
     def format(self) -> Format:
-        if isinstance(self.preset, str):
+        if self.preset is not None:
             replaced = self._replacements()
             if isinstance(self.key, Parts):
                 replaced.setdefault("key_rotation", NoRotation())
-            return replace(Format.preset(self.preset, self.layout), **replaced)
+            preset = resolve(self.preset, self.layout, self.head_dim, self.rope_channels)
+            return replace(preset, **replaced)
         if self.key is None or self.value is None:
             raise ValueError(
                 f"expected a preset or both encodings, got key={self.key} and value={self.value}"
@@ -97,6 +101,12 @@ class Config:
         """An empty cache in host memory, which bundles of another format refuse."""
         return label_cache(aligned_full(self.cache_shape(blocks), np.uint8), self.format)
 
+    def new_raw_cache(self, slots: int) -> Array:
+        """The same for the format's raw tokens, each of which has a block of its own."""
+        plain = Format.preset(self.dtype, "aos")
+        shape = slots, 1, self.kv_heads, plain.slot_bytes(self.head_dim, self.value_dim)
+        return label_cache(aligned_full(shape, np.uint8), plain)
+
     def flags(self) -> list[str]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return [
@@ -108,9 +118,9 @@ class Config:
     def __str__(self) -> str:
         """A folder name that no other configuration has."""
         options = {"s": self.splits, "m": self.max_query_len, "w": self.window, "c": self.soft_cap}
-        options |= {"dv": self.value_dim, "l": self.lookahead}
+        options |= {"dv": self.value_dim, "l": self.lookahead, "r": self.rope_channels}
         words = [
-            *([str(self.preset)] if self.preset else []),
+            *([_label(self.preset)] if self.preset else []),
             *(
                 f"{_FORMAT_TAGS[name]}_{_label(part)}"
                 for name, part in self._replacements().items()
@@ -129,19 +139,11 @@ class Config:
         return {name: part for name in _FORMAT_TAGS if (part := getattr(self, name)) is not None}
 
 
-def fields_of(cache_format: Format, layout: str | None) -> dict[str, Any]:
-    """The fields of a Config that stand for the format. It must have `layout`, if given."""
-    if layout is not None and canonical_name(layout) != cache_format.layout:
-        raise ValueError(f"expected the format's layout {cache_format.layout}, got {layout!r}")
-    given = {name: getattr(cache_format, name) for name in ("layout", *_FORMAT_TAGS)}
-    return {name: value for name, value in given.items() if str(value) != "none"}
-
-
 @functools.lru_cache
-def _label(part: Encoding | Parts | Rotation | str) -> str:
+def _label(part: Format | Encoding | Parts | Rotation | str) -> str:
     """The part's name and parameters, or a digest of them if they include a table."""
-    text = str(part)
-    before_table = text.partition("[")[0]
+    text = str(part).removeprefix("#kvq.")
+    before_table = re.split(r'[\["]', text)[0]
     words = re.findall(r"[\w.]+", re.sub(r"\w+ = ", "", before_table))
     if before_table != text or len("_".join(words)) > _LONGEST_LABEL:
         words[1:] = [hashlib.sha256(text.encode()).hexdigest()[:12]]

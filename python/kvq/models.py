@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from kvq import compiler
-from kvq.config import Config, fields_of
-from kvq.formats import Encoding, Float, Format, Rotation
+from kvq.config import Config
+from kvq.formats import Encoding, Float, Format, Octave, Rotation, resolve
 from kvq.spelling import canonical_name
 
 
@@ -91,6 +91,7 @@ def plan(
     key_rotation: Rotation | None = None,
     value_rotation: Rotation | None = None,
     revision: str | None = None,
+    rope_channels: int | None = None,
 ) -> Plan:
     """Describes the model's layers, and compiles nothing.
 
@@ -102,13 +103,11 @@ def plan(
         "key_rotation": key_rotation,
         "value_rotation": value_rotation,
     }
-    if isinstance(preset, Format):
-        whole = fields_of(preset, layout) | {name: v for name, v in parts.items() if v is not None}
-        preset, layout, parts = None, whole.pop("layout"), whole
     flags = parts | {
         "model": _find_config(model, revision),
         "preset": preset,
         "like": like,
+        "rope_channels": rope_channels,
         "tp": tp,
         "layout": layout,
         "block_size": block_size,
@@ -143,13 +142,13 @@ def boundary_layers(layers: int, format: Format | str, *, hybrid: bool = False) 
 
     A model is `hybrid` if it has Mamba or linear attention, or any layer with no KV cache.
     """
-    if not isinstance(format, Format):
-        format = Format.preset(format, "soa")
-    # The rule asks only whether a format is plain. A preset stands in, as it fits any head size.
+    format = resolve(format, "soa", head_dim=64)
+    # The rule asks only whether a format needs any. A preset stands in, as it fits any head size.
     is_plain = isinstance(format.key, Float) and isinstance(format.value, Float)
+    needs_none = is_plain or format.key_mean or isinstance(format.value, Octave)
     kinds = ["full_attention"] * layers + ["linear_attention"] * hybrid
     model = {"model_type": "qwen3_next", "num_hidden_layers": len(kinds), "layer_types": kinds}
-    planned = plan(model, "fp8" if is_plain else "ultraquant_4bit", max_query_len=1)
+    planned = plan(model, "fp8" if needs_none else "ultraquant_4bit", max_query_len=1)
     return [index for index, layer in enumerate(planned.layers) if layer.skipped]
 
 

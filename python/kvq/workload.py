@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvq.config import Config
+from kvq.rope import rope_table
 from kvq.tensors import NUMPY_DTYPES, Array, aligned_full
 
 SPARE_BLOCKS = 2
@@ -66,20 +67,55 @@ def random_batch(
     if config.sinks:
         # Large enough to take a visible share from hundreds of tokens.
         batch["sinks"] = _cast(rng.normal(3, 2, config.q_heads), "f32")
-    return batch | _scales(config, rng) | _variants(config, lengths, queries, rng)
+    batch |= _parameters(config, rng) | _variants(config, lengths, queries, rng)
+    if config.format.rope != "none":
+        batch |= _rope(config, lengths)
+    return batch | _raw_tokens(config, lengths, rng) if config.format.raw_tokens else batch
 
 
-def _scales(config: Config, rng: np.random.Generator) -> dict[str, Array]:
-    scales = {}
-    for name, channels in (("key_scale", None), ("value_scale", config.value_dim)):
-        shape = {
-            "per_tensor": (1,),
-            "per_head": (config.kv_heads,),
-            "per_channel": (config.kv_heads, channels or config.head_dim),
-        }.get(getattr(config.format, name))
-        if shape:
-            scales[name] = _cast(2 ** rng.uniform(-2, 2, shape), "f32")
-    return scales
+def _parameters(config: Config, rng: np.random.Generator) -> dict[str, Array]:
+    def draw(name: str, shape: tuple[int, ...]) -> Array:
+        match name.partition("_")[2]:
+            case "scale":
+                return np.asarray(2 ** rng.uniform(-2, 2, shape))
+            case "matrix":
+                return np.asarray(np.linalg.qr(rng.standard_normal(shape)).Q)
+            case "centroids":
+                levels = np.arange(shape[1]) + rng.uniform(0.1, 0.9, shape)
+                return np.asarray((levels / shape[1] - 0.5) * 0.8)
+        return rng.standard_normal(shape)
+
+    shapes = config.format.parameter_shapes(config.kv_heads, config.head_dim, config.value_dim)
+    return {name: _cast(draw(name, shape), "f32") for name, shape in shapes.items()}
+
+
+def _rope(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
+    pairs = (config.format.rope_channels or config.head_dim) // 2
+    frequencies = 1e4 ** (-np.arange(pairs) / pairs)
+    positions = np.concatenate([np.arange(length) for length in (0, *lengths)])
+    return {
+        "rope_table": rope_table(config.format.rope, frequencies, max([1, *lengths])),
+        "positions": _cast(positions, "i32"),
+    }
+
+
+def _raw_tokens(
+    config: Config, lengths: Sequence[int], rng: np.random.Generator
+) -> dict[str, Array]:
+    first, kept = config.format.raw_first, config.format.raw_tokens
+    slots = rng.permutation(len(lengths) * kept + SPARE_BLOCKS)
+    table = np.full((len(lengths), kept), -1)
+    mapping = np.full(sum(lengths), -1)
+    for row, length in enumerate(lengths):
+        entries = np.arange(min(length, kept))
+        table[row, entries] = slots[row * kept + entries]
+        tokens = np.where(entries < first, entries, entries + max(length - kept, 0))
+        mapping[sum(lengths[:row]) + tokens] = table[row, entries]
+    return {
+        "raw_cache": config.new_raw_cache(len(slots)),
+        "raw_slots": _cast(table, "i32"),
+        "raw_slot_mapping": _cast(mapping, "i64"),
+    }
 
 
 def _variants(

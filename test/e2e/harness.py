@@ -7,6 +7,7 @@ import numpy as np
 
 from batch_checks import assert_stored, assert_within, expected_attention, fill_cache
 from kvq import KvqError, aligned_full, reference
+from kvq._compiling.call import Call, TensorType
 from kvq.config import Config
 from kvq.formats import LAYOUTS, QJL, Codebook, Hadamard, Orthogonal, Uniform
 from kvq.workload import random_batch
@@ -49,6 +50,25 @@ def check_attention(target, config, batch, largest_logit=0):
     bound = reference.attention_bound(largest_logit)
     assert_within(output, expected_attention(config, batch), bound)
     return output
+
+
+def check_load(target, config, batch):
+    parameters = reference.parameters_of(config, batch)
+    inputs = {"cache": batch["cache"], "slot_mapping": batch["slot_mapping"], **parameters}
+    elements = {"uint8": "i8", "int64": "i64", "int32": "i32", "float16": "f16", "float32": "f32"}
+    arguments = {
+        name: TensorType(
+            array.shape if array.dtype == np.float32 else (None, *array.shape[1:]),
+            elements[array.dtype.name],
+        )
+        for name, array in inputs.items()
+    }
+    results = [TensorType((None, *batch[side].shape[1:]), "f32") for side in ("key", "value")]
+    call = Call.of("load", arguments | {"format": str(config.format)}, results)
+    loaded = target.load(call)["load"].run(inputs)
+    sizes = config.format, config.head_dim, batch["cache"], batch["slot_mapping"], config.value_dim
+    for side, expected in zip(("key", "value"), reference.load(*sizes, **parameters), strict=True):
+        assert_within(loaded[side], expected, 1e-5)
 
 
 def assert_same_bits(actual, expected):

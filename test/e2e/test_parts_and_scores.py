@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import kvq
-from batch_checks import scales_of
-from e2e.harness import assert_within, check_attention, check_store, filled_batch
+from e2e.harness import assert_within, check_attention, check_load, check_store, filled_batch
 from kvq import reference
-from kvq._compiling.call import Call, TensorType
 from kvq.config import Config
 from kvq.formats import MXFP4, QJL, Codebook, Float, Hadamard, Part, Parts, Uniform
 from kvq.workload import random_batch
@@ -55,21 +53,7 @@ def test_prefill_on_a_raw_chunk(target, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_load(target, name):
-    config = FORMATS[name]
-    batch = filled_batch(config, [21])
-    scales = {key: value for key, value in scales_of(batch).items() if value is not None}
-    arguments = {
-        "cache": TensorType((None, *batch["cache"].shape[1:]), "i8"),
-        "slot_mapping": TensorType((None,), "i64"),
-        "format": str(config.format),
-        **{key: TensorType(value.shape, "f32") for key, value in scales.items()},
-    }
-    results = [TensorType((None, *batch[side].shape[1:]), "f32") for side in ("key", "value")]
-    inputs = {key: batch[key] for key in arguments if key != "format"}
-    loaded = target.load(Call.of("load", arguments, results))["load"].run(inputs)
-    sizes = config.format, config.head_dim, batch["cache"], batch["slot_mapping"], config.value_dim
-    for side, expected in zip(("key", "value"), reference.load(*sizes, **scales), strict=True):
-        assert_within(loaded[side], expected, 1e-5)
+    check_load(target, FORMATS[name], filled_batch(FORMATS[name], [21]))
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -51,6 +51,7 @@ struct PagedRead {
 /// The caller's tensors that index a cache.
 struct CacheIndices {
   /// The slot mappings of the ops that write tokens, and of those that read.
+  /// Attention reads raw tokens by a table of them.
   std::vector<std::string> slotWrites, slotReads;
   std::vector<PagedRead> pagedReads;
 };

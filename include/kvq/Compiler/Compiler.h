@@ -10,6 +10,7 @@ namespace mlir::kvq {
 
 /// One attention layer, as kvq-compile's flags give it.
 struct LayerConfig {
+  /// A name, or a `#kvq.format`.
   std::string preset;
   std::string layout;
   std::string dtype;
@@ -37,6 +38,8 @@ struct LayerConfig {
   std::optional<int64_t> lookahead;
   /// Attention takes alibi_slopes, a tree_mask, or span_ends.
   bool alibi = false, treeMask = false, spans = false;
+  /// Those of a key that RoPE turns, for a preset that depends on them.
+  std::optional<int64_t> ropeChannels;
 };
 
 /// Graph IR with the entries @store and @attention; null on failure.

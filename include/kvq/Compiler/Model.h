@@ -37,6 +37,8 @@ struct PlannedLayer {
   std::string format;
   /// 0 if it has no cache of its own.
   int64_t bytesPerToken = 0;
+  /// Those that each conversation also keeps in 16 bits.
+  int64_t rawTokens = 0;
   /// The earlier layer whose cache it reads, and does not store to.
   std::optional<int64_t> cacheOf;
   /// Keys of ModelPlan::bundles; empty if there is no such bundle.

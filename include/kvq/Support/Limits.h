@@ -14,6 +14,8 @@ inline constexpr int64_t headDim = 1 << 16;
 inline constexpr int64_t heads = 1 << 16;
 inline constexpr int64_t blockSize = 1 << 16;
 inline constexpr int64_t keyParts = 8;
+/// At either end of a sequence.
+inline constexpr int64_t rawTokens = 1 << 16;
 /// Making or checking a dense matrix takes cubic time.
 inline constexpr int64_t denseHeadDim = 1024;
 inline constexpr int64_t queryLength = 1 << 20;

@@ -61,7 +61,8 @@ static std::optional<Slice> matchSlice(tensor::ExtractSliceOp extract) {
       auto insert = dyn_cast<tensor::InsertSliceOp>(user);
       if (isView(user) || isWrite(user))
         slice.versions.push_back(user);
-      else if (isa<PagedAttentionOp, CacheReadOp, LoadOp>(user))
+      else if (isa<PagedAttentionOp, CacheReadOp, LoadOp>(user) &&
+               findCacheOperand(user)->get() == slice.versions[i]->getResult(0))
         slice.readers.push_back(user);
       else if (insert && !slice.insert && putsBack(insert, extract))
         slice.insert = insert;

@@ -1,36 +1,17 @@
 #include "Attention.h"
 
-#include "Rows.h"
+#include "CacheSide.h"
 #include "Score.h"
+#include "Softmax.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 #include <cmath>
-#include <limits>
 
 namespace mlir::kvq {
 
 using Values = ReferenceBuilder::Values;
 
 namespace {
-
-/// One query row's softmax over the tokens so far, for each query head.
-struct Softmax {
-  explicit Softmax(ValueRange state)
-      : maximum(state[0]), total(state[1]), weighted(state[2]) {}
-
-  /// The largest logit.
-  Value maximum;
-  /// The sum of exp(logit - maximum).
-  Value total;
-  /// The sum of exp(logit - maximum) * value.
-  Value weighted;
-};
-
-/// The indices from `first` up to `end`.
-struct Span {
-  Value first;
-  Value end;
-};
 
 /// Its first `cached` tokens are in the cache. The rest are the chunk's rows
 /// before `rows.end`.
@@ -46,31 +27,11 @@ struct QueryRow {
   Value sequence, row, position;
   /// [Hq, D]
   Value heads;
+  /// [Hq]: each head's product with the keys' mean. Null for none.
+  Value ofMean;
 };
 
 } // namespace
-
-static Value filledF32(ReferenceBuilder &b, ArrayRef<int64_t> shape,
-                       float value) {
-  const Value scalar = b.f32(value);
-  return b.fill(scalar,
-                b.empty(RankedTensorType::get(shape, scalar.getType())));
-}
-
-static Value expOfDifference(ReferenceBuilder &b, Value lhs, Value rhs) {
-  return b.make<math::ExpOp>(b.make<arith::SubFOp>(lhs, rhs));
-}
-
-static Value multiplyAdd(ReferenceBuilder &b, Value x, Value y, Value addend) {
-  return b.make<arith::AddFOp>(b.make<arith::MulFOp>(x, y), addend);
-}
-
-static Value zeroIfEqual(ReferenceBuilder &b, Value tested, float constant,
-                         Value otherwise) {
-  const Value isEqual =
-      b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, tested, b.f32(constant));
-  return b.make<arith::SelectOp>(isEqual, b.f32(0), otherwise);
-}
 
 static Value toLogit(ReferenceBuilder &b, PagedAttentionOp op, Value product) {
   const Value logit = b.make<arith::MulFOp>(
@@ -82,21 +43,19 @@ static Value toLogit(ReferenceBuilder &b, PagedAttentionOp op, Value product) {
       cap, b.make<math::TanhOp>(b.make<arith::DivFOp>(logit, cap)));
 }
 
-/// The softmax over no token. `sinks` may be null.
-static Values startSoftmax(ReferenceBuilder &b, ArrayRef<int64_t> output,
-                           Value sinks) {
-  const int64_t heads = output[0];
-  // A finite start keeps exp(maximum - new maximum) from being NaN.
-  Value maximum = filledF32(b, heads, std::numeric_limits<float>::lowest());
-  Value total = filledF32(b, heads, 0);
-  if (sinks) {
-    maximum = b.map(sinks, maximum, [&](ValueRange x) {
-      return b.make<arith::MaxNumFOp>(x[0], x[1]);
-    });
-    total = b.map({sinks, maximum}, total,
-                  [&](ValueRange x) { return expOfDifference(b, x[0], x[1]); });
-  }
-  return {maximum, total, filledF32(b, output, 0)};
+/// `start` plus each query head's product with its head of `key`, [Hk, D].
+static Value multiplyHeads(ReferenceBuilder &b, Value query, Value key,
+                           Value start = {}) {
+  const int64_t heads = shapeOf(query)[0];
+  const AffineExpr head = b.loop(0);
+  const AffineExpr channel = b.loop(1);
+  const AffineExpr kvHead = head.floorDiv(heads / shapeOf(key)[0]);
+  Value sums = filledF32(b, heads, 0);
+  if (start)
+    sums = b.map(start, sums, [](ValueRange x) { return x[0]; });
+  return b.generic(
+      {query, key}, sums, {{head, channel}, {kvHead, channel}, {head}},
+      [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
 }
 
 /// `key` is [Hk, D], and `value` is [Hk, Dv].
@@ -110,10 +69,7 @@ static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
   const AffineExpr kvHead = head.floorDiv(heads / shapeOf(key)[0]);
   auto perHead = [&] { return b.empty(softmax.maximum.getType()); };
 
-  Value logit =
-      b.generic({query.heads, key}, filledF32(b, heads, 0),
-                {{head, channel}, {kvHead, channel}, {head}},
-                [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
+  Value logit = multiplyHeads(b, query.heads, key, query.ofMean);
   logit = b.map({}, logit, [&](ValueRange x) { return toLogit(b, op, x[0]); });
   if (Block *score = op.getScore())
     logit = b.generate(heads, b.builder.getF32Type(), [&](ValueRange i) {
@@ -145,47 +101,6 @@ static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
                   return multiplyAdd(b, x[4], x[0], term);
                 });
   return {maximum, total, weighted};
-}
-
-/// Threads the softmax `start` through `add` for each of `tokens`. They are
-/// summed in runs, as one f32 sum would lose the small weights of a long
-/// context beside a large one.
-static Values addTokens(ReferenceBuilder &b, Span tokens, ValueRange start,
-                        function_ref<Values(Value token, Softmax)> add) {
-  constexpr int64_t runTokens = 1 << 14;
-  const Value runs = b.withConstant<arith::DivSIOp>(
-      b.withConstant<arith::AddIOp>(
-          b.make<arith::SubIOp>(tokens.end, tokens.first), runTokens - 1),
-      runTokens);
-  return b.repeat(runs, start, [&](Value index, ValueRange state) -> Values {
-    const Softmax before(state);
-    const Value first = b.make<arith::AddIOp>(
-        tokens.first, b.withConstant<arith::MulIOp>(index, runTokens));
-    const Value end = b.make<arith::MinSIOp>(
-        tokens.end, b.withConstant<arith::AddIOp>(first, runTokens));
-    const Softmax run(
-        b.repeat(first, end,
-                 {before.maximum, filledF32(b, shapeOf(before.total), 0),
-                  filledF32(b, shapeOf(before.weighted), 0)},
-                 [&](Value token, ValueRange sums) {
-                   return add(token, Softmax(sums));
-                 }));
-
-    const Value decay =
-        b.map({before.maximum, run.maximum}, b.empty(run.maximum.getType()),
-              [&](ValueRange x) { return expOfDifference(b, x[0], x[1]); });
-    auto addRun = [&](ValueRange x) {
-      return multiplyAdd(b, x[2], x[0], x[1]);
-    };
-    const SmallVector<AffineExpr> rows = {b.loop(0), b.loop(1)};
-    return {b.map(run.maximum, before.maximum,
-                  [&](ValueRange x) {
-                    return b.make<arith::MaxNumFOp>(x[0], x[1]);
-                  }),
-            b.map({decay, run.total}, before.total, addRun),
-            b.generic({decay, run.weighted}, before.weighted,
-                      {{b.loop(0)}, rows, rows}, addRun)};
-  });
 }
 
 static Value isAbove(ReferenceBuilder &b, Value value, Value limit) {
@@ -238,9 +153,13 @@ static Sequence getSequence(ReferenceBuilder &b, PagedAttentionOp op,
   const Value tableTokens =
       b.withConstant<arith::MulIOp>(b.extent(operands.getBlockTable(), 1),
                                     op.getCache().getType().getBlockSize());
-  const Value capacity = b.make<arith::MulIOp>(
+  Value capacity = b.make<arith::MulIOp>(
       tableTokens,
       b.withConstant<arith::MinUIOp>(b.extent(operands.getCache(), 0), 1));
+  if (const Value table = Parameters(op, operands.getParameters()).ropeTable())
+    capacity = b.make<arith::MinUIOp>(
+        capacity,
+        b.withConstant<arith::MulIOp>(b.extent(table, 0), ropePeriod));
   sequence.isBad =
       eitherOf(b, isAbove(b, sequence.cached, capacity), sequence.isBad);
   // No token of a bad sequence is read.
@@ -260,15 +179,17 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
                               PagedAttentionOp::Adaptor operands, Span tokens,
                               QueryRow query, ValueRange start) {
   const CacheType type = op.getCache().getType();
-  const CacheSide keys{b, type, Side::Key, operands.getParameters()};
-  const CacheSide values{b, type, Side::Value, operands.getParameters()};
+  const Parameters parameters(op, operands.getParameters());
+  const CacheSide keys{b, type, Side::Key, parameters};
+  const CacheSide values{b, type, Side::Value, parameters};
   const Value storage = operands.getCache();
-  query.heads = keys.multiplyByScale(query.heads);
+  const Value unrotated = query.heads;
+  query.heads = keys.multiplyByMatrix(keys.multiplyByScale(query.heads));
   if (op.getRotateQuery())
     query.heads = keys.rotate(query.heads);
   const Value lastBlock =
       b.withConstant<arith::SubIOp>(b.extent(storage, 0), 1);
-  Values after = addTokens(b, tokens, start, [&](Value token, Softmax softmax) {
+  auto add = [&](Value token, Softmax softmax) {
     const Value block =
         readIndex(b, operands.getBlockTable(),
                   {query.sequence,
@@ -281,12 +202,90 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
         values.decode(readSlot(b, type, storage, slot, Side::Value));
     softmax.total = nanIf(b, isAbove(b, block, lastBlock), softmax.total);
     return addToken(b, op, operands, softmax, query, token, key, value);
+  };
+  // The tokens of a period share their keys' mean.
+  auto addPeriods = [&](Span run, ValueRange before) {
+    const Value end = b.withConstant<arith::DivSIOp>(
+        b.withConstant<arith::AddIOp>(run.end, ropePeriod - 1), ropePeriod);
+    return b.repeat(
+        b.withConstant<arith::DivSIOp>(run.first, ropePeriod), end, before,
+        [&](Value period, ValueRange state) {
+          const Value first = b.withConstant<arith::MulIOp>(period, ropePeriod);
+          query.ofMean = multiplyHeads(b, unrotated, keys.meanAt(first));
+          return addEach(
+              b,
+              {b.make<arith::MaxSIOp>(first, run.first),
+               b.make<arith::MinSIOp>(
+                   b.withConstant<arith::AddIOp>(first, ropePeriod), run.end)},
+              state, add);
+        });
+  };
+  Values after = addRuns(b, tokens, start, [&](Span run, ValueRange before) {
+    return parameters.mean(Side::Key) ? addPeriods(run, before)
+                                      : addEach(b, run, before, add);
   });
   Value &weighted = after.back();
   if (op.getUnrotateOutput())
     weighted = values.rotate(weighted, /*inverse=*/true);
-  weighted = values.multiplyByScale(weighted);
+  weighted = values.multiplyByScale(
+      values.multiplyByMatrix(weighted, /*inverse=*/true));
+  if (const Value mean = parameters.mean(Side::Value)) {
+    const AffineExpr head = b.loop(0), channel = b.loop(1);
+    const AffineExpr kvHead =
+        head.floorDiv(shapeOf(weighted)[0] / type.getKvHeads());
+    weighted = b.generic(
+        {Softmax(after).total, mean}, weighted,
+        {{head}, {kvHead, channel}, {head, channel}},
+        [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
+  }
   return after;
+}
+
+/// Adds the tokens among `seen` that the sequence keeps raw. They are its first
+/// ones, and those from `firstRecent` on.
+static Values addRawTokens(ReferenceBuilder &b, PagedAttentionOp op,
+                           PagedAttentionOp::Adaptor operands, Span seen,
+                           Value firstRecent, const QueryRow &query,
+                           ValueRange start) {
+  const Parameters parameters(op, operands.getParameters());
+  const auto type = cast<CacheType>(Parameters(op).rawCache().getType());
+  const Value storage = parameters.rawCache();
+  const Value first =
+      b.index(op.getCache().getType().getFormat().getFields().rawFirst);
+  const Value gap = b.make<arith::SubIOp>(firstRecent, first);
+  auto indexOf = [&](Value token) {
+    return b.make<arith::MaxSIOp>(b.make<arith::MinSIOp>(token, first),
+                                  b.make<arith::SubIOp>(token, gap));
+  };
+  const Value slots =
+      b.withConstant<arith::MulIOp>(b.extent(storage, 0), type.getBlockSize());
+  auto add = [&](Value index, Softmax softmax) {
+    const Value slot =
+        readIndex(b, parameters.rawSlots(), {query.sequence, index});
+    const Value isInside =
+        b.make<arith::CmpIOp>(arith::CmpIPredicate::ult, slot, slots);
+    auto read = [&](Side side) {
+      const RowPart part = type.getParts(side).front();
+      const Value unknown =
+          filledF32(b, {type.getKvHeads(), part.channels}, NAN);
+      auto decode = [&]() -> Values {
+        const Slot at{
+            b.withConstant<arith::DivUIOp>(slot, type.getBlockSize()),
+            b.withConstant<arith::RemUIOp>(slot, type.getBlockSize())};
+        const Value rows = decodeRows(b, readSlot(b, type, storage, at, side),
+                                      part.encoding, part.channels);
+        return {b.map(rows, unknown, [](ValueRange x) { return x[0]; })};
+      };
+      return b.updateIf(isInside, unknown, decode).front();
+    };
+    const Value token = b.make<arith::SelectOp>(
+        b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, index, first), index,
+        b.make<arith::AddIOp>(index, gap));
+    const Value key = read(Side::Key);
+    return addToken(b, op, operands, softmax, query, token, key,
+                    read(Side::Value));
+  };
+  return addTokens(b, {indexOf(seen.first), indexOf(seen.end)}, start, add);
 }
 
 /// The softmax of a query row whose own token is the one before `end`, which
@@ -312,26 +311,38 @@ static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
         b.make<arith::CmpIOp>(arith::CmpIPredicate::sgt, end, b.index(0)),
         later, end);
   }
-  Values start = startSoftmax(b, shapeOf(op.getOutput()).drop_front(),
-                              operands.getSinks());
-  start[1] = nanIf(b, sequence.isBad, Softmax(start).total);
-  const Value cachedEnd =
-      op.getChunkKey() ? b.make<arith::MinSIOp>(end, sequence.cached) : end;
-  const Values cached =
-      addCachedTokens(b, op, operands, {first, cachedEnd}, query, start);
-  if (!op.getChunkKey())
-    return Softmax(cached);
-
-  const Value rowOfTokenZero =
-      b.make<arith::SubIOp>(sequence.rows.end, sequence.length);
-  return Softmax(addTokens(
-      b, {b.make<arith::MaxSIOp>(first, sequence.cached), end}, cached,
-      [&](Value token, Softmax softmax) {
-        const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
-        const Value key = rowOf(operands.getChunkKey(), index);
-        const Value value = rowOf(operands.getChunkValue(), index);
-        return addToken(b, op, operands, softmax, query, token, key, value);
-      }));
+  Values state = startSoftmax(b, shapeOf(op.getOutput()).drop_front());
+  state[1] = nanIf(b, sequence.isBad, Softmax(state).total);
+  const Span cached{first, op.getChunkKey()
+                               ? b.make<arith::MinSIOp>(end, sequence.cached)
+                               : end};
+  const FormatFields format = op.getCache().getType().getFormat().getFields();
+  if (format.rawTokens() == 0) {
+    state = addCachedTokens(b, op, operands, cached, query, state);
+  } else {
+    const Value firstRecent = b.withConstant<arith::MaxSIOp>(
+        b.withConstant<arith::SubIOp>(sequence.length, format.rawLast),
+        format.rawFirst);
+    state =
+        addCachedTokens(b, op, operands,
+                        {b.withConstant<arith::MaxSIOp>(first, format.rawFirst),
+                         b.make<arith::MinSIOp>(cached.end, firstRecent)},
+                        query, state);
+    state = addRawTokens(b, op, operands, cached, firstRecent, query, state);
+  }
+  if (op.getChunkKey()) {
+    const Value rowOfTokenZero =
+        b.make<arith::SubIOp>(sequence.rows.end, sequence.length);
+    state = addTokens(
+        b, {b.make<arith::MaxSIOp>(first, sequence.cached), end}, state,
+        [&](Value token, Softmax softmax) {
+          const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
+          const Value key = rowOf(operands.getChunkKey(), index);
+          const Value value = rowOf(operands.getChunkValue(), index);
+          return addToken(b, op, operands, softmax, query, token, key, value);
+        });
+  }
+  return Softmax(addSink(b, Softmax(state), operands.getSinks()));
 }
 
 /// The op's `results` with `row` filled in.
@@ -385,58 +396,6 @@ Values lower(ReferenceBuilder &b, PagedAttentionOp op,
                         current);
         });
   });
-}
-
-/// FlashAttention marks an empty part with +inf, and kvq with -inf.
-static Value readPartLse(ReferenceBuilder &b, Value lse) {
-  const Value isEmpty =
-      b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, lse, b.f32(INFINITY));
-  return b.make<arith::SelectOp>(isEmpty, b.f32(-INFINITY), lse);
-}
-
-Values lower(ReferenceBuilder &b, MergeAttentionOp op,
-             MergeAttentionOp::Adaptor operands) {
-  // A part's share, with that of the larger part as 1.
-  auto weigh = [&](Value lse, Value otherLse) {
-    const Value maximum = b.make<arith::MaximumFOp>(lse, otherLse);
-    return zeroIfEqual(b, lse, -INFINITY, expOfDifference(b, lse, maximum));
-  };
-  auto totalWeight = [&](Value lhsLse, Value rhsLse) {
-    const Value lhs = weigh(lhsLse, rhsLse);
-    return b.make<arith::AddFOp>(lhs, weigh(rhsLse, lhsLse));
-  };
-  auto contribute = [&](Value element, Value lse, Value otherLse) {
-    element = b.convertFloat(element, b.builder.getF32Type());
-    const Value weight = weigh(lse, otherLse);
-    const Value share =
-        b.make<arith::DivFOp>(weight, totalWeight(lse, otherLse));
-    return zeroIfEqual(b, lse, -INFINITY,
-                       b.make<arith::MulFOp>(share, element));
-  };
-
-  const SmallVector<AffineExpr> rows = {b.loop(0), b.loop(1), b.loop(2)};
-  const ArrayRef<AffineExpr> heads = ArrayRef(rows).drop_back();
-  const Value output = b.generic(
-      {operands.getLhs(), operands.getLhsLse(), operands.getRhs(),
-       operands.getRhsLse()},
-      b.empty(op.getOutput().getType(), operands.getLhs()),
-      {rows, heads, rows, heads, rows}, [&](ValueRange x) {
-        const Value lhsLse = readPartLse(b, x[1]);
-        const Value rhsLse = readPartLse(b, x[3]);
-        const Value lhs = contribute(x[0], lhsLse, rhsLse);
-        const Value rhs = contribute(x[2], rhsLse, lhsLse);
-        return b.convertFloat(b.make<arith::AddFOp>(lhs, rhs), x[4].getType());
-      });
-  const Value lse = b.map(
-      {operands.getLhsLse(), operands.getRhsLse()},
-      b.empty(op.getLse().getType(), operands.getLhs()), [&](ValueRange x) {
-        const Value lhs = readPartLse(b, x[0]);
-        const Value rhs = readPartLse(b, x[1]);
-        const Value maximum = b.make<arith::MaximumFOp>(lhs, rhs);
-        return b.make<arith::AddFOp>(
-            maximum, b.make<math::LogOp>(totalWeight(lhs, rhs)));
-      });
-  return {output, lse};
 }
 
 } // namespace mlir::kvq

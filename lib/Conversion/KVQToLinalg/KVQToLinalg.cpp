@@ -1,7 +1,7 @@
 // The pass, and the ops that treat each token alone.
 
 #include "Attention.h"
-#include "Rows.h"
+#include "CacheSide.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Support/Locations.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -59,14 +59,16 @@ forEachSlot(ReferenceBuilder &b, Value storage, Value slotMapping,
 
 /// `quantize` turns one token of an operand into the bytes to write.
 template <typename Adaptor>
-static Values writeTokens(ReferenceBuilder &b, CacheType type, Adaptor operands,
-                          function_ref<Value(Side, Value rows)> quantize) {
+static Values
+writeTokens(ReferenceBuilder &b, CacheType type, Adaptor operands,
+            function_ref<Value(Side, Value token, Value rows)> quantize) {
   auto writeToken = [&](Value token, Slot slot, ValueRange state) -> Values {
     Value storage = state[0];
     for (const Side side : bothSides) {
       const Value rows = b.slice(
           side == Side::Key ? operands.getKey() : operands.getValue(), token);
-      storage = writeSlot(b, type, storage, slot, side, quantize(side, rows));
+      storage =
+          writeSlot(b, type, storage, slot, side, quantize(side, token, rows));
     }
     return {storage};
   };
@@ -103,16 +105,31 @@ static Values lower(ReferenceBuilder &b, DequantizeOp op,
 static Values lower(ReferenceBuilder &b, CacheWriteOp op,
                     CacheWriteOp::Adaptor operands) {
   return writeTokens(b, op.getType(), operands,
-                     [](Side, Value bytes) { return bytes; });
+                     [](Side, Value, Value bytes) { return bytes; });
+}
+
+/// The mean of the `token` that a store or a load has a slot for.
+static Value meanOf(const CacheSide &stored, Value token) {
+  ReferenceBuilder &b = stored.b;
+  const Value positions = stored.parameters.positions();
+  return stored.meanAt(
+      positions ? b.make<arith::IndexCastOp>(b.builder.getIndexType(),
+                                             b.extract(positions, token))
+                : Value());
 }
 
 static Values lower(ReferenceBuilder &b, StoreOp op,
                     StoreOp::Adaptor operands) {
-  return writeTokens(b, op.getType(), operands, [&](Side side, Value rows) {
-    const CacheSide stored{b, op.getType(), side, operands.getParameters()};
-    rows = stored.divideByScale(b.convertFloat(rows, b.builder.getF32Type()));
+  const Parameters parameters(op, operands.getParameters());
+  auto quantize = [&](Side side, Value token, Value rows) {
+    const CacheSide stored{b, op.getType(), side, parameters};
+    rows = b.convertFloat(rows, b.builder.getF32Type());
+    if (const Value mean = meanOf(stored, token))
+      rows = b.make<arith::SubFOp>(rows, mean);
+    rows = stored.multiplyByMatrix(stored.divideByScale(rows));
     return stored.encode(op.rotates(side) ? stored.rotate(rows) : rows);
-  });
+  };
+  return writeTokens(b, op.getType(), operands, quantize);
 }
 
 static Values lower(ReferenceBuilder &b, CacheReadOp op,
@@ -150,14 +167,18 @@ static Values lower(ReferenceBuilder &b, LoadOp op, LoadOp::Adaptor operands) {
               b.make<arith::SelectOp>(isPadding, b.f32(0), b.f32(NAN)),
               x[1].getType());
         }));
+  const Parameters parameters(op, operands.getParameters());
   auto loadToken = [&](Value token, Slot slot, ValueRange state) {
     Values next;
     for (const Side side : bothSides) {
       const Value result = state[next.size()];
-      const CacheSide stored{b, cache, side, operands.getParameters()};
+      const CacheSide stored{b, cache, side, parameters};
       Value rows =
           stored.decode(readSlot(b, cache, operands.getCache(), slot, side));
-      rows = stored.multiplyByScale(stored.rotate(rows, /*inverse=*/true));
+      rows = stored.multiplyByScale(stored.multiplyByMatrix(
+          stored.rotate(rows, /*inverse=*/true), /*inverse=*/true));
+      if (const Value mean = meanOf(stored, token))
+        rows = b.make<arith::AddFOp>(rows, mean);
       next.push_back(b.insertSlice(b.narrow(rows, getElementTypeOrSelf(result)),
                                    result, token));
     }

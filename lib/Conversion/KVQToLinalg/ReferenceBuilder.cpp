@@ -125,6 +125,26 @@ Value ReferenceBuilder::multiply(Value rows, ArrayRef<float> matrix) {
                  });
 }
 
+Value ReferenceBuilder::transposeColumns(Value rows, int64_t outer,
+                                         int64_t inner, int64_t unit) {
+  return generate(shapeOf(rows), getElementTypeOrSelf(rows), [&](ValueRange i) {
+    auto digit = [&](int64_t place, int64_t base) {
+      return withConstant<arith::RemUIOp>(
+          withConstant<arith::DivUIOp>(i[1], place), base);
+    };
+    const Value down = withConstant<arith::MulIOp>(digit(unit * inner, outer),
+                                                   unit * (inner - 1));
+    const Value up =
+        withConstant<arith::MulIOp>(digit(unit, inner), unit * (outer - 1));
+    return extract(
+        rows, {i[0], make<arith::SubIOp>(make<arith::AddIOp>(i[1], up), down)});
+  });
+}
+
+Value ReferenceBuilder::interleave(Value rows, bool inverse) {
+  return transposeColumns(rows, inverse ? 2 : 4, inverse ? 4 : 2, /*unit=*/1);
+}
+
 Value ReferenceBuilder::constants(ArrayRef<int64_t> shape,
                                   ArrayRef<float> elements) {
   return make<arith::ConstantOp>(DenseElementsAttr::get(

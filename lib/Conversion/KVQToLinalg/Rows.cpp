@@ -63,7 +63,7 @@ static Value recut(ReferenceBuilder &b, Value words, int64_t first,
   });
 }
 
-static Value concatenateColumns(ReferenceBuilder &b, ValueRange parts) {
+Value concatenateColumns(ReferenceBuilder &b, ValueRange parts) {
   if (parts.size() == 1)
     return parts.front();
   int64_t columns = 0;
@@ -83,6 +83,27 @@ static Value concatenateColumns(ReferenceBuilder &b, ValueRange parts) {
   return joined;
 }
 
+/// A plane's word holds the `bits` of four pairs of codes in each of its bytes.
+static int64_t eightsPerWord(unsigned bits) { return 4 / bits; }
+
+/// The bytes of the plane that holds `bits` of each code, from bit `first` on.
+static Value toPlane(ReferenceBuilder &b, Value codes, unsigned first,
+                     unsigned bits) {
+  codes = b.map(codes, b.empty(codes.getType()), [&](ValueRange x) {
+    return b.withConstant<arith::AndIOp>(
+        b.withConstant<arith::ShRUIOp>(x[0], first), (1 << bits) - 1);
+  });
+  return recut(b, b.transposeColumns(codes, 4, eightsPerWord(bits), 2), 0, bits,
+               8, shapeOf(codes)[1] * bits / 8, b.builder.getI8Type());
+}
+
+static Value fromPlane(ReferenceBuilder &b, Value bytes, int64_t first,
+                       unsigned bits, int64_t count) {
+  return b.transposeColumns(
+      recut(b, bytes, first, 8, bits, count, b.builder.getI32Type()),
+      eightsPerWord(bits), 4, 2);
+}
+
 Value encodeRows(ReferenceBuilder &b, Value rows,
                  EncodingAttrInterface encoding) {
   const EncodedRows encoded = encoding.encode(
@@ -90,21 +111,39 @@ Value encodeRows(ReferenceBuilder &b, Value rows,
   const auto bytes = getSectionBytes(encoding, shapeOf(rows)[1]);
   const Type i8 = b.builder.getI8Type();
   Values parts = {
-      recut(b, encoded.codes, 0, encoding.getBits(), 8, bytes[0], i8)};
+      encoding.hasBitPlanes()
+          ? toPlane(b, encoded.codes, 0, 2)
+          : recut(b, encoded.codes, 0, encoding.getBits(), 8, bytes[0], i8)};
   for (auto [index, field] : llvm::enumerate(encoded.fields))
     parts.push_back(recut(b, field, 0,
                           getElementTypeOrSelf(field).getIntOrFloatBitWidth(),
                           8, bytes[index + 1], i8));
+  if (encoding.hasBitPlanes())
+    parts.push_back(toPlane(b, encoded.codes, 2, 1));
   return concatenateColumns(b, parts);
+}
+
+static Value readCodes(ReferenceBuilder &b, Value bytes,
+                       EncodingAttrInterface encoding, int64_t headDim) {
+  if (!encoding.hasBitPlanes())
+    return recut(b, bytes, 0, 8, encoding.getBits(), headDim,
+                 b.builder.getI32Type());
+  const Value low = fromPlane(b, bytes, 0, 2, headDim);
+  const Value high =
+      fromPlane(b, bytes, shapeOf(bytes)[1] - headDim / 8, 1, headDim);
+  return b.map(high, low, [&](ValueRange x) {
+    return b.make<arith::OrIOp>(b.withConstant<arith::ShLIOp>(x[0], 2), x[1]);
+  });
 }
 
 Value decodeRows(ReferenceBuilder &b, Value bytes,
                  EncodingAttrInterface encoding, int64_t headDim) {
   const auto sectionBytes = getSectionBytes(encoding, headDim);
-  EncodedRows encoded{recut(b, bytes, 0, 8, encoding.getBits(), headDim,
-                            b.builder.getI32Type())};
+  EncodedRows encoded{readCodes(b, bytes, encoding, headDim)};
   int64_t first = 0;
-  for (const Field &field : encoding.getFields(headDim)) {
+  SmallVector<Field> fields = encoding.getFields(headDim);
+  fields.pop_back_n(encoding.hasBitPlanes() ? 1 : 0);
+  for (const Field &field : fields) {
     first += sectionBytes[encoded.fields.size()];
     encoded.fields.push_back(recut(b, bytes, first, 8,
                                    field.type.getIntOrFloatBitWidth(),
@@ -172,8 +211,8 @@ Value writeSlot(ReferenceBuilder &b, CacheType type, Value storage, Slot slot,
   return b.repeat(b.index(type.getKvHeads()), storage, writeHead)[0];
 }
 
-static Value sliceColumns(ReferenceBuilder &b, Value rows, int64_t first,
-                          int64_t count) {
+Value sliceColumns(ReferenceBuilder &b, Value rows, int64_t first,
+                   int64_t count) {
   if (count == shapeOf(rows)[1])
     return rows;
   return b.generate(
@@ -181,63 +220,6 @@ static Value sliceColumns(ReferenceBuilder &b, Value rows, int64_t first,
         return b.extract(rows,
                          {i[0], b.withConstant<arith::AddIOp>(i[1], first)});
       });
-}
-
-static Value mapParts(const CacheSide &of, Value rows,
-                      function_ref<Value(Value, const RowPart &)> map) {
-  Values mapped;
-  for (const RowPart &part : of.type.getParts(of.side))
-    mapped.push_back(
-        map(sliceColumns(of.b, rows, part.firstChannel, part.channels), part));
-  return concatenateColumns(of.b, mapped);
-}
-
-template <typename Op>
-static Value applyScale(const CacheSide &of, Value rows) {
-  ReferenceBuilder &b = of.b;
-  const Value scale = of.type.findScale(of.side, of.parameters);
-  if (!scale)
-    return rows;
-  const int64_t headsEach = shapeOf(rows)[0] / shapeOf(scale)[0];
-  return b.generate(shapeOf(rows), b.builder.getF32Type(), [&](ValueRange i) {
-    const Values at = {b.withConstant<arith::DivUIOp>(i[0], headsEach), i[1]};
-    const Value element = b.extract(rows, i);
-    return b.make<Op>(element, b.extract(scale, ArrayRef(at).take_front(
-                                                    shapeOf(scale).size())));
-  });
-}
-
-Value CacheSide::rotate(Value rows, bool inverse) const {
-  return mapParts(*this, rows, [&](Value channels, const RowPart &part) {
-    return rotateRows(b, channels, part.rotation, inverse);
-  });
-}
-
-Value CacheSide::multiplyByScale(Value rows) const {
-  return applyScale<arith::MulFOp>(*this, rows);
-}
-
-Value CacheSide::divideByScale(Value rows) const {
-  return applyScale<arith::DivFOp>(*this, rows);
-}
-
-Value CacheSide::encode(Value rows) const {
-  return mapParts(*this, rows, [&](Value channels, const RowPart &part) {
-    return encodeRows(b, channels, part.encoding);
-  });
-}
-
-Value CacheSide::decode(Value bytes) const {
-  Values decoded;
-  int64_t first = 0;
-  for (const RowPart &part : type.getParts(side)) {
-    const int64_t count =
-        llvm::sum_of(getSectionBytes(part.encoding, part.channels));
-    decoded.push_back(decodeRows(b, sliceColumns(b, bytes, first, count),
-                                 part.encoding, part.channels));
-    first += count;
-  }
-  return concatenateColumns(b, decoded);
 }
 
 } // namespace mlir::kvq

@@ -35,22 +35,9 @@ Value readSlot(ReferenceBuilder &b, CacheType type, Value storage, Slot slot,
 Value writeSlot(ReferenceBuilder &b, CacheType type, Value storage, Slot slot,
                 Side side, Value bytes);
 
-/// The keys or the values of a cache, with the op's parameters. Rows are f32
-/// [heads, D], for the query heads or for the KV heads.
-struct CacheSide {
-  /// These leave the rows as they are where the format has nothing to apply.
-  Value rotate(Value rows, bool inverse = false) const;
-  Value multiplyByScale(Value rows) const;
-  Value divideByScale(Value rows) const;
-  /// Between rotated rows and the bytes of `readSlot`.
-  Value encode(Value rows) const;
-  Value decode(Value bytes) const;
-
-  ReferenceBuilder &b;
-  CacheType type;
-  Side side;
-  ValueRange parameters;
-};
+Value sliceColumns(ReferenceBuilder &b, Value rows, int64_t first,
+                   int64_t count);
+Value concatenateColumns(ReferenceBuilder &b, ValueRange parts);
 
 } // namespace mlir::kvq
 

@@ -1,9 +1,11 @@
 // Attention as split-KV flash attention: a kernel for each sweep, and a merge.
 
-#include "KernelOutliner.h"
+#include "TurningMean.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/IRMapping.h"
+
+#include <numbers>
 
 namespace mlir::kvq::wg {
 
@@ -14,11 +16,13 @@ static Value describeBatch(KernelOutliner &b, PagedAttentionOp op) {
   Batch batch(op);
   auto tensors = llvm::map_to_vector(
       ArrayRef<Value>{batch.query, batch.cache, batch.blockTable, batch.seqLens,
-                      batch.queryStartLoc, batch.chunkKey, batch.chunkValue},
+                      batch.queryStartLoc, batch.chunkKey, batch.chunkValue,
+                      batch.ropeTable, batch.rawCache, batch.rawSlots},
       [&](Value ofOp) { return b.tensor(ofOp); });
   return BatchOp::create(
       b, tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], tensors[5],
-      tensors[6], op.getMaxQueryLenAttr(), op.getWindowAttr(),
+      tensors[6], tensors[7], tensors[8], tensors[9], op.getMaxQueryLenAttr(),
+      op.getWindowAttr(),
       batch.lookahead != 0 ? b.getI64IntegerAttr(batch.lookahead) : nullptr,
       batch.lowering, batch.schedules);
 }
@@ -37,12 +41,17 @@ namespace {
 class SweepOutliner {
 public:
   SweepOutliner(KernelOutliner &b, PagedAttentionOp op, const Sweep &sweep)
-      : b(b), op(op), sweep(sweep) {}
+      : b(b), op(op), sweep(sweep),
+        parameters(op, sweep.readsCache() ? ValueRange(op.getParameters())
+                                          : ValueRange()) {}
 
   void attend(ForEachSplitOp splits);
 
 private:
-  bool readsCache() const { return sweep.kind != SweepKind::Chunk; }
+  /// If not, a constant that is added to them all moves only their mass.
+  bool mapsLogits() { return op.getSoftCapAttr() || op.getScore(); }
+  SmallVector<Value> prepareQueries(SmallVector<Value> parts);
+  Value restoreOutput(FinishOp finish);
   Value applyScale(Value tile, Side side, const RowPart &part);
   Value loadCodes(Value tokens, Side side, size_t part);
   MapLogitsOp mapLogits(Value logits, Value tokens, ValueRange captures = {});
@@ -52,22 +61,68 @@ private:
   KernelOutliner &b;
   PagedAttentionOp op;
   const Sweep &sweep;
+  /// Raw tokens have none.
+  Parameters parameters;
   Value queries;
+  /// A column with each query's logit for the keys' mean. Null for no mean.
+  Value meanLogits;
 };
 } // namespace
 
 /// Attention is linear in the keys and in the values. So their scale and their
 /// rotation move to the queries and the output, which are far fewer.
 Value SweepOutliner::applyScale(Value tile, Side side, const RowPart &part) {
-  Value scale = op.getCache().getType().findScale(side, op.getParameters());
-  if (!scale || !readsCache())
-    return tile;
-  return b.mul(tile, b.loadScale(scale, queries, part, tile));
+  Value scale = parameters.scale(side);
+  return scale ? b.mul(tile, b.loadParameter(scale, queries, part, tile))
+               : tile;
 }
 
 Value SweepOutliner::loadCodes(Value tokens, Side side, size_t part) {
-  return b.loadCodes(readsCache() ? op.getCache() : sweep.batch.chunk(side),
-                     tokens, sweep.parts(side)[part], side, part);
+  RowPart whole = sweep.parts(side)[part];
+  Value centroids =
+      whole.encoding.learnsLevels() ? parameters.centroids(side) : Value();
+  return b.loadCodes(sweep.source(side, part), tokens, whole, side, part,
+                     b.loadCentroids(centroids, tokens));
+}
+
+/// Takes each part of the queries as it was loaded, and sets `meanLogits`.
+SmallVector<Value> SweepOutliner::prepareQueries(SmallVector<Value> parts) {
+  for (auto [query, part] : llvm::zip(parts, sweep.parts(Side::Key))) {
+    if (Value mean = parameters.mean(Side::Key)) {
+      Value terms = b.mul(query, b.loadParameter(mean, queries, part, query));
+      Value logits = b.mul(
+          b.reduceRows(Combiner::Sum, b.clearPadding(terms, part.channels)),
+          op.getSoftmaxScale());
+      meanLogits = meanLogits ? b.add(meanLogits, logits) : logits;
+    }
+    query =
+        b.transform(applyScale(query, Side::Key, part),
+                    parameters.matrix(Side::Key), queries, /*inverse=*/false);
+    if (op.rotates(Side::Key))
+      query = b.rotate(query, part, /*inverse=*/false, /*exact=*/false);
+  }
+  if (parameters.ropeTable())
+    parts.push_back(foldMeanIntoQueries(b, op, queries));
+  return parts;
+}
+
+/// The merge is linear too, so each split may be rotated back on its own.
+Value SweepOutliner::restoreOutput(FinishOp finish) {
+  RowPart values = sweep.parts(Side::Value).front();
+  Value output = finish.getMean();
+  if (op.rotates(Side::Value))
+    output = b.rotate(output, values, /*inverse=*/true, /*exact=*/false);
+  output =
+      applyScale(b.transform(output, parameters.matrix(Side::Value), queries,
+                             /*inverse=*/true),
+                 Side::Value, values);
+  Value mean = parameters.mean(Side::Value);
+  if (!mean)
+    return output;
+  Value seesNothing = b.expand(b.equal(finish.getLogMass(), -INFINITY), output);
+  return b.select(
+      seesNothing, output,
+      b.add(output, b.loadParameter(mean, queries, values, output)));
 }
 
 MapLogitsOp SweepOutliner::mapLogits(Value logits, Value tokens,
@@ -109,6 +164,8 @@ Value SweepOutliner::addStep(Value state, Value tokens, ValueRange queryParts) {
                                     b.getF64FloatAttr(op.getSoftmaxScale()));
     logits = logits ? b.add(logits, scores) : scores;
   }
+  if (meanLogits && mapsLogits())
+    logits = b.add(logits, b.expand(b.transpose(meanLogits), logits));
   if (std::optional<APFloat> cap = op.getSoftCap())
     logits = applySoftCap(logits, tokens, cap->convertToDouble());
   if (Block *score = op.getScore()) {
@@ -125,16 +182,13 @@ void SweepOutliner::attend(ForEachSplitOp splits) {
   Value split = splits.getSplit();
   queries =
       QueriesOp::create(b, b.getType<RowsType>(sweep.tileQueries()), split);
-  SmallVector<RowPart, 1> keyParts = sweep.parts(Side::Key);
-  auto queryParts = llvm::map_to_vector(keyParts, [&](const RowPart &part) {
-    return b.loadRows(op.getQuery(), queries, part);
-  });
-  Value hasBadPage = readsCache() ? CheckPagesOp::create(b, split) : Value();
-  for (auto [query, part] : llvm::zip_equal(queryParts, keyParts)) {
-    query = applyScale(query, Side::Key, part);
-    if (op.rotates(Side::Key))
-      query = b.rotate(query, part, /*inverse=*/false, /*exact=*/false);
-  }
+  SmallVector<Value> queryParts;
+  for (auto [index, part] : llvm::enumerate(sweep.parts(Side::Key)))
+    if (sweep.source(Side::Key, index) != sweep.batch.ropeTable)
+      queryParts.push_back(b.loadRows(op.getQuery(), queries, part));
+  Value hasBadPage =
+      sweep.kind != SweepKind::Chunk ? CheckPagesOp::create(b, split) : Value();
+  queryParts = prepareQueries(queryParts);
 
   Value empty = StartSoftmaxOp::create(b, hasBadPage);
   Operation *loop =
@@ -150,15 +204,13 @@ void SweepOutliner::attend(ForEachSplitOp splits) {
   auto finish = FinishOp::create(b, tileType(shape, b.getF32Type()),
                                  tileType(perRow(shape), b.getF32Type()),
                                  loop->getResult(0));
-  // The merge is linear too, so each split may be rotated back on its own.
-  Value output = finish.getMean();
-  if (op.rotates(Side::Value))
-    output = b.rotate(output, values, /*inverse=*/true, /*exact=*/false);
-  output = applyScale(output, Side::Value, values);
+  Value output = restoreOutput(finish);
+  Value logMass = finish.getLogMass();
+  if (meanLogits && !mapsLogits())
+    logMass = b.fma(meanLogits, std::numbers::log2e, logMass);
   auto [sinks, result, lse] =
       sweep.finishesRows() ? describeResults(b, op) : std::array<Value, 3>();
-  WritePartialOp::create(b, output, finish.getLogMass(), queries, sinks, result,
-                         lse);
+  WritePartialOp::create(b, output, logMass, queries, sinks, result, lse);
 }
 
 void outlineSweep(PagedAttentionOp op, const Sweep &sweep,

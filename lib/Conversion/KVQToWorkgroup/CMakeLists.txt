@@ -8,4 +8,5 @@ kvq_add_mlir_library(KVQToWorkgroup
   ScheduleSearch.cpp
   SelectLowering.cpp
   SelectSchedule.cpp
+  TurningMean.cpp
   LINK KVQSignature KVQTileToLane KVQTileTransforms KVQWorkgroupToTile)

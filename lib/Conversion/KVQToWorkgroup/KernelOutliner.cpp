@@ -63,14 +63,38 @@ void KernelOutliner::storeRows(Value tile, Value ofOp, Value rows,
                       part.firstChannel, saturate);
 }
 
-Value KernelOutliner::loadScale(Value ofOp, Value rows, const RowPart &part,
-                                Value tile) {
+Value KernelOutliner::loadParameter(Value ofOp, Value rows, const RowPart &part,
+                                    Value tile) {
   if (rankOf(ofOp) == 2)
     return LoadParameterOp::create(*this, tile.getType(), tensor(ofOp), rows,
                                    part.channels, part.firstChannel);
   Type column = tileType(perRow(shapeOf(tile)), getF32Type());
   return expand(LoadParameterOp::create(*this, column, tensor(ofOp), rows, 1),
                 tile);
+}
+
+SmallVector<Value> KernelOutliner::loadCentroids(Value ofOp, Value rows) {
+  SmallVector<Value> columns;
+  int64_t count = ofOp ? cast<ShapedType>(ofOp.getType()).getDimSize(1) : 0;
+  for (int64_t code : llvm::seq(count))
+    columns.push_back(LoadParameterOp::create(
+        *this, tileType({countOf(rows), 1}, getF32Type()), tensor(ofOp), rows,
+        1, code));
+  return columns;
+}
+
+Value KernelOutliner::clearPadding(Value tile, int64_t channels) {
+  if (channels == shapeOf(tile).columns)
+    return tile;
+  return select(less(iota(shapeOf(tile), Axis::Column), channels), tile, 0);
+}
+
+Value KernelOutliner::transform(Value tile, Value ofOp, Value rows,
+                                bool inverse) {
+  if (!ofOp)
+    return tile;
+  tile = clearPadding(tile, cast<ShapedType>(ofOp.getType()).getDimSize(2));
+  return TransformRowsOp::create(*this, tile, tensor(ofOp), rows, inverse);
 }
 
 Value KernelOutliner::rotate(Value tile, const RowPart &part, bool inverse,
@@ -90,9 +114,10 @@ SideAttr KernelOutliner::getSideAttr(std::optional<Side> side) {
 }
 
 Value KernelOutliner::loadCodes(Value ofOp, Value rows, const RowPart &part,
-                                std::optional<Side> side, size_t index) {
+                                std::optional<Side> side, size_t index,
+                                ValueRange centroids) {
   return LoadCodesOp::create(*this, codesOf(rows, part), tensor(ofOp), rows,
-                             getSideAttr(side), index);
+                             centroids, getSideAttr(side), index);
 }
 
 void KernelOutliner::storeCodes(Value codes, Value ofOp, Value rows,

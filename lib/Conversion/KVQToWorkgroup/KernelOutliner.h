@@ -25,12 +25,19 @@ public:
   Value loadRows(Value ofOp, Value rows, const RowPart &part);
   void storeRows(Value tile, Value ofOp, Value rows, const RowPart &part,
                  bool saturate = false);
-  /// A format's scale for each element of `tile`.
-  Value loadScale(Value ofOp, Value rows, const RowPart &part, Value tile);
+  /// A format's scale or mean for each element of `tile`.
+  Value loadParameter(Value ofOp, Value rows, const RowPart &part, Value tile);
+  /// A learned codebook's centroids, a column each. `ofOp` may be null.
+  SmallVector<Value> loadCentroids(Value ofOp, Value rows);
+  /// Multiplies by each head's matrix, unless `ofOp` is null.
+  Value transform(Value tile, Value ofOp, Value rows, bool inverse);
+  /// Zeroes the columns from `channels` on.
+  Value clearPadding(Value tile, int64_t channels);
   /// Does nothing for a part with no rotation.
   Value rotate(Value tile, const RowPart &part, bool inverse, bool exact);
   Value loadCodes(Value ofOp, Value rows, const RowPart &part,
-                  std::optional<Side> side = {}, size_t index = 0);
+                  std::optional<Side> side = {}, size_t index = 0,
+                  ValueRange centroids = {});
   void storeCodes(Value codes, Value ofOp, Value rows,
                   std::optional<Side> side = {}, size_t index = 0);
   CodesType codesOf(Value rows, const RowPart &part);

@@ -1,7 +1,7 @@
 // A kernel for each op but attention. It treats each row, which is one head of
 // one token, on its own.
 
-#include "KernelOutliner.h"
+#include "TurningMean.h"
 #include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -40,6 +40,9 @@ private:
   Value overSlots(TypedValue<CacheType> cache, Value mapping);
 
   Value decode(Value codes);
+  /// For each element of `tile`. Null if the side has no mean.
+  Value loadMean(CacheType cache, const Parameters &parameters, Side side,
+                 const RowPart &part, Value tile);
 
   const Target &target;
   Value rows;
@@ -81,6 +84,16 @@ Value RowOutliner::decode(Value codes) {
   return DecodeRowsOp::create(*this, tileType(shape, getF32Type()), codes);
 }
 
+Value RowOutliner::loadMean(CacheType cache, const Parameters &parameters,
+                            Side side, const RowPart &part, Value tile) {
+  if (!parameters.mean(side))
+    return {};
+  Value mean = loadParameter(parameters.mean(side), rows, part, tile);
+  return side == Side::Key
+             ? turnMean(*this, cache, parameters, rows, part, mean)
+             : mean;
+}
+
 template <typename Op>
 static auto rowsOf(Op op, Side side) {
   return side == Side::Key ? op.getKey() : op.getValue();
@@ -88,6 +101,7 @@ static auto rowsOf(Op op, Side side) {
 
 void RowOutliner::outline(kvq::StoreOp op) {
   CacheType cache = op.getCache().getType();
+  Parameters parameters(op);
   Value slots = overSlots(op.getCache(), op.getSlotMapping());
   // All loads are in flight before any is needed.
   SmallVector<Value> loaded;
@@ -98,12 +112,17 @@ void RowOutliner::outline(kvq::StoreOp op) {
   for (Side side : bothSides)
     for (auto [index, part] : llvm::enumerate(cache.getParts(side))) {
       Value tile = *next++;
-      if (Value scale = cache.findScale(side, op.getParameters()))
-        tile = div(tile, loadScale(scale, rows, part, tile));
+      if (Value mean = loadMean(cache, parameters, side, part, tile))
+        tile = sub(tile, mean);
+      if (Value scale = parameters.scale(side))
+        tile = div(tile, loadParameter(scale, rows, part, tile));
+      tile = transform(tile, parameters.matrix(side), rows, /*inverse=*/false);
       if (op.rotates(side))
         tile = rotate(tile, part, /*inverse=*/false, /*exact=*/true);
-      storeCodes(EncodeRowsOp::create(*this, codesOf(rows, part), tile),
-                 op.getCache(), slots, side, index);
+      storeCodes(
+          EncodeRowsOp::create(*this, codesOf(rows, part), tile,
+                               loadCentroids(parameters.centroids(side), rows)),
+          op.getCache(), slots, side, index);
     }
   ReportSlotsOp::create(*this, slots, /*unwritten=*/true);
 }
@@ -121,17 +140,24 @@ void RowOutliner::outline(CacheWriteOp op) {
 void RowOutliner::outline(kvq::LoadOp op) {
   CacheType cache = op.getCache().getType();
   Value slots = overSlots(op.getCache(), op.getSlotMapping());
+  Parameters parameters(op);
   for (Side side : bothSides) {
     Value result = rowsOf(op, side);
     if (result.use_empty())
       continue;
     for (auto [index, part] : llvm::enumerate(cache.getParts(side))) {
-      Value tile = decode(loadCodes(op.getCache(), slots, part, side, index));
+      Value tile =
+          decode(loadCodes(op.getCache(), slots, part, side, index,
+                           loadCentroids(parameters.centroids(side), rows)));
       tile = rotate(tile, part, /*inverse=*/true, /*exact=*/true);
-      if (Value scale = cache.findScale(side, op.getParameters()))
-        tile = mul(tile, loadScale(scale, rows, part, tile));
-      Value isPast = PastCacheOp::create(
-          *this, tileType(perRow(shapeOf(tile)), getI1Type()), slots);
+      tile = transform(tile, parameters.matrix(side), rows, /*inverse=*/true);
+      if (Value scale = parameters.scale(side))
+        tile = mul(tile, loadParameter(scale, rows, part, tile));
+      Type flags = tileType(perRow(shapeOf(tile)), getI1Type());
+      if (Value mean = loadMean(cache, parameters, side, part, tile))
+        tile = select(expand(LiveOp::create(*this, flags, slots), tile),
+                      add(tile, mean), 0);
+      Value isPast = PastCacheOp::create(*this, flags, slots);
       storeRows(select(expand(isNot(isPast), tile), tile, NAN), result, rows,
                 part, /*saturate=*/true);
     }
@@ -161,7 +187,8 @@ void RowOutliner::outline(QuantizeOp op) {
   RowPart whole = overRows(op.getInput(), op.getType().getShape(),
                            op.getType().getEncoding());
   storeCodes(EncodeRowsOp::create(*this, codesOf(rows, whole),
-                                  loadRows(op.getInput(), rows, whole)),
+                                  loadRows(op.getInput(), rows, whole),
+                                  /*centroids=*/ValueRange()),
              op, rows);
 }
 

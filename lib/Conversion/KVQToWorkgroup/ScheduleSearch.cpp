@@ -75,8 +75,10 @@ ScheduleSearch::ScheduleSearch(const Sweep &sweep,
     : sweep(sweep), options(options), target(*sweep.target),
       block(sweep.instruction->n()) {
   for (Side side : bothSides)
-    for (const RowPart &part : sweep.parts(side))
-      tokenBytes += llvm::sum_of(getSectionBytes(part.encoding, part.channels));
+    for (auto [index, part] : llvm::enumerate(sweep.parts(side)))
+      if (sweep.source(side, index) != sweep.batch.ropeTable)
+        tokenBytes +=
+            llvm::sum_of(getSectionBytes(part.encoding, part.channels));
 }
 
 static ScheduleAttr getTrialSchedule(const Sweep &sweep,
@@ -230,8 +232,11 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       .build(sweep.batch.op->getContext());
 }
 
-FailureOr<ScheduleAttr>
-chooseSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options) {
+FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
+                                       SelectSchedulePassOptions options) {
+  // A sequence has too few raw tokens to share out.
+  if (sweep.kind == SweepKind::Raw)
+    options.splits = 1;
   FailureOr<ScheduleAttr> withProducers =
       chooseProducerSchedule(sweep, options);
   if (failed(withProducers) || *withProducers)

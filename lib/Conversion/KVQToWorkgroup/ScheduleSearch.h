@@ -9,8 +9,8 @@
 namespace mlir::kvq::wg {
 
 /// Fits the fields that `options` leave open around those that they set.
-FailureOr<ScheduleAttr>
-chooseSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options);
+FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
+                                       SelectSchedulePassOptions options);
 /// The same for a team with producers. Null if the sweep is better off without,
 /// or `options` rule them out.
 FailureOr<ScheduleAttr>

@@ -135,7 +135,7 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   if (earlier && earlier.getChip() == target.chip && !isSteered)
     return success();
   CacheType cache = op.getCache().getType();
-  if (failed(checkCache(op, cache)))
+  if (failed(checkPages(op, cache)))
     return failure();
   if (failed(LoweringAttr::verify([&] { return op.emitError(); }, {}, {}, {},
                                   {}, queryTerms)))

@@ -15,7 +15,8 @@ public:
       : b(b), elements(layoutOf(op)), packets(layoutOf(op.getCodes())),
         perPacket(elements.extent(Axis::Column) / packets.extent(Axis::Column)),
         packetBits(op.getCodes().getType().getElementTypeBitWidth()) {
-    bits = std::min<int64_t>(packetBits, 24) / perPacket;
+    bits = op.getLevels().empty() ? packetBits
+                                  : llvm::Log2_64(op.getLevels().size());
     if (elements.columnRun() < perPacket) {
       Value own = b.rem(b.laneCoordinate(elements, Axis::Column), perPacket);
       codes = b.shiftRight(codes,
@@ -128,34 +129,57 @@ static Values lookUpPairs(LaneBuilder &b, Value table, const CodeStream &codes,
   });
 }
 
-/// One byte of the f16 level of the low nibble of each of a word's bytes.
-static Value permuteLevelByte(LaneBuilder &b, ArrayRef<uint32_t> levels,
-                              Value word, unsigned levelByte) {
-  std::array<uint32_t, 4> table{};
-  for (auto [code, level] : llvm::enumerate(levels))
+namespace {
+/// One byte of each code's f16 level, four to a word. Empty if all are zero.
+using LevelBytes = SmallVector<Value, 4>;
+} // namespace
+
+static LevelBytes listLevelBytes(LaneBuilder &b, DecodeOp op,
+                                 DecodeOp::Adaptor lane, unsigned levelByte) {
+  LevelBytes words;
+  if (!op.getLearned().empty()) {
+    Values levels = llvm::map_to_vector(lane.getLearned(), [&](Value level) {
+      Value half = b.resize(b.extract(level, 0), b.getF16Type());
+      return b.resize(b.reinterpret(half, b.getI16Type()), b.getI32Type());
+    });
+    for (size_t code = 0; code < levels.size(); code += 4)
+      words.push_back(b.pickBytes({{levels[code], levelByte},
+                                   {levels[code + 1], levelByte},
+                                   {levels[code + 2], levelByte},
+                                   {levels[code + 3], levelByte}}));
+    return words;
+  }
+  SmallVector<uint32_t> table(op.getLevels().size() / 4);
+  for (auto [code, level] : llvm::enumerate(halfBits(op.getLevels())))
     table[code / 4] |= (level >> (8 * levelByte) & 0xFF) << (code % 4 * 8);
-  if (table == std::array<uint32_t, 4>{})
+  if (llvm::any_of(table, [](uint32_t word) { return word != 0; }))
+    for (uint32_t word : table)
+      words.push_back(b.i32(word));
+  return words;
+}
+
+/// That byte for the low nibble of each of a word's bytes.
+static Value permuteLevelByte(LaneBuilder &b, const LevelBytes &table,
+                              Value word) {
+  if (table.empty())
     return b.i32(0);
   Value index = b.bitAnd(word, 0x07070707);
-  auto pickFrom = [&](size_t first) {
-    Value low = b.i32(table[first]);
-    return lane::PermuteBytesOp::create(b, low, b.i32(table[first + 1]), index);
-  };
-  Value lowCodes = pickFrom(0);
-  if (levels.size() <= 8)
+  Value lowCodes = lane::PermuteBytesOp::create(
+      b, table[0], table.size() > 1 ? table[1] : b.i32(0), index);
+  if (table.size() <= 2)
     return lowCodes;
-  Value highCodes = pickFrom(2);
+  Value highCodes = lane::PermuteBytesOp::create(b, table[2], table[3], index);
   Value byTopBit =
       b.bitOr(b.bitAnd(b.shiftRight(word, 1), 0x04040404), 0x03020100);
   return lane::PermuteBytesOp::create(b, lowCodes, highCodes, byTopBit);
 }
 
-static Value permutePair(LaneBuilder &b, ArrayRef<uint32_t> levels, Value word,
-                         int64_t byte) {
+static Value permutePair(LaneBuilder &b, ArrayRef<LevelBytes> levels,
+                         Value word, int64_t byte) {
   // Two neighbouring bytes share each interleaving, which CSE finds.
   auto halves = [&](Value nibbles) {
-    Value low = permuteLevelByte(b, levels, nibbles, 0);
-    Value high = permuteLevelByte(b, levels, nibbles, 1);
+    Value low = permuteLevelByte(b, levels[0], nibbles);
+    Value high = permuteLevelByte(b, levels[1], nibbles);
     int64_t first = byte & ~1;
     return b.pickBytes(
         {{low, first}, {high, first}, {low, first + 1}, {high, first + 1}});
@@ -205,6 +229,10 @@ static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
   Values lookedUp;
   if (op.getDecoder() == Decoder::PairLut)
     lookedUp = lookUpPairs(b, lane.getTable(), codes, positions);
+  SmallVector<LevelBytes, 2> levelBytes;
+  if (op.getDecoder() == Decoder::BytePermute)
+    for (unsigned byte : {0, 1})
+      levelBytes.push_back(listLevelBytes(b, op, lane, byte));
   auto decodePair = [&](int64_t reg) -> Value {
     Value scale;
     if (op.getScales())
@@ -217,7 +245,7 @@ static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
       auto [word, byte] = findNibbles(b, codes, positions, reg);
       if (op.getDecoder() == Decoder::HardwareConversion)
         return lane::FromFp4Op::create(b, word, byte, scale ? scale : b.f32(1));
-      pair = permutePair(b, halfBits(op.getLevels()), word, byte);
+      pair = permutePair(b, levelBytes, word, byte);
     }
     return scale ? scalePair(b, pair, scale) : pair;
   };

@@ -60,6 +60,11 @@ static Values transpose(LaneBuilder &, TransposeOp, TransposeOp::Adaptor lane) {
   return {lane.getSource()};
 }
 
+static Values interleave(LaneBuilder &, InterleaveOp,
+                         InterleaveOp::Adaptor lane) {
+  return {lane.getSource()};
+}
+
 static Values broadcast(LaneBuilder &b, BroadcastOp op,
                         BroadcastOp::Adaptor lane) {
   return {b.broadcast(lane.getSource(), layoutOf(op.getSource()), layoutOf(op),
@@ -88,7 +93,7 @@ static Values prefixSum(LaneBuilder &b, PrefixSumOp,
 
 void addShapePatterns(Distribution &distribution) {
   distribution.add(workgroupId, waveId, splat, poison, iota, scalar, any,
-                   transpose, broadcast, reduce, prefixSum);
+                   transpose, interleave, broadcast, reduce, prefixSum);
 }
 
 } // namespace mlir::kvq::tile

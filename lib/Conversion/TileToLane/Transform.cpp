@@ -15,22 +15,32 @@ static Value deposit(LaneBuilder &b, Value index,
   return result;
 }
 
-/// The lane's columns of one row of the matrix, in ascending order.
-static Value loadMatrixRow(LaneBuilder &b, Value matrix, Value row,
-                           const Layout &columns) {
-  int64_t run = std::min(columns.columnRun(), widestAccess / 4);
-  Value first = b.add(b.mul(row, columns.extent(Axis::Column)),
-                      b.laneCoordinate(columns, Axis::Column));
-  Value start = b.offsetBy(matrix, b.mul(first, 4));
+/// The lane's columns of one row of the matrix at `matrix`, in ascending order.
+static SmallVector<Pick> loadMatrixRow(LaneBuilder &b, TransformOp op,
+                                       Value matrix, Value row,
+                                       const Layout &columns) {
+  int64_t padded = columns.extent(Axis::Column);
+  int64_t size = std::min<uint64_t>(op.getColumns().value_or(padded), padded);
+  int64_t run =
+      op.getTransposed() ? 1 : std::min(columns.columnRun(), widestAccess / 4);
+  // Padding repeats what lies before it.
+  auto within = [&](Value index, int64_t last) {
+    return size < padded ? b.min(index, last) : index;
+  };
+  row = within(row, size - 1);
+  Value first = b.laneCoordinate(columns, Axis::Column);
   SmallVector<Pick> picks;
   for (int64_t reg = 0; reg < columns.registerCount(); reg += run) {
-    Value loaded =
-        b.loadRun(b.offsetBy(start, 4 * columns.coordinateOf(reg).column), run,
-                  b.getF32Type(), widestAccess);
+    Value column =
+        within(b.add(first, columns.coordinateOf(reg).column), size - run);
+    Value index = op.getTransposed() ? b.add(b.mul(column, size), row)
+                                     : b.add(b.mul(row, size), column);
+    Value loaded = b.loadRun(b.offsetBy(matrix, b.mul(index, 4)), run,
+                             b.getF32Type(), 4 * run);
     for (int64_t i : llvm::seq(run))
       picks.push_back({loaded, i});
   }
-  return b.gather(picks, b.getF32Type());
+  return picks;
 }
 
 static Values transform(LaneBuilder &b, TransformOp op,
@@ -52,6 +62,12 @@ static Values transform(LaneBuilder &b, TransformOp op,
   Value firstLane = b.bitAnd(
       b.laneId(), ~collect(layout.lanes, {0, layout.extent(Axis::Column) - 1}));
 
+  auto matrixOf = [&](int64_t row) -> Value {
+    if (!op.getOffsets())
+      return lane.getMatrix();
+    int64_t reg = layoutOf(op.getOffsets()).registerOf(rows.coordinateOf(row));
+    return b.offsetBy(lane.getMatrix(), b.extract(lane.getOffsets(), reg));
+  };
   Type f32 = b.getF32Type();
   Value zero = b.i32(0);
   // Each round uses the first register of every row, in each lane in turn.
@@ -67,8 +83,13 @@ static Values transform(LaneBuilder &b, TransformOp op,
       }
       Value column = deposit(b, reg, columnsOfRegisters);
       column = b.bitOr(column, deposit(b, turn, columnsOfLanes));
-      Value factors = loadMatrixRow(b, lane.getMatrix(), column, columns);
-      factors = b.broadcast(factors, columns, ordered, f32);
+      SmallVector<Pick> ofRow, picks;
+      for (int64_t row : llvm::seq(rows.registerCount())) {
+        if (row == 0 || op.getOffsets())
+          ofRow = loadMatrixRow(b, op, matrixOf(row), column, columns);
+        picks.append(ofRow);
+      }
+      Value factors = b.gather(picks, f32);
       return {b.fma(b.broadcast(b.vectorOf(elements), rows, ordered, f32),
                     factors, sums[0])};
     };

@@ -139,6 +139,50 @@ Value KernelBuilder::loadParameter(LoadParameterOp op, Value head,
               layoutOf(op), getF32Type(), channels.count);
 }
 
+void KernelBuilder::lookUp(LookUpOp op) {
+  auto tensor = op.getTensor();
+  const Layout &layout = layoutOf(op.getElement());
+  int64_t width = tensor.getType().getElementTypeBitWidth() / 8;
+  Value start = pointer(tensor, width);
+  Value hasElements = materialize(getI1Type(), 1);
+  Value isInside = materialize(op.getInside().getType(), 1);
+  Value offsets = materialize(tileType(layout, getI64Type()), 0);
+  for (auto [dimension, index] : llvm::enumerate(op.getIndices())) {
+    Value size = extent(tensor, dimension);
+    hasElements = bitAnd(hasElements, less(i32(0), size));
+    // As unsigned, a negative index lies beyond the tensor too.
+    isInside = bitAnd(isInside, less(index, expand(size, layout)));
+    Value bytes = dimension + 1 == op.getIndices().size()
+                      ? i32(width)
+                      : stride(tensor, dimension);
+    offsets = add(offsets, wideMul(index, expand(bytes, layout)));
+  }
+  Type type = op.getElement().getType();
+  Value zeros = materialize(type, 0);
+  op->replaceAllUsesWith(ValueRange{
+      changeIf(hasElements, zeros,
+               [&]() -> SmallVector<Value> {
+                 Value found = GatherOp::create(*this, type, start,
+                                                select(isInside, offsets, 0));
+                 return {select(isInside, found, zeros)};
+               })
+          .front(),
+      isInside});
+}
+
+Value KernelBuilder::transform(TransformRowsOp op, Value head, int64_t heads) {
+  auto tensor = op.getTensor();
+  ArrayRef<int64_t> shape = tensor.getType().getShape();
+  Value matrices = pointer(tensor, widestAccess);
+  Value offsets =
+      wideMul(div(head, heads / shape[0]), sizeof(float) * shape[1] * shape[2]);
+  return TransformOp::create(*this, op.getSource(), matrices,
+                             isTile(offsets.getType())
+                                 ? offsets
+                                 : expand(offsets, perRow(layoutOf(op))),
+                             getI64IntegerAttr(shape[2]), op.getTransposed());
+}
+
 void KernelBuilder::storeRows(StoreRowsOp op, Value token, Value head,
                               Value exists) {
   Value tensor = op.getTensor();

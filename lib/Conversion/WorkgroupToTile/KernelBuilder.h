@@ -61,7 +61,10 @@ public:
   /// These give the op's result. `head` is one of `heads`.
   Value loadRows(LoadRowsOp op, Value token, Value head);
   Value loadParameter(LoadParameterOp op, Value head, int64_t heads);
+  Value transform(TransformRowsOp op, Value head, int64_t heads);
   void storeRows(StoreRowsOp op, Value token, Value head, Value exists);
+  /// Replaces the op's results.
+  void lookUp(LookUpOp op);
 
   const Target &target;
 

@@ -184,6 +184,16 @@ void RowTileExpander::expand(Operation *op) {
         access.replaceAllUsesWith(
             b.loadParameter(access, findRows(layoutOf(access)).head, heads));
       })
+      .Case([&](TransformRowsOp transform) {
+        transform.replaceAllUsesWith(
+            b.transform(transform, findRows(layoutOf(transform)).head, heads));
+      })
+      .Case([&](RowIndexOp index) {
+        Rows rows = findRows(layoutOf(index).transposed());
+        index.replaceAllUsesWith(
+            b.transpose(index.getHead() ? rows.head : rows.token));
+      })
+      .Case([&](LookUpOp found) { b.lookUp(found); })
       .Case([&](LoadSectionOp access) {
         access.replaceAllUsesWith(load(access));
       })

@@ -19,7 +19,7 @@ Segment readSegment(KernelBuilder &b, const SweepPlan &plan, Value index,
   };
   return {field(SegmentField::Sequence), field(SegmentField::FirstRow),
           field(SegmentField::Count), field(SegmentField::Horizon),
-          plan.kind == SweepKind::Chunk ? field(SegmentField::Base) : b.i32(0)};
+          plan.readsCache() ? b.i32(0) : field(SegmentField::Base)};
 }
 
 Value countSegments(KernelBuilder &b, const SweepPlan &plan) {
@@ -86,18 +86,25 @@ static std::pair<Value, Value> cutSegment(KernelBuilder &b,
           b.min(b.sub(rows.count, skipped), plan.queryTokens)};
 }
 
-/// Sets the segment's horizon, and gives the tokens to read for it.
+/// Sets the segment's horizon and base, and gives the tokens to read for it.
 static Value measureSegment(KernelBuilder &b, const SweepPlan &plan,
                             const SequenceRows &rows,
                             const SequenceLength &whole, Segment &segment) {
-  bool isChunk = plan.kind == SweepKind::Chunk;
+  FormatFields format = plan.batch.format();
   Value laterRows =
       b.sub(rows.range.end, b.add(segment.firstRow, segment.count));
-  segment.horizon =
-      b.saturatingSub(isChunk ? whole.raw : whole.tokens, laterRows);
+  segment.horizon = b.saturatingSub(whole.tokens, laterRows);
+  Value end = b.sub(whole.tokens, whole.raw);
+  if (plan.kind == SweepKind::Chunk) {
+    segment.base = end;
+    end = whole.tokens;
+  } else if (plan.kind == SweepKind::Raw) {
+    segment.base = b.saturatingSub(whole.tokens, format.rawTokens());
+  } else if (format.rawLast != 0) {
+    end = b.min(end, b.saturatingSub(whole.tokens, format.rawLast));
+  }
   Visibility visibility(b, plan, segment);
-  Value length = b.min(visibility.endToken(),
-                       isChunk ? whole.raw : b.sub(whole.tokens, whole.raw));
+  Value length = b.min(visibility.endToken(), visibility.countBefore(end));
   if (Value firstSeen = visibility.firstToken())
     length = b.select(b.less(firstSeen, length), length, 0);
   return b.select(b.equal(segment.count, 0), segment.count, length);
@@ -109,7 +116,7 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
                             Value index) {
   Value sequence = plan.cutsSequences() ? findSequence(b, plan, index) : index;
   SequenceRows rows = SequenceRows::read(b, plan.batch, sequence);
-  if (!plan.cutsSequences())
+  if (plan.kind == SweepKind::Short && rows.areBad)
     b.reportIf(rows.areBad, Fault::QueryRows, [&] { return sequence; });
   SequenceLength whole = SequenceLength::read(b, plan, sequence, rows);
   rows.count = b.select(whole.isBad, b.i32(0), rows.count);
@@ -124,8 +131,8 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   scratch.write(b, index, SegmentField::FirstRow, segment.firstRow);
   scratch.write(b, index, SegmentField::Count, segment.count);
   scratch.write(b, index, SegmentField::Horizon, segment.horizon);
-  if (plan.kind == SweepKind::Chunk)
-    scratch.write(b, index, SegmentField::Base, b.sub(whole.tokens, whole.raw));
+  if (!plan.readsCache())
+    scratch.write(b, index, SegmentField::Base, segment.base);
 
   Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
                                    b.target.lanes);

@@ -42,6 +42,8 @@ Value loadQueryStarts(KernelBuilder &b, const Batch &batch, Value indices) {
 
 /// The first and the last start would do, were they sure to be in order.
 RowRange findOwnedRows(KernelBuilder &b, const Batch &batch) {
+  if (!batch.queryStartLoc)
+    return {b.i32(0), b.extent(batch.query, 0)};
   int64_t lanes = b.target.lanes;
   Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
   Value count = b.extent(batch.seqLens, 0);

@@ -41,7 +41,6 @@ private:
   void warmAhead(Step step, int64_t stepsAhead);
   void beginStep(TokensOp op);
   Value loadSection(LoadSectionOp op);
-  void lookUp(LookUpOp op);
   Value isFirst();
   void writeResults(WritePartialOp op);
   void writeWorkers();
@@ -104,42 +103,13 @@ void SplitExpander::beginStep(TokensOp op) {
 
 Value SplitExpander::loadSection(LoadSectionOp op) {
   const Step &step = steps.at(op.getRows());
+  if (op.getTensor() == plan.batch.ropeTable)
+    return loadRopeRows(b, step, op);
   Value tile = source->load(step, op);
   // No scale could undo a dead token's NaN.
   if (op.getSection() == 0 && findPart(op).encoding.getCodeType())
     return KeepRowsOp::create(b, tile, step.isLive(b, perRow(layoutOf(tile))));
   return tile;
-}
-
-void SplitExpander::lookUp(LookUpOp op) {
-  auto tensor = op.getTensor();
-  const Layout &layout = layoutOf(op.getElement());
-  int64_t width = tensor.getType().getElementTypeBitWidth() / 8;
-  Value pointer = b.pointer(tensor, width);
-  Value hasElements = b.materialize(b.getI1Type(), 1);
-  Value isInside = b.materialize(op.getInside().getType(), 1);
-  Value offsets = b.materialize(tileType(layout, b.getI64Type()), 0);
-  for (auto [dimension, index] : llvm::enumerate(op.getIndices())) {
-    Value extent = b.extent(tensor, dimension);
-    hasElements = b.bitAnd(hasElements, b.less(b.i32(0), extent));
-    // As unsigned, a negative index lies beyond the tensor too.
-    isInside = b.bitAnd(isInside, b.less(index, b.expand(extent, layout)));
-    Value stride = dimension + 1 == op.getIndices().size()
-                       ? b.i32(width)
-                       : b.stride(tensor, dimension);
-    offsets = b.add(offsets, b.wideMul(index, b.expand(stride, layout)));
-  }
-  Type type = op.getElement().getType();
-  Value zeros = b.materialize(type, 0);
-  op->replaceAllUsesWith(ValueRange{
-      b.changeIf(hasElements, zeros,
-                 [&]() -> SmallVector<Value> {
-                   Value found = GatherOp::create(
-                       b, type, pointer, b.select(isInside, offsets, 0));
-                   return {b.select(isInside, found, zeros)};
-                 })
-          .front(),
-      isInside});
 }
 
 Value SplitExpander::isFirst() {
@@ -179,6 +149,7 @@ void SplitExpander::writeWorkers() {
 void SplitExpander::expand(Operation *op) {
   b.setInsertionPoint(op);
   b.setLoc(op->getLoc());
+  int64_t kvHeads = plan.queryHeads / plan.group;
   TypeSwitch<Operation *>(op)
       .Case([&](SegmentOp) {
         op->replaceAllUsesWith(ValueRange{segment.sequence, segment.firstRow,
@@ -192,9 +163,13 @@ void SplitExpander::expand(Operation *op) {
       })
       .Case([&](LoadParameterOp load) {
         load.replaceAllUsesWith(b.loadParameter(
-            load, findQueries(layoutOf(load)).head, plan.queryHeads));
+            load, b.expand(share.kvHead, perRow(layoutOf(load))), kvHeads));
       })
-      .Case([&](QueryIndexOp index) {
+      .Case([&](TransformRowsOp transform) {
+        transform.replaceAllUsesWith(
+            b.transform(transform, share.kvHead, kvHeads));
+      })
+      .Case([&](RowIndexOp index) {
         TeamQueries queries = findQueries(layoutOf(index).transposed());
         index.replaceAllUsesWith(
             b.transpose(index.getHead() ? queries.head : queries.row));
@@ -214,7 +189,7 @@ void SplitExpander::expand(Operation *op) {
       .Case([&](LoadSectionOp load) {
         load.replaceAllUsesWith(loadSection(load));
       })
-      .Case([&](LookUpOp found) { lookUp(found); })
+      .Case([&](LookUpOp found) { b.lookUp(found); })
       .Case([&](WritePartialOp write) { writeResults(write); });
 }
 

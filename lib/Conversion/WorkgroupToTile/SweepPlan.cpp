@@ -41,8 +41,15 @@ Value SweepPlan::maxLength(KernelBuilder &b) const {
   int64_t blockSize = batch.cache.getType().getBlockSize();
   Value width =
       b.min(b.extent(batch.blockTable, 1), limits::sequence / blockSize);
-  Value hasBlocks = b.less(b.i32(0), b.extent(batch.cache, 0));
-  return b.select(hasBlocks, b.mul(width, blockSize), 0);
+  Value length = b.mul(width, blockSize);
+  if (Value table = batch.ropeTable)
+    length = b.min(
+        length, b.mul(b.min(b.extent(table, 0), limits::sequence / ropePeriod),
+                      ropePeriod));
+  for (Value cache : {Value(batch.cache), batch.rawCache})
+    if (cache)
+      length = b.select(b.less(b.i32(0), b.extent(cache, 0)), length, 0);
+  return length;
 }
 
 } // namespace mlir::kvq::wg

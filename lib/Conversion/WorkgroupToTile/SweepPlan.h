@@ -14,7 +14,8 @@ struct SweepPlan : Sweep {
   /// For each bit of a channel's number, the bit of its place in a record.
   /// Empty for the channels' own order.
   SmallVector<int32_t> recordBits() const;
-  /// The most tokens that the block table can hold for a sequence.
+  /// The most tokens that the block table, and the rope table, can hold for a
+  /// sequence.
   Value maxLength(KernelBuilder &b) const;
 
   Scratch scratch;

@@ -35,6 +35,20 @@ private:
   Value head;
 };
 
+class SlotSource : public TokenSource {
+public:
+  SlotSource(KernelBuilder &b, const Batch &batch, Value head)
+      : b(b), cache(b, batch.rawCache), table(batch.rawSlots), head(head) {}
+
+  Value load(const Step &step, LoadSectionOp op) const override;
+  Value hasBadBlock(const Step &step) const override;
+
+private:
+  KernelBuilder &b;
+  CacheAccess cache;
+  Value table, head;
+};
+
 class ChunkSource : public TokenSource {
 public:
   ChunkSource(KernelBuilder &b, Value head) : b(b), head(head) {}
@@ -43,8 +57,8 @@ public:
   Value load(const Step &step, LoadSectionOp op) const override {
     const Layout &layout = layoutOf(op);
     const Segment &segment = step.segment;
-    Value tokenZero =
-        b.sub(b.add(segment.firstRow, segment.count), segment.horizon);
+    Value tokenZero = b.sub(b.add(segment.firstRow, segment.count),
+                            b.sub(segment.horizon, segment.base));
     Value row = b.iota(perRow(layout), Axis::Row);
     row = b.add(row, b.expand(b.add(tokenZero, step.token), row));
     row = b.min(row, b.expand(b.sub(b.add(tokenZero, step.end), 1), row));
@@ -169,13 +183,15 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   return RealignOp::create(b, below, above, shifts, unit);
 }
 
-/// The lanes share the entries, which costs far less than a check in each step.
-Value PagedSource::hasBadBlock(const Step &step) const {
-  int64_t blockSize = cache.type.getBlockSize();
-  Value tensor = plan.batch.blockTable;
+/// Checks the entries of `tensor` from the step up to its end. Each entry is
+/// for `tokens` tokens, and `perBlock` of its values name the same block. The
+/// lanes share the entries, which costs far less than a check in each step.
+static Value findBadEntry(KernelBuilder &b, const Step &step,
+                          const CacheAccess &cache, Value tensor,
+                          int64_t tokens, int64_t perBlock) {
   Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
   Value first = step.firstSeen ? b.max(step.token, step.firstSeen) : step.token;
-  Value last = b.div(b.sub(step.end, 1), blockSize);
+  Value last = b.div(b.sub(step.end, 1), tokens);
   int64_t atOnce = checkedEntriesPerLane * b.target.lanes;
   Layout layout = Layout::rowMajor(atOnce, 1, 1, b.target.lanes);
   auto check = [&](Value start, ValueRange found) -> SmallVector<Value> {
@@ -183,14 +199,72 @@ Value PagedSource::hasBadBlock(const Step &step) const {
     Value offsets = b.wideMul(b.min(entries, b.expand(last, layout)), 4);
     Value blocks =
         b.load(b.pointer(tensor, 4), row, offsets, 4, layout, b.getI32Type());
+    if (perBlock > 1)
+      blocks = b.bitOr(b.div(blocks, perBlock), b.bitAnd(blocks, INT32_MIN));
     // As unsigned, a negative block lies beyond the cache too.
     Value isBad = b.atMost(b.expand(cache.blockCount(), layout), blocks);
     return {b.bitOr(found.front(), AnyOp::create(b, isBad))};
   };
   return b
-      .loop(b.div(first, blockSize), b.add(last, 1), atOnce,
+      .loop(b.div(first, tokens), b.add(last, 1), atOnce,
             b.materialize(b.getI1Type(), 0), check)
       ->getResult(0);
+}
+
+Value PagedSource::hasBadBlock(const Step &step) const {
+  return findBadEntry(b, step, cache, plan.batch.blockTable,
+                      cache.type.getBlockSize(), /*perBlock=*/1);
+}
+
+Value SlotSource::hasBadBlock(const Step &step) const {
+  return findBadEntry(b, step, cache, table, /*tokens=*/1,
+                      cache.type.getBlockSize());
+}
+
+/// Tokens past the end repeat the last one.
+Value SlotSource::load(const Step &step, LoadSectionOp op) const {
+  const Layout &layout = layoutOf(op);
+  Value token = b.iota(perRow(layout), Axis::Row);
+  auto each = [&](Value scalar) { return b.expand(scalar, token); };
+  token = b.min(b.add(token, each(step.token)), each(b.sub(step.end, 1)));
+  Value entry = b.wideMul(token, 4);
+  entry =
+      b.add(entry, each(b.wideMul(step.segment.sequence, b.stride(table, 0))));
+  Value slot = GatherOp::create(b, token.getType(), b.pointer(table, 4), entry);
+
+  int64_t blockSize = cache.type.getBlockSize();
+  Section section =
+      cache.geometry.sections(op.getSide().value_or(Side::Key)).front();
+  Value block = b.div(slot, blockSize);
+  Value offsets =
+      cache.blockOffset(b.min(block, each(b.sub(cache.blockCount(), 1))));
+  offsets = b.add(offsets, cache.tokenOffset(section, b.rem(slot, blockSize)));
+  return b.load(cache.pointer, cache.headOffset(section, head), offsets,
+                cache.alignmentOf(section), layout,
+                op.getType().getElementType(), section.bytes / 2);
+}
+
+/// The tokens of a period share one load, and the back end then finds that they
+/// share their products too.
+Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op) {
+  TileShape tokens = shapeOf(op);
+  TileShape periods = tokens.reducedTo(
+      std::max<int64_t>(1, tokens.rows / ropePeriod), tokens.columns);
+  Value table = op.getTensor();
+  int64_t channels = findPart(op).channels;
+  int64_t alignment = b.target.unalignedAccess ? 2 : widestAccess;
+  Value pointer = b.pointer(table, alignment);
+  Value first = b.div(step.token, ropePeriod);
+  Value later = b.iota(perRow(periods), Axis::Row);
+  if (periods.rows > 1)
+    later = b.min(
+        later,
+        b.expand(b.sub(b.div(b.sub(step.end, 1), ropePeriod), first), later));
+  Value offsets = b.wideMul(later, 2 * channels);
+  return b.expand(b.load(pointer, b.wideMul(first, 2 * channels), offsets,
+                         alignment, periods, op.getType().getElementType(),
+                         channels),
+                  tokens);
 }
 
 /// A worker's heads share a page's bytes equally, whoever will read them. The
@@ -227,6 +301,8 @@ std::unique_ptr<TokenSource>
 TokenSource::create(KernelBuilder &b, const SweepPlan &plan, Value kvHead) {
   if (plan.kind == SweepKind::Chunk)
     return std::make_unique<ChunkSource>(b, kvHead);
+  if (plan.kind == SweepKind::Raw)
+    return std::make_unique<SlotSource>(b, plan.batch, kvHead);
   return std::make_unique<PagedSource>(b, plan, kvHead);
 }
 

@@ -1,4 +1,5 @@
-// Where a sweep's tokens lie: in the cache's pages, or in the chunk's rows.
+// Where a sweep's tokens lie: in the cache's pages, in slots that a table
+// lists, or in the chunk's rows.
 
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
@@ -39,6 +40,9 @@ public:
   /// Asks the L2 cache for this KV head's share of a later step.
   virtual void warm(const Step &step, Value wanted) const {}
 };
+
+/// Gives the result of `op`, which loads a step's rows of the rope table.
+Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op);
 
 } // namespace mlir::kvq::wg
 

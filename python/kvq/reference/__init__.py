@@ -4,7 +4,6 @@ from kvq.reference.attention import (
     attend,
     attention,
     attention_bound,
-    attention_of,
     cancellation_allowance,
     logits,
     relative_error,
@@ -12,6 +11,7 @@ from kvq.reference.attention import (
     weigh,
 )
 from kvq.reference.cache import CacheCodec, load, store, store_mismatches
+from kvq.reference.entries import attention_of, parameters_of, store_of
 
 __all__ = [
     "CacheCodec",
@@ -22,9 +22,11 @@ __all__ = [
     "cancellation_allowance",
     "load",
     "logits",
+    "parameters_of",
     "relative_error",
     "seen_tokens",
     "store",
     "store_mismatches",
+    "store_of",
     "weigh",
 ]

@@ -1,11 +1,10 @@
 """Attention in f64, and how close a kernel must come to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvq.config import Config
 from kvq.formats import Format
 from kvq.reference.cache import load
 from kvq.tensors import Array
@@ -106,8 +105,14 @@ def _rows(
     chunk_key: Array | None = None,
     chunk_value: Array | None = None,
     lookahead: int | None = None,
-    **of_format: Any,
+    raw_cache: Array | None = None,
+    raw_slots: Array | None = None,
+    raw_dtype: str = "bf16",
+    value_dim: int | None = None,
+    **parameters: Any,
 ) -> Iterator[_Row]:
+    if (raw_cache is None or raw_slots is None) == (cache_format.raw_tokens > 0):
+        raise ValueError("expected raw_cache and raw_slots just if the format has raw tokens")
     if (chunk_key is None) != (chunk_value is None):
         raise ValueError("expected chunk_key and chunk_value together, got only one")
     block_size = cache.shape[1]
@@ -119,16 +124,25 @@ def _rows(
         ends = np.maximum(length - (rows[-1] - rows), 0)
         firsts = np.zeros_like(ends) if window is None else np.maximum(ends - window, 0)
         raw = rows[ends > 0] if chunk_key is not None else rows[:0]
-        block, position = np.divmod(np.arange(firsts[0], length - len(raw)), block_size)
+        cached = np.arange(firsts[0], length - len(raw))
+        block, position = np.divmod(cached, block_size)
         blocks = block_table[sequence, block].astype(np.int64)
         if len(outside := block[(blocks < 0) | (blocks >= len(cache))]):
             raise ValueError(
                 f"expected a block from 0 to {len(cache) - 1} at block_table"
                 f"[{sequence}, {outside[0]}], got {block_table[sequence, outside[0]]}"
             )
-        key, value = load(
-            cache_format, head_dim, cache, blocks * block_size + position, **of_format
-        )
+        if cache_format.rope != "none":
+            parameters["positions"] = cached
+        slots = blocks * block_size + position
+        key, value = load(cache_format, head_dim, cache, slots, value_dim, **parameters)
+        if raw_cache is not None and raw_slots is not None:
+            is_first = cached < cache_format.raw_first
+            is_kept = is_first | (cached >= length - cache_format.raw_last)
+            entries = np.where(is_first, cached, cached - max(length - cache_format.raw_tokens, 0))
+            slots = raw_slots[sequence, entries[is_kept]]
+            plain = Format.preset(raw_dtype, "aos")
+            key[is_kept], value[is_kept] = load(plain, head_dim, raw_cache, slots, value_dim)
         if chunk_key is not None and chunk_value is not None:
             key = np.concatenate([key, chunk_key[raw].astype(np.float64)])
             value = np.concatenate([value, chunk_value[raw].astype(np.float64)])
@@ -180,13 +194,12 @@ def attention(
     chunk_key: Array | None = None,
     chunk_value: Array | None = None,
     value_dim: int | None = None,
-    key_scale: Array | None = None,
-    value_scale: Array | None = None,
     lookahead: int | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
     tree_mask: Array | None = None,
     span_ends: Array | None = None,
+    **parameters: Any,
 ) -> Array:
     """Attention of each sequence's queries over what its part of the cache decodes to.
 
@@ -201,8 +214,8 @@ def attention(
         chunk_value=chunk_value,
         lookahead=len(query) if lookahead is None and span_ends is not None else lookahead,
         value_dim=value_dim,
-        key_scale=key_scale,
-        value_scale=value_scale,
+        raw_dtype="f16" if query.dtype == np.float16 else "bf16",
+        **parameters,
     ):
         added = np.zeros((1, len(each.tokens)))
         if alibi_slopes is not None:
@@ -214,23 +227,3 @@ def attention(
         scores = logits(query[each.row], each.key[kept], scale)
         output[each.row] = weigh(scores, each.value[kept], sinks, soft_cap, added[:, kept])[0]
     return output
-
-
-def attention_of(config: Config, batch: Mapping[str, Array]) -> Array:
-    """What the configuration's entry `attention` gives for these of its tensors."""
-    taken = {
-        "query_start_loc": config.takes_query_starts,
-        "sinks": config.sinks,
-        "chunk_key": config.raw_chunk,
-        "chunk_value": config.raw_chunk,
-        "key_scale": config.format.key_scale != "none",
-        "value_scale": config.format.value_scale != "none",
-        "alibi_slopes": config.alibi,
-        "tree_mask": config.tree_mask,
-        "span_ends": config.spans,
-    }
-    options: dict[str, Any] = {name: batch[name] for name, is_taken in taken.items() if is_taken}
-    for name in ("window", "soft_cap", "scale", "value_dim", "lookahead"):
-        options[name] = getattr(config, name)
-    inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
-    return attention(config.format, *inputs, **options)

@@ -22,7 +22,7 @@ def unpack(packed: Array, bits: int) -> Array:
 
 
 def f16_bytes(values: Array) -> Array:
-    return np.asarray(np.clip(values, -F16_MAX, F16_MAX), "<f2").view(np.uint8)
+    return np.ascontiguousarray(np.clip(values, -F16_MAX, F16_MAX), "<f2").view(np.uint8)
 
 
 def f16_values(field: Array) -> Array:

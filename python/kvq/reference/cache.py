@@ -4,12 +4,13 @@ import numpy as np
 
 from kvq.formats import Format
 from kvq.reference.bits import Fields
-from kvq.reference.part import part_codec
+from kvq.reference.parameters import Parameters, Standardizer, check
+from kvq.reference.part import CodecOfEachHead, PartCodec, part_codec
 from kvq.tensors import Array
 
 
 class CacheCodec:
-    """A format at one head size, with the scales that it declares.
+    """A format at one head size, with the parameters that it declares.
 
     Its fields are `k_` and `v_` before the encodings' sections, and `k1_` for a key's second part.
     """
@@ -19,21 +20,22 @@ class CacheCodec:
         cache_format: Format,
         head_dim: int,
         value_dim: int | None = None,
-        *,
-        key_scale: Array | None = None,
-        value_scale: Array | None = None,
+        **parameters: Array | None,
     ) -> None:
-        self._layout = cache_format.layout
+        check(cache_format, parameters)
+        self._format, self._slot_bytes = cache_format, cache_format.slot_bytes(head_dim, value_dim)
         *key_parts, value = cache_format.parts(head_dim, value_dim)
         prefixes = [f"k{index or ''}_" for index in range(len(key_parts))]
-        self._parts = dict(
-            zip([*prefixes, "v_"], map(part_codec, [*key_parts, value]), strict=True)
-        )
+        self._parts: dict[str, PartCodec | CodecOfEachHead] = {}
+        for prefix, part in zip([*prefixes, "v_"], [*key_parts, value], strict=True):
+            side = "value" if prefix == "v_" else "key"
+            own = parameters.get(f"{side}_matrix"), parameters.get(f"{side}_centroids")
+            is_shared = own[0] is None and own[1] is None
+            self._parts[prefix] = part_codec(part) if is_shared else CodecOfEachHead(part, *own)
         self._part_starts = np.cumsum([part.channels for part in key_parts])[:-1]
-        self._scales = [
-            _factors("key_scale", cache_format.key_scale, key_scale),
-            _factors("value_scale", cache_format.value_scale, value_scale),
-        ]
+        self._key, self._value = (
+            Standardizer(cache_format, side, parameters) for side in ("key", "value")
+        )
         self.field_bytes = {
             prefix + name: width
             for prefix, part in self._parts.items()
@@ -41,11 +43,8 @@ class CacheCodec:
         }
 
     def _rows_of_parts(self, key: Array, value: Array) -> list[Array]:
-        key, value = (
-            rows if scale is None else rows.astype(np.float32) / scale
-            for rows, scale in zip((key, value), self._scales, strict=True)
-        )
-        return [*np.split(key, self._part_starts, axis=-1), value]
+        keys = np.split(self._key.apply(key), self._part_starts, axis=-1)
+        return [*keys, self._value.apply(value)]
 
     def encode(self, key: Array, value: Array) -> Fields:
         parts = zip(self._parts.items(), self._rows_of_parts(key, value), strict=True)
@@ -57,11 +56,7 @@ class CacheCodec:
 
     def decode(self, fields: Fields) -> tuple[Array, Array]:
         *keys, value = (part.decode(_under(prefix, fields)) for prefix, part in self._parts.items())
-        key, value = (
-            rows if scale is None else rows * scale
-            for rows, scale in zip((np.concatenate(keys, -1), value), self._scales, strict=True)
-        )
-        return key, value
+        return self._key.undo(np.concatenate(keys, -1)), self._value.undo(value)
 
     def faults(self, key: Array, value: Array, stored: Fields) -> dict[str, Array]:
         """For each field, which of the stored elements no rounding can explain."""
@@ -76,12 +71,15 @@ class CacheCodec:
         """Views of a cache's fields, each [blocks, BS, Hk, bytes]."""
         blocks, size, heads, slot_bytes = cache.shape
         widths = self.field_bytes
-        if slot_bytes != sum(widths.values()):
-            raise ValueError(f"expected slots of {sum(widths.values())} bytes, got {slot_bytes}")
-        if self._layout == "aos":
+        if slot_bytes != self._slot_bytes:
+            raise ValueError(f"expected slots of {self._slot_bytes} bytes, got {slot_bytes}")
+        codes = {name: width for name, width in widths.items() if name.endswith(("codes", "bits"))}
+        if self._format.fields_last:
+            order = sorted(codes, key=lambda name: (name[0], name.endswith("bits")))
+            widths = {name: widths[name] for name in [*order, *widths]}
+        if self._format.layout == "aos":
             return _split(cache, widths)
 
-        codes = {name: width for name, width in widths.items() if name.endswith("_codes")}
         rows = {name: width * size for name, width in widths.items() if name not in codes}
         flat = np.reshape(cache, (blocks, -1), copy=False)
         front, back = np.split(flat, [size * heads * sum(codes.values())], axis=1)
@@ -101,12 +99,9 @@ class CacheCodec:
             view[index] = fields[name]
 
 
-def _factors(name: str, granularity: str, scale: Array | None) -> Array | None:
-    """The scale, shaped to multiply rows [tokens, Hk, D]."""
-    if (scale is None) != (granularity == "none"):
-        got = "none" if scale is None else "one"
-        raise ValueError(f"expected a {name} of the format's {granularity}, got {got}")
-    return None if scale is None else np.asarray(scale, np.float32).reshape(len(scale), -1)
+def _of_tokens(parameters: Parameters, tokens: Array) -> Parameters:
+    positions = parameters.get("positions")
+    return parameters if positions is None else {**parameters, "positions": positions[tokens]}
 
 
 def _under(prefix: str, fields: Fields) -> Fields:
@@ -128,13 +123,13 @@ def load(
     cache: Array,
     slots: Array,
     value_dim: int | None = None,
-    **scales: Array | None,
+    **parameters: Array | None,
 ) -> tuple[Array, Array]:
     """The keys and values [slots, Hk, D] that the slots decode to, rotated back.
 
-    Here and below, `scales` are the `key_scale` and `value_scale` that the format declares.
+    Here and below, `parameters` are those that the format declares, by their names.
     """
-    codec = CacheCodec(cache_format, head_dim, value_dim, **scales)
+    codec = CacheCodec(cache_format, head_dim, value_dim, **parameters)
     return codec.decode(codec.read(cache, slots))
 
 
@@ -144,11 +139,12 @@ def store(
     value: Array,
     slots: Array,
     cache: Array,
-    **scales: Array | None,
+    **parameters: Array | None,
 ) -> None:
     """Writes tokens into `cache`, skipping those whose slot lies outside it."""
-    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **scales)
     tokens = _stored_tokens(slots, cache)
+    sizes = key.shape[-1], value.shape[-1]
+    codec = CacheCodec(cache_format, *sizes, **_of_tokens(parameters, tokens))
     codec.write(cache, slots[tokens], codec.encode(key[tokens], value[tokens]))
 
 
@@ -160,11 +156,12 @@ def store_mismatches(
     *,
     before: Array,
     after: Array,
-    **scales: Array | None,
+    **parameters: Array | None,
 ) -> list[str]:
     """Describes each way in which `after` is not `before` with the tokens stored."""
-    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **scales)
     tokens = _stored_tokens(slots, after)
+    sizes = key.shape[-1], value.shape[-1]
+    codec = CacheCodec(cache_format, *sizes, **_of_tokens(parameters, tokens))
     stored = codec.read(after, slots[tokens])
     mismatches = []
     for name, wrong in codec.faults(key[tokens], value[tokens], stored).items():

@@ -38,10 +38,17 @@ class IdentityCodec:
 
 
 class HadamardCodec:
-    def __init__(self, head_dim: int, seed: int | None) -> None:
+    def __init__(self, head_dim: int, rotation: formats.Hadamard) -> None:
         self._block = head_dim & -head_dim
-        self._signs = np.float32(1) if seed is None else seeded.signs(seed, head_dim)
-        self.matrix: Array = hadamard_matrix(head_dim) * self._signs
+        self._signs: Array = np.ones(head_dim, np.float32)
+        if rotation.seed is not None:
+            self._signs = seeded.signs(rotation.seed, head_dim)
+        if rotation.signs is not None:
+            self._signs = np.where(np.array(list(rotation.signs)) == "-", -1, 1).astype(np.float32)
+        self._order = np.arange(head_dim)
+        if rotation.interleaved:
+            self._order = self._order.reshape(-1, 2, 4).swapaxes(1, 2).flatten()
+        self.matrix: Array = (hadamard_matrix(head_dim) * self._signs)[self._order]
 
     def apply(self, rows: Array) -> Rows:
         """The butterflies in f32, rounding after every operation as the format requires."""
@@ -50,7 +57,7 @@ class HadamardCodec:
             pairs = rotated.reshape(-1, 2, 1 << stage)
             low, high = pairs[:, 0], pairs[:, 1]
             rotated = np.stack([low + high, low - high], axis=1) * np.float32(0.7071067811865476)
-        return Rows.exact(rotated.reshape(rows.shape))
+        return Rows.exact(rotated.reshape(rows.shape)[..., self._order])
 
     def undo(self, rows: Array) -> Array:
         return np.asarray(rows @ self.matrix)
@@ -86,8 +93,8 @@ def rotation_codec(rotation: formats.Rotation, head_dim: int) -> RotationCodec:
     match rotation:
         case formats.NoRotation():
             return IdentityCodec()
-        case formats.Hadamard(seed):
-            return HadamardCodec(head_dim, seed)
+        case formats.Hadamard():
+            return HadamardCodec(head_dim, rotation)
         case formats.Orthogonal(seed=int(seed)):
             return DenseCodec(seeded.orthogonal_matrix(seed, head_dim))
     matrix = np.array(rotation.matrix)

@@ -21,7 +21,7 @@ ELEMENT_TYPES = {
 # The dimensions that may change without another compilation. Of other tensors, the first may.
 _DYNAMIC_DIMENSIONS = {
     **dict.fromkeys(("block_table", "tree_mask"), (0, 1)),
-    **dict.fromkeys(("sinks", "alibi_slopes", "key_scale", "value_scale"), ()),
+    **dict.fromkeys(("sinks", "alibi_slopes"), ()),
     "bias": (0, 2),
 }
 # No kernel asks more of an input.
@@ -84,7 +84,8 @@ class BoundCall:
 
 
 def _type_of(name: str, tensor: torch.Tensor) -> TensorType:
-    dynamic = _DYNAMIC_DIMENSIONS.get(name, (0,))
+    is_parameter = name.startswith(("key_", "value_"))
+    dynamic = _DYNAMIC_DIMENSIONS.get(name, () if is_parameter else (0,))
     shape = (None if index in dynamic else extent for index, extent in enumerate(tensor.shape))
     return TensorType(tuple(shape), ELEMENT_TYPES[tensor.dtype])
 

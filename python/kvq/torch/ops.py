@@ -13,10 +13,15 @@ Arguments = Mapping[str, Any]
 Results = list[torch.Tensor]
 Allocate = Callable[[Arguments], Results]
 
-_SCALES = "Tensor? key_scale=None, Tensor? value_scale=None"
+_PARAMETERS = {
+    f"{side}_{kind}": (ranks, (torch.float32,))
+    for kind, ranks in {"scale": (1, 2), "mean": (2,), "matrix": (3,), "centroids": (2,)}.items()
+    for side in ("key", "value")
+} | {"rope_table": ((2,), (torch.float16,))}
+_OF_FORMAT = ", ".join(f"Tensor? {name}=None" for name in _PARAMETERS)
 _STORE = (
     "Tensor key, Tensor value, Tensor slot_mapping, str format, "
-    f"bool rotate_key=True, bool rotate_value=True, {_SCALES}"
+    f"bool rotate_key=True, bool rotate_value=True, {_OF_FORMAT}, Tensor? positions=None"
 )
 _ATTENTION = (
     "Tensor query, Tensor cache, Tensor block_table, Tensor seq_lens, str format, "
@@ -24,12 +29,13 @@ _ATTENTION = (
     "Tensor? chunk_key=None, Tensor? chunk_value=None, "
     "int? max_query_len=None, float? scale=None, int? window=None, float? soft_cap=None, "
     "bool rotate_query=True, bool unrotate_output=True, ScalarType? out_dtype=None, "
-    f"int? value_dim=None, {_SCALES}, int? lookahead=None, Tensor? alibi_slopes=None, "
-    "Tensor? bias=None, Tensor? tree_mask=None, Tensor? span_ends=None"
+    "int? value_dim=None, int? lookahead=None, Tensor? alibi_slopes=None, "
+    "Tensor? bias=None, Tensor? tree_mask=None, Tensor? span_ends=None, "
+    f"{_OF_FORMAT}, Tensor? raw_cache=None, Tensor? raw_slots=None"
 )
 _LOAD = (
     "Tensor cache, Tensor slot_mapping, str format, int head_dim, ScalarType? out_dtype=None, "
-    f"int? value_dim=None, {_SCALES}"
+    f"int? value_dim=None, {_OF_FORMAT}, Tensor? positions=None"
 )
 _MERGE = "Tensor lhs, Tensor lhs_lse, Tensor rhs, Tensor rhs_lse"
 _ROTATE = (
@@ -48,12 +54,14 @@ _RANKS_AND_DTYPES = {
     **dict.fromkeys(("input", "key", "value", "query", "chunk_key", "chunk_value"), _ROWS),
     **dict.fromkeys(("lhs", "rhs", "bias"), _ROWS),
     **dict.fromkeys(("lhs_lse", "rhs_lse"), ((2,), (torch.float32,))),
-    **dict.fromkeys(("seq_lens", "query_start_loc", "span_ends"), ((1,), (torch.int32,))),
+    **dict.fromkeys(
+        ("seq_lens", "query_start_loc", "span_ends", "positions"), ((1,), (torch.int32,))
+    ),
     **dict.fromkeys(("sinks", "alibi_slopes"), ((1,), (torch.float32,))),
-    **dict.fromkeys(("key_scale", "value_scale"), ((1, 2), (torch.float32,))),
-    "cache": ((4,), (torch.uint8,)),
+    **_PARAMETERS,
+    **dict.fromkeys(("cache", "raw_cache"), ((4,), (torch.uint8,))),
     "slot_mapping": ((1,), (torch.int64,)),
-    "block_table": ((2,), (torch.int32,)),
+    **dict.fromkeys(("block_table", "raw_slots"), ((2,), (torch.int32,))),
     "tree_mask": ((2,), (torch.uint8,)),
 }
 

@@ -7,12 +7,15 @@ kvq_add_mlir_library(KVQDialect
   Encodings/Decode.cpp
   Encodings/Float.cpp
   Encodings/MXFP4.cpp
+  Encodings/Octave.cpp
   Encodings/QJL.cpp
   Encodings/Uniform.cpp
   Format.cpp
   KVQDialect.cpp
   KVQOps.cpp
   KVQTypes.cpp
+  Parameters.cpp
+  Presets.cpp
   Rotations.cpp
   ScoreRegion.cpp
   Spelling.cpp)

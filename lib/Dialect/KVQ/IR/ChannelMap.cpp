@@ -88,7 +88,11 @@ Value ChannelMap::apply(RowBuilder &rowBuilder, Value rows,
   }
   if (!signs.empty() && !transposed)
     rows = rowBuilder.scaleChannels(rows, signs);
+  if (interleaves && transposed)
+    rows = rowBuilder.interleave(rows, /*inverse=*/true);
   rows = rowBuilder.butterfly(rows, headDim & -headDim);
+  if (interleaves && !transposed)
+    rows = rowBuilder.interleave(rows, /*inverse=*/false);
   return !signs.empty() && transposed ? rowBuilder.scaleChannels(rows, signs)
                                       : rows;
 }

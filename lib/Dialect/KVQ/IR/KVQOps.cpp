@@ -1,6 +1,7 @@
 // Verifiers and folds.
 
 #include "kvq/Dialect/KVQ/IR/Bases.h"
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "kvq/Support/Limits.h"
 
 #include <cmath>
@@ -133,23 +134,6 @@ static LogicalResult verifySlotRows(Op op) {
                  succeeded(verifySide(Side::Value, "value", op.getValue())));
 }
 
-static LogicalResult verifyParameters(Operation *op, CacheType cache,
-                                      ValueRange given) {
-  const auto declared = cache.getParameters();
-  if (given.size() != declared.size())
-    return op->emitOpError()
-           << "expected the format's parameters ("
-           << llvm::join(llvm::map_range(declared,
-                                         std::mem_fn(&FormatParameter::name)),
-                         ", ")
-           << "), but got " << given.size();
-  for (auto [parameter, operand] : llvm::zip_equal(declared, given))
-    if (failed(verifyShape(op, ("a " + parameter.name).str(), operand,
-                           parameter.type.getShape())))
-      return failure();
-  return success();
-}
-
 static LogicalResult verifyRotationKeywords(Operation *op, CacheType cache) {
   const FormatAttr format = cache.getFormat();
   for (const Basis &basis : getBases(op)) {
@@ -221,14 +205,14 @@ LogicalResult CacheWriteOp::verify() { return verifySlotRows(*this); }
 LogicalResult CacheReadOp::verify() { return verifySlotRows(*this); }
 
 LogicalResult LoadOp::verify() {
-  if (failed(verifyParameters(*this, getCache().getType(), getParameters())))
+  if (failed(verifyParameters(*this, shapeOf(getSlotMapping())[0])))
     return failure();
   return verifySlotRows(*this);
 }
 
 LogicalResult StoreOp::verify() {
   if (failed(verifyRotationKeywords(*this, getType())) ||
-      failed(verifyParameters(*this, getType(), getParameters())))
+      failed(verifyParameters(*this, shapeOf(getSlotMapping())[0])))
     return failure();
   return verifySlotRows(*this);
 }
@@ -305,7 +289,7 @@ LogicalResult PagedAttentionOp::verify() {
     return emitOpError() << "expected a scale that is finite in f32, but got "
                          << getScaleAttr();
   if (failed(verifyRotationKeywords(*this, cache)) ||
-      failed(verifyParameters(*this, cache, getParameters())))
+      failed(verifyParameters(*this, batch)))
     return failure();
 
   if (failed(verifyVariants(*this, batch, heads)) ||

@@ -40,6 +40,9 @@ LogicalResult PartAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                RotationAttrInterface rotation) {
   if (failed(verifyExtent(emitError, "channels", channels, limits::headDim)))
     return failure();
+  if (encoding.learnsLevels())
+    return emitError() << "expected learned centroids only for a whole key or "
+                          "value, but got them for a part";
   return verifyPart(emitError, {0, channels, encoding, rotation});
 }
 
@@ -60,6 +63,19 @@ LogicalResult CacheType::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "expected a head_dim of " << end
                        << ", the channels of the key's parts, but got "
                        << headDim;
+  const FormatFields fields = format.getFields();
+  if (const int64_t turning =
+          fields.ropeChannels != 0 ? fields.ropeChannels : headDim;
+      fields.rope != RopePairs::None && (turning % 2 != 0 || turning > headDim))
+    return emitError() << "expected an even number of rope_channels, up to "
+                       << headDim << ", but got " << turning;
+  if (const int64_t widest =
+          std::max(fields.key.hasMatrix ? headDim : 0,
+                   fields.value.hasMatrix ? valueChannels : 0);
+      widest > limits::denseHeadDim)
+    return emitError() << "expected a head size of at most "
+                       << limits::denseHeadDim
+                       << " for a dense matrix, but got " << widest;
   if (failed(verifyPart(emitError, last)))
     return failure();
   return verifyPart(emitError,
@@ -70,28 +86,18 @@ SmallVector<RowPart, 1> CacheType::getParts(Side side) const {
   return listParts(getFormat(), side, getChannels(side));
 }
 
-SmallVector<FormatParameter, 2> CacheType::getParameters() const {
-  SmallVector<FormatParameter, 2> parameters;
-  for (const Side side : bothSides) {
-    const Granularity scale = getFormat().getScale(side);
-    if (scale == Granularity::None)
-      continue;
-    SmallVector<int64_t> shape{scale == Granularity::PerTensor ? 1
-                                                               : getKvHeads()};
-    if (scale == Granularity::PerChannel)
-      shape.push_back(getChannels(side));
-    parameters.push_back(
-        {side == Side::Key ? "key_scale" : "value_scale", side,
-         RankedTensorType::get(shape, Float32Type::get(getContext()))});
-  }
-  return parameters;
+int64_t CacheType::getRopeChannels() const {
+  const FormatFields format = getFormat().getFields();
+  if (format.rope == RopePairs::None)
+    return 0;
+  return format.ropeChannels != 0 ? format.ropeChannels : getHeadDim();
 }
 
-Value CacheType::findScale(Side side, ValueRange parameters) const {
-  for (auto [declared, operand] : llvm::zip_equal(getParameters(), parameters))
-    if (declared.side == side)
-      return operand;
-  return {};
+CacheType CacheType::getRawType(Type element) const {
+  const SideFields plain{FloatEncodingAttr::get(element)};
+  return get(getContext(),
+             FormatAttr::get(getContext(), {.key = plain, .value = plain}),
+             /*blockSize=*/1, getKvHeads(), getHeadDim(), getValueDim());
 }
 
 RankedTensorType CacheType::getStorageType() const {
@@ -111,6 +117,10 @@ QuantizedType::verify(function_ref<InFlightDiagnostic()> emitError,
   if (failed(verifyExtent(emitError, "heads", shape[1], limits::heads)) ||
       failed(verifyExtent(emitError, "a head size", shape[2], limits::headDim)))
     return failure();
+  if (encoding.learnsLevels())
+    return emitError() << "expected learned centroids only in a cache, whose "
+                          "ops take them, but got "
+                       << encoding;
   return encoding.verifyHeadDim(emitError, shape[2]);
 }
 

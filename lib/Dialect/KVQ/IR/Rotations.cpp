@@ -11,9 +11,25 @@ static constexpr double productTolerance = 1e-4;
 /// moves a row by up to 2^-11, and a product takes that from both its rows.
 static constexpr double rowTolerance = 0x1p-9;
 
+LogicalResult HadamardAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                   std::optional<uint64_t> seed,
+                                   StringAttr signs, bool /*interleaved*/) {
+  if (seed && signs)
+    return emitError() << "expected either a seed or signs, but got both";
+  if (signs && !signs.strref().trim("+-").empty())
+    return emitError() << "expected signs of only + and -, but got " << signs;
+  return success();
+}
+
 LogicalResult
 HadamardAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                             int64_t headDim) const {
+  if (getSigns() && std::ssize(getSigns()) != headDim)
+    return emitError() << "expected a head size of " << getSigns().size()
+                       << ", one channel for each sign, but got " << headDim;
+  if (getInterleaved() && headDim % 8 != 0)
+    return emitError() << "expected a head size that is a multiple of 8 to "
+                       << "interleave, but got " << headDim;
   if (llvm::isPowerOf2_64(headDim) || headDim % 16 == 0)
     return success();
   return emitError() << "expected a head size that is a power of two or a "
@@ -22,7 +38,11 @@ HadamardAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
 }
 
 ChannelMap HadamardAttr::getMap(int64_t headDim) const {
-  return ChannelMap::hadamard(headDim, getSeed());
+  ChannelMap map = ChannelMap::hadamard(headDim, getSeed());
+  for (const char sign : getSigns() ? getSigns().strref() : "")
+    map.signs.push_back(sign == '-' ? -1 : 1);
+  map.interleaves = getInterleaved();
+  return map;
 }
 
 static LogicalResult

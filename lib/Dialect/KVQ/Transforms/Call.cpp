@@ -2,6 +2,7 @@
 
 #include "ScoreVariants.h"
 #include "kvq/Dialect/KVQ/IR/Bases.h"
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -30,6 +31,8 @@ private:
   }
   /// Sets `cache` and `parameters`, for keys and values of these types.
   LogicalResult viewCache(Type keys, Type values);
+  /// Null on failure.
+  Value viewAs(Value bytes, FormatAttr format, Type keys, Type values);
   Operation *withRotations(Operation *op) const;
 
   Operation *buildStore();
@@ -60,35 +63,55 @@ static int64_t extentOf(Type tensor, int64_t rank, unsigned dimension) {
                                             : ShapedType::kDynamic;
 }
 
+Value CallBuilder::viewAs(Value bytes, FormatAttr format, Type keys,
+                          Type values) {
+  const Type storage = bytes.getType();
+  if (isa<CacheType>(storage))
+    return bytes;
+  const std::array sizes{extentOf(storage, 4, 1), extentOf(storage, 4, 2),
+                         extentOf(keys, 3, 2), extentOf(values, 3, 2)};
+  if (ShapedType::isDynamicShape(sizes)) {
+    b.emitError() << "expected a static block size, number of KV heads "
+                  << "and head size, but got a cache of " << storage
+                  << " and rows of " << keys;
+    return {};
+  }
+  const auto type = CacheType::getChecked(
+      [&] { return b.emitError(); }, b.getContext(), format, sizes[0], sizes[1],
+      sizes[2], std::optional(sizes[3]));
+  return type ? ViewAsCacheOp::create(b, type, bytes) : Value();
+}
+
 LogicalResult CallBuilder::viewCache(Type keys, Type values) {
-  cache = get("cache");
   if (!call.format)
     return b.emitError() << "expected a call of " << call.op
                          << " to have a format";
-  if (const Type bytes = cache.getType(); !isa<CacheType>(bytes)) {
-    const std::array sizes{extentOf(bytes, 4, 1), extentOf(bytes, 4, 2),
-                           extentOf(keys, 3, 2), extentOf(values, 3, 2)};
-    if (ShapedType::isDynamicShape(sizes))
-      return b.emitError()
-             << "expected a static block size, number of KV heads "
-             << "and head size, but got a cache of " << bytes << " and rows of "
-             << keys;
-    const auto type = CacheType::getChecked(
-        [&] { return b.emitError(); }, b.getContext(), call.format, sizes[0],
-        sizes[1], sizes[2], std::optional(sizes[3]));
-    if (!type)
-      return failure();
-    cache = ViewAsCacheOp::create(b, type, cache);
-  }
-  for (const Side side : bothSides) {
-    const std::string name = (stringifySide(side) + "_scale").str();
-    const bool isDeclared = call.format.getScale(side) != Granularity::None;
+  cache = viewAs(get("cache"), call.format, keys, values);
+  if (!cache)
+    return failure();
+  const auto type = cast<CacheType>(cache.getType());
+  const auto declared =
+      listParameters(type, call.op == "paged_attention" ? CacheUse::Attention
+                                                        : CacheUse::Slots);
+  for (const StringRef name : parameterNames) {
+    const bool isDeclared =
+        std::ranges::count(declared, name, &FormatParameter::name) != 0;
     if (isDeclared != tensors.contains(name))
       return b.emitError() << "expected " << (isDeclared ? "a " : "no ") << name
                            << ", as the format declares "
                            << (isDeclared ? "one" : "none");
-    if (isDeclared)
-      parameters.push_back(get(name));
+  }
+  for (const FormatParameter &each : declared) {
+    Value given = get(each.name);
+    // Raw tokens have the query's floats, or for f32 the nearest in range.
+    if (isa<CacheType>(each.type)) {
+      const Type element =
+          getElementTypeOrSelf(keys).isF16() ? b.getF16Type() : b.getBF16Type();
+      given = viewAs(given, type.getRawType(element).getFormat(), keys, values);
+    }
+    if (!given)
+      return failure();
+    parameters.push_back(given);
   }
   return success();
 }

@@ -1,5 +1,7 @@
 #include "ExtentNames.h"
 
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
+
 namespace mlir::kvq {
 
 void ExtentNames::relateAttention(PagedAttentionOp op) {
@@ -12,6 +14,8 @@ void ExtentNames::relateAttention(PagedAttentionOp op) {
     equal.unionSets(rows, at(op.getChunkValue(), 0));
   }
   equal.unionSets(batch, at(op.getBlockTable(), 0));
+  if (const Value slots = Parameters(op).rawSlots())
+    equal.unionSets(batch, at(slots, 0));
   if (const Value starts = op.getQueryStartLoc()) {
     // Dimension -1 stands for the extent less one, so that ops which share
     // `starts` share their batch.
@@ -26,6 +30,9 @@ void ExtentNames::relateAttention(PagedAttentionOp op) {
 }
 
 void ExtentNames::relate(Operation *op) {
+  if (isa<StoreOp, LoadOp, PagedAttentionOp>(op))
+    if (const Value table = Parameters(op).ropeTable())
+      roles.emplace_back(at(table, 0), "periods");
   if (auto attention = dyn_cast<PagedAttentionOp>(op)) {
     relateAttention(attention);
     return;
@@ -38,10 +45,13 @@ void ExtentNames::relate(Operation *op) {
   // Any other kvq op has up to two leading extents: that of its caches, and
   // that of everything else.
   const bool isView = isa<ViewAsCacheOp, ViewAsBytesOp>(op);
-  // A format's parameters come after the slots, and have static shapes.
+  // A format's parameters come after the slots.
   SmallVector<Value> values(op->getOperands());
-  if (isa<StoreOp, LoadOp>(op))
+  if (isa<StoreOp, LoadOp>(op)) {
     values.truncate(findCacheOperand(op)->getOperandNumber() + 2);
+    if (const Value positions = Parameters(op).positions())
+      values.push_back(positions);
+  }
   llvm::append_range(values, op->getResults());
   Value firstCache;
   Value firstRows;

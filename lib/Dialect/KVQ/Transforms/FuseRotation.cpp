@@ -85,7 +85,7 @@ static LogicalResult fuseOutputRotation(RotateOp rotate,
   const Value rawChunk =
       chunk ? getUnrotated(chunk, cache, Side::Value) : chunk;
   if (!rotate.getInverse() || (chunk && !rawChunk) ||
-      rotate.getRotation() != cache.getFormat().getValueRotation())
+      rotate.getRotation() != cache.getFormat().getRotation(Side::Value))
     return failure();
   rewriter.modifyOpInPlace(op, [&] {
     op.getOutput().setType(rotate.getType());

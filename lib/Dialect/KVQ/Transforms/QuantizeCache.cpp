@@ -1,6 +1,9 @@
 // --kvq-quantize-cache
 
 #include "kvq/Dialect/KVQ/IR/Bases.h"
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
+#include "kvq/Dialect/KVQ/IR/Presets.h"
+#include "kvq/Dialect/KVQ/IR/Spelling.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
 #include "kvq/Support/BoundaryLayers.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -22,8 +25,8 @@ struct Layer {
 /// Follows one layer's cache through its function.
 class LayerRewriter {
 public:
-  LayerRewriter(CacheType from, CacheType to)
-      : from(from), to(to), format(to.getFormat()) {}
+  LayerRewriter(CacheType from, CacheType to, ValueRange parameters)
+      : from(from), to(to), format(to.getFormat()), parameters(parameters) {}
 
   LogicalResult retype(Value cache);
 
@@ -31,22 +34,21 @@ private:
   LogicalResult rewrite(Operation *user);
   LogicalResult rewriteWrite(CacheWriteOp op);
   LogicalResult rewriteRead(Value rows, Side side);
-  bool rotates(Side side) const {
-    return static_cast<bool>(format.getRotation(side));
-  }
 
   CacheType from, to;
   FormatAttr format;
+  ValueRange parameters;
 };
 
 struct QuantizeCachePass : impl::QuantizeCachePassBase<QuantizeCachePass> {
   using Base::Base;
 
   void runOnOperation() override;
-  FailureOr<FormatAttr> findFormat();
+  LogicalResult checkOptions();
+  FailureOr<CacheType> findType(const Layer &layer, StringRef text);
   FailureOr<SmallVector<int64_t>> findSkipped(func::FuncOp function,
                                               int64_t layers);
-  LogicalResult quantize(func::FuncOp function, FormatAttr format);
+  LogicalResult quantize(func::FuncOp function);
 };
 
 } // namespace
@@ -94,7 +96,7 @@ LogicalResult LayerRewriter::rewriteRead(Value rows, Side side) {
     if (!dequantize)
       return user->emitOpError()
              << "uses rows whose encoding changes; expected kvq.dequantize";
-    if (!rotates(side))
+    if (!format.rotates(side))
       continue;
     OpBuilder b(user->getBlock(), std::next(user->getIterator()));
     const RankedTensorType type = dequantize.getType();
@@ -115,16 +117,26 @@ LogicalResult LayerRewriter::rewrite(Operation *user) {
              << " for its old format; "
              << "expected --kvq-quantize-cache to run before the GPU passes";
   for (const Basis &basis : getBases(user))
-    if (rotates(basis.side) && !isa<CacheWriteOp>(user))
+    if (format.rotates(basis.side) && !isa<CacheWriteOp>(user))
       applyRotation(user, basis);
   return TypeSwitch<Operation *, LogicalResult>(user)
-      .Case<func::ReturnOp, LoadOp, PagedAttentionOp>(
-          [](auto) { return success(); })
+      .Case([](func::ReturnOp) { return success(); })
+      .Case<LoadOp, PagedAttentionOp>([&](auto op) {
+        op.getParametersMutable().assign(parameters);
+        return success();
+      })
       .Case<ViewAsCacheOp, ViewAsBytesOp>(
           [&](auto view) { return retype(view.getResult()); })
       .Case([&](CacheWriteOp op) { return rewriteWrite(op); })
-      .Case([&](StoreOp op) { return retype(op.getResult()); })
-      .Case([&](CacheReadOp op) {
+      .Case([&](StoreOp op) {
+        op.getParametersMutable().assign(parameters);
+        return retype(op.getResult());
+      })
+      .Case([&](CacheReadOp op) -> LogicalResult {
+        if (!format.hasWholeRows())
+          return op.emitOpError()
+                 << "cannot read a format with parts or parameters; expected "
+                    "kvq.load";
         return success(succeeded(rewriteRead(op.getKey(), Side::Key)) &&
                        succeeded(rewriteRead(op.getValue(), Side::Value)));
       })
@@ -148,18 +160,11 @@ static SmallVector<Layer> findLayers(func::FuncOp function) {
   return layers;
 }
 
-static bool isPlain(FormatAttr format) {
-  return format.hasWholeRows() && llvm::all_of(bothSides, [&](Side side) {
-           return format.getEncoding(side).getBits() == 16 &&
-                  !format.getRotation(side);
-         });
-}
-
 /// The pass would succeed, and leave as it is a cache that it cannot see.
 static LogicalResult checkLayersAreVisible(ModuleOp module) {
   const WalkResult walk = module.walk([](ViewAsCacheOp view) -> WalkResult {
     const Value bytes = view.getStorage();
-    if (!isPlain(view.getType().getFormat()) || isa<BlockArgument>(bytes) ||
+    if (!view.getType().getFormat().isPlain() || isa<BlockArgument>(bytes) ||
         bytes.getDefiningOp<ViewAsBytesOp>())
       return WalkResult::advance();
     return view.emitOpError()
@@ -171,25 +176,45 @@ static LogicalResult checkLayersAreVisible(ModuleOp module) {
     return failure();
   for (auto function : module.getOps<func::FuncOp>())
     for (const Layer &layer : findLayers(function))
-      if (isPlain(layer.type.getFormat()))
+      if (layer.type.getFormat().isPlain())
         return success();
   return emitError(module.getLoc())
          << "expected a function that takes a cache of unrotated bf16 or f16, "
             "as a !kvq.cache or as bytes for kvq.view_as_cache, but got none";
 }
 
-FailureOr<FormatAttr> QuantizeCachePass::findFormat() {
-  const Location loc = getOperation().getLoc();
-  const std::optional<CacheLayout> order =
-      symbolizeCacheLayout(StringRef(layout).lower());
-  if (!order)
-    return emitError(loc) << "expected layout to be aos or soa, but got '"
-                          << layout << "'";
-  if (auto format = FormatAttr::getPreset(&getContext(), preset, *order))
-    return format;
-  return emitError(loc) << "expected preset to be one of "
-                        << llvm::join(FormatAttr::getPresetNames(), ", ")
-                        << ", but got '" << preset << "'";
+FailureOr<CacheType> QuantizeCachePass::findType(const Layer &layer,
+                                                 StringRef text) {
+  const Location loc = layer.argument.getLoc();
+  auto refuse = [&] { return emitError(loc); };
+  const CacheType old = layer.type;
+  const FailureOr<FormatFields> fields = readFormat(
+      getOperation().getLoc(), text, layout, old.getHeadDim(), ropeChannels);
+  if (failed(fields))
+    return failure();
+  if (fields->rope != RopePairs::None || fields->rawTokens() != 0)
+    return refuse() << "expected a format with no rope or raw tokens, whose "
+                       "indices this program does not have, but got "
+                    << text;
+  const auto type = CacheType::getChecked(
+      refuse, &getContext(), FormatAttr::get(&getContext(), *fields),
+      old.getBlockSize(), old.getKvHeads(), old.getHeadDim(),
+      old.getValueDim());
+  if (!type)
+    return failure();
+  return type;
+}
+
+/// Gives the function an argument for each of the cache's parameters.
+static SmallVector<Value> addParameters(func::FuncOp function,
+                                        CacheType cache) {
+  SmallVector<Value> arguments;
+  for (const FormatParameter &each : listParameters(cache, CacheUse::Slots)) {
+    std::ignore = function.insertArgument(function.getNumArguments(), each.type,
+                                          nullptr, function.getLoc());
+    arguments.push_back(function.getArguments().back());
+  }
+  return arguments;
 }
 
 FailureOr<SmallVector<int64_t>>
@@ -200,7 +225,7 @@ QuantizeCachePass::findSkipped(func::FuncOp function, int64_t layers) {
       return emitError(function.getLoc())
              << "expected skip-layers from 0 to " << layers - 1 << ", but got "
              << layer;
-  if (!skipped.empty())
+  if (!skipped.empty() || !formats.empty())
     return skipped;
   llvm::append_range(skipped, getBoundaryLayers(layers, hybrid));
   if (std::ssize(skipped) == layers)
@@ -210,8 +235,7 @@ QuantizeCachePass::findSkipped(func::FuncOp function, int64_t layers) {
   return skipped;
 }
 
-LogicalResult QuantizeCachePass::quantize(func::FuncOp function,
-                                          FormatAttr format) {
+LogicalResult QuantizeCachePass::quantize(func::FuncOp function) {
   const SmallVector<Layer> layers = findLayers(function);
   if (layers.empty())
     return success();
@@ -220,19 +244,22 @@ LogicalResult QuantizeCachePass::quantize(func::FuncOp function,
     return function.emitOpError()
            << "takes a cache; expected it to be one block that nothing calls "
               "(--inline removes calls)";
+  if (!formats.empty() && formats.size() != layers.size())
+    return function.emitOpError()
+           << "has " << layers.size() << " layers; expected as many formats, "
+           << "but got " << formats.size();
   const auto skipped = findSkipped(function, std::ssize(layers));
   if (failed(skipped))
     return failure();
   for (auto [index, layer] : llvm::enumerate(layers)) {
     if (llvm::is_contained(*skipped, static_cast<int64_t>(index)) ||
-        !isPlain(layer.type.getFormat()))
+        !layer.type.getFormat().isPlain())
       continue;
-    const Location loc = layer.argument.getLoc();
-    const auto type = CacheType::getChecked(
-        [&] { return emitError(loc); }, &getContext(), format,
-        layer.type.getBlockSize(), layer.type.getKvHeads(),
-        layer.type.getHeadDim(), layer.type.getValueDim());
-    if (!type || failed(LayerRewriter(layer.type, type).retype(layer.argument)))
+    const FailureOr<CacheType> type =
+        findType(layer, formats.empty() ? preset : formats[index]);
+    if (failed(type) ||
+        failed(LayerRewriter(layer.type, *type, addParameters(function, *type))
+                   .retype(layer.argument)))
       return failure();
   }
   auto returnOp = dyn_cast<func::ReturnOp>(function.front().back());
@@ -243,12 +270,27 @@ LogicalResult QuantizeCachePass::quantize(func::FuncOp function,
   return success();
 }
 
+LogicalResult QuantizeCachePass::checkOptions() {
+  const Location loc = getOperation().getLoc();
+  if (!formats.empty() && !preset.empty())
+    return emitError(loc, "expected either preset or formats, but got both");
+  if (!formats.empty() || spellsFormat(preset))
+    return success();
+  if (!symbolizeCacheLayout(canonicalName(layout)))
+    return emitError(loc) << "expected layout to be aos or soa, but got '"
+                          << layout << "'";
+  if (!llvm::is_contained(getPresetNames(), canonicalName(preset)))
+    return emitError(loc) << "expected preset to be one of "
+                          << llvm::join(getPresetNames(), ", ") << ", but got '"
+                          << preset << "'";
+  return success();
+}
+
 void QuantizeCachePass::runOnOperation() {
-  const FailureOr<FormatAttr> format = findFormat();
-  if (failed(format) || failed(checkLayersAreVisible(getOperation())))
+  if (failed(checkOptions()) || failed(checkLayersAreVisible(getOperation())))
     return signalPassFailure();
   for (auto function : getOperation().getOps<func::FuncOp>())
-    if (!function.isExternal() && failed(quantize(function, *format)))
+    if (!function.isExternal() && failed(quantize(function)))
       return signalPassFailure();
 }
 

@@ -1,6 +1,7 @@
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 
 #include "ExtentNames.h"
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/JSON.h"
@@ -30,7 +31,7 @@ private:
   LogicalResult noteQueryStarts(PagedAttentionOp op);
   /// Nothing unless it is static or follows from an argument.
   std::optional<Extent> leadingExtent(Value value);
-  void noteIndices(Operation *op, ::kvq::bundle::CacheIndices &indices);
+  void noteIndices(OpOperand &cache, ::kvq::bundle::CacheIndices &indices);
   LogicalResult addResults(func::ReturnOp returnOp);
 
   struct Cache {
@@ -52,8 +53,7 @@ private:
 Roles listRoles(Operation *op) {
   SmallVector<StringRef, 10> names;
   auto addParameters = [&] {
-    const Type cache = findCacheOperand(op)->get().getType();
-    for (const FormatParameter &each : cast<CacheType>(cache).getParameters())
+    for (const FormatParameter &each : Parameters(op).declared)
       names.push_back(each.name);
   };
   if (isa<CacheWriteOp, StoreOp>(op)) {
@@ -91,10 +91,16 @@ Roles listRoles(Operation *op) {
   return roles;
 }
 
+static bool isRawCache(OpOperand &use) {
+  return isa<CacheType>(use.get().getType()) &&
+         isa<PagedAttentionOp>(use.getOwner()) &&
+         &use != findCacheOperand(use.getOwner());
+}
+
 /// The name of the first operand of a cache op that `value` flows into.
 static StringRef roleOfInput(Value value) {
   if (isa<CacheType>(value.getType()))
-    return "cache";
+    return llvm::any_of(value.getUses(), isRawCache) ? "raw_cache" : "cache";
   for (OpOperand &use : value.getUses()) {
     Operation *user = use.getOwner();
     if (isa<RotateOp, QuantizeOp, DequantizeOp, ViewAsCacheOp>(user)) {
@@ -250,18 +256,19 @@ static void appendOnce(std::vector<Item> &items, Item item) {
 }
 
 /// Leaves out an op with computed indices, which no launch can see.
-void SignatureAnalysis::noteIndices(Operation *op,
+void SignatureAnalysis::noteIndices(OpOperand &cache,
                                     ::kvq::bundle::CacheIndices &indices) {
+  Operation *op = cache.getOwner();
   auto nameOf = [&](Value value) -> std::optional<std::string> {
     const std::optional<unsigned> index = signature.tensorOf(value);
     return index ? std::optional(signature.tensors[*index].name) : std::nullopt;
   };
   const bool writes = isa<CacheWriteOp, StoreOp>(op);
-  if (writes || isa<CacheReadOp, LoadOp>(op))
-    if (const auto slots = nameOf(std::next(findCacheOperand(op))->get()))
+  if (writes || isa<CacheReadOp, LoadOp>(op) || isRawCache(cache))
+    if (const auto slots = nameOf(std::next(&cache)->get()))
       appendOnce(writes ? indices.slotWrites : indices.slotReads, *slots);
   auto attention = dyn_cast<PagedAttentionOp>(op);
-  if (!attention)
+  if (!attention || isRawCache(cache))
     return;
   const auto table = nameOf(attention.getBlockTable());
   const auto lengths = nameOf(attention.getSeqLens());
@@ -279,7 +286,8 @@ void SignatureAnalysis::noteIndices(Operation *op,
 }
 
 LogicalResult SignatureAnalysis::followCaches(Operation *op) {
-  for (const Value operand : op->getOperands()) {
+  for (OpOperand &use : op->getOpOperands()) {
+    const Value operand = use.get();
     const std::optional<unsigned> index = signature.tensorOf(operand);
     if (!index || !caches.contains(*index))
       continue;
@@ -303,7 +311,7 @@ LogicalResult SignatureAnalysis::followCaches(Operation *op) {
         view && failed(noteFormat(*index, view.getType(), op->getLoc())))
       return failure();
     if (tensor.indices)
-      noteIndices(op, *tensor.indices);
+      noteIndices(use, *tensor.indices);
     if (isa<CacheWriteOp, StoreOp>(op)) {
       tensor.access = Access::ReadWrite;
       cache.lastWrite = op;

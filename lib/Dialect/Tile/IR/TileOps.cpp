@@ -73,7 +73,8 @@ static FailureOr<int64_t> expectPacked(Operation *op, Value packets,
     return op->emitOpError() << "expected packets of 1, 2 or 4 codes in an i8, "
                                 "1 in an i16, or else 8, but got "
                              << codes << " in an i" << width;
-  if (int64_t together = width == 32 ? 2 : codes;
+  auto decode = dyn_cast<DecodeOp>(op);
+  if (int64_t together = decode && width == 32 ? 2 : codes;
       shape.layout && shape.layout->columnRun() < together)
     return op->emitOpError()
            << "expected a lane to hold " << together
@@ -81,7 +82,8 @@ static FailureOr<int64_t> expectPacked(Operation *op, Value packets,
   if (failed(expectReduced(op, "the packets", packets, shape, shape.rows,
                            columns)))
     return failure();
-  return std::min<int64_t>(width, 24) / codes;
+  bool isWidened = decode && width == 32 && decode.getLevels().size() == 8;
+  return isWidened ? 3 : width / codes;
 }
 
 LogicalResult ForEachSplitOp::verify() {
@@ -200,6 +202,32 @@ static LogicalResult verifyTableOp(Operation *op, size_t entries,
   return expectShape(op, "the result", op->getResult(0), shape);
 }
 
+Layout InterleaveOp::apply(const Layout &layout, bool inverse) {
+  constexpr unsigned bits = 3;
+  return layout.renamed([&](Bit bit) {
+    bool moves = bit.axis == Axis::Column && bit.position < bits;
+    return moves ? columnBit((bit.position + (inverse ? 2 : 1)) % bits) : bit;
+  });
+}
+
+LogicalResult InterleaveOp::verify() {
+  TileShape shape = shapeOf(getSource());
+  if (shape.columns < 8)
+    return emitOpError() << "expected at least 8 columns, but got "
+                         << shape.columns;
+  return expectShape(*this, "the result", getResult(),
+                     shape.layout ? apply(*shape.layout, getInverse()) : shape);
+}
+
+LogicalResult TransformOp::verify() {
+  if (uint64_t columns = getColumns().value_or(4); columns % 4 != 0)
+    return emitOpError() << "expected a multiple of 4 columns, but got "
+                         << columns;
+  return getOffsets()
+             ? expectOnePerRow(*this, "the offsets", getOffsets(), getSource())
+             : success();
+}
+
 LogicalResult BucketizeOp::verify() {
   if (!llvm::is_sorted(getThresholds()) ||
       llvm::any_of(getThresholds(), [](float x) { return std::isnan(x); }))
@@ -296,6 +324,8 @@ static bool decodesWidth(Decoder decoder, int64_t bits) {
     return bits == 8;
   case Decoder::Passthrough:
     return bits == 16;
+  case Decoder::BitArithmetic:
+    return bits <= 8;
   default:
     return bits < 8;
   }
@@ -316,7 +346,7 @@ LogicalResult DecodeOp::verify() {
   if (failed(bits))
     return failure();
   TileShape shape = shapeOf(getResult());
-  bool areFloats = *bits >= 8;
+  bool areFloats = *bits >= 8 && decoder != Decoder::BitArithmetic;
   if (!decodesWidth(decoder, *bits) || (getFnuz() && *bits != 8) ||
       (areFloats &&
        (getScales() || (shape.layout && shape.layout->registers.empty()))))
@@ -327,6 +357,13 @@ LogicalResult DecodeOp::verify() {
       getLevels().size() != expected)
     return emitOpError() << "expected " << expected << " levels, but got "
                          << getLevels().size();
+  if (!getLearned().empty() && (decoder != Decoder::BytePermute ||
+                                getLearned().size() != getLevels().size()))
+    return emitOpError("expected learned levels only with byte_permute, and "
+                       "one for each code");
+  for (Value level : getLearned())
+    if (failed(expectOnePerRow(*this, "a learned level", level, getResult())))
+      return failure();
   if (areFloats)
     return success();
   if (decoder == Decoder::BitArithmetic && failed(verifyBitArithmetic(*this)))

@@ -12,7 +12,11 @@ DecodeJob::DecodeJob(const RowPart &part, Side side, const Target &target)
     : side(side), target(target), encoding(part.encoding),
       channels(part.channels),
       groups(channels / encoding.getGroupSize(channels)),
-      levels(encoding.getLevels(channels)) {}
+      levels(encoding.getLevels(channels)) {
+  // Planes are decoded as nibbles, whose top bit is never set.
+  if (encoding.hasBitPlanes())
+    levels.append(SmallVector<float>(levels));
+}
 
 int64_t DecodeJob::tableBytes() const {
   bool hasTwo = encoding.hasSketch() &&
@@ -26,7 +30,7 @@ FloatType DecodeJob::operandType() const {
 }
 
 std::optional<Fp8Kind> DecodeJob::fp8Kind() const {
-  if (encoding.getBits() != 8)
+  if (encoding.getBits() != 8 || !encoding.getCodeType())
     return std::nullopt;
   return isa<Float8E4M3FNUZType>(encoding.getCodeType()) ? Fp8Kind::FNUZ
                                                          : Fp8Kind::OCP;
@@ -50,6 +54,8 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
   unsigned bits = encoding.getBits();
   bool isMxfp4 = bits == 4 && channels == groups * microscaledGroup &&
                  levelsAre(levels, fromE2M1);
+  if (encoding.learnsLevels() && decoder != Decoder::BytePermute)
+    return needs("the same levels for all heads");
   switch (decoder) {
   case Decoder::ScaledMfma:
     if (!isMxfp4)
@@ -68,10 +74,10 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
       return lacks("FP4 conversion");
     break;
   case Decoder::BitArithmetic:
-    if (bits > 4 || groups != 1 ||
+    if (encoding.getCodeType() || (groups != 1 && !multipliesOut()) ||
         !levelsAre(levels, [](size_t code) { return code; }))
       return needs("evenly spaced levels with one scale");
-    if (side == Side::Key)
+    if (side == Side::Key && bits != 8)
       return "it pairs two tokens in a register, which suits only the values";
     break;
   case Decoder::PairLut:
@@ -177,7 +183,12 @@ DecodedLevels::DecodedLevels(const DecodeJob &job, ArrayRef<float> exact,
            exact[codeOfOcpOne];
     return;
   }
-  gain = decoder == Decoder::BitArithmetic ? 0x1p-24 : findBestGain(exact);
+  // This lifts learned levels, which lie within 1, out of f16's subnormals.
+  constexpr double gainOfLearned = 0x1p8;
+  if (job.encoding.learnsLevels())
+    gain = gainOfLearned;
+  else
+    gain = decoder == Decoder::BitArithmetic ? 0x1p-24 : findBestGain(exact);
   for (float level : exact)
     levels.push_back(roundToHalf(level * gain));
 }
@@ -186,8 +197,8 @@ Decoding::Decoding(const DecodeJob &job, Decoder decoder,
                    const MatrixInstruction &instruction, bool isShared)
     : DecodeJob(job), decoder(decoder), instruction(instruction),
       decoded(job, job.levels, decoder),
-      foldsFactors(isShared && side == Side::Value && !encoding.getCodeType()) {
-}
+      foldsFactors(multipliesOut() || (isShared && side == Side::Value &&
+                                       !encoding.getCodeType())) {}
 
 Type Decoding::getFactorType(Factor factor, int64_t rows) const {
   int64_t padded = paddedChannels(channels);

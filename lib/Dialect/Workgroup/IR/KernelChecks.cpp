@@ -28,6 +28,8 @@ private:
   bool expect(bool holds, const Twine &expected) const;
   bool expectEqual(Type actual, Type expected) const;
   bool expectHeads(Value tensor, Value rows) const;
+  bool expectKvHeads(Value parameter) const;
+  bool expectCentroids(CodesType codes, ValueRange centroids) const;
   template <typename Access>
   bool checkFloats(Access access, Value tile) const;
   template <typename Access>
@@ -124,6 +126,23 @@ bool OpChecker::expectHeads(Value tensor, Value rows) const {
                 "a tensor of " + Twine(heads) + " heads");
 }
 
+bool OpChecker::expectKvHeads(Value parameter) const {
+  int64_t heads = sweep ? sweep->batch.cache.getType().getKvHeads()
+                        : op->getParentOfType<ForEachRowTileOp>().getHeads();
+  int64_t first = cast<ShapedType>(parameter.getType()).getDimSize(0);
+  return expect(first > 0 && heads % first == 0,
+                "a first extent that divides " + Twine(heads));
+}
+
+bool OpChecker::expectCentroids(CodesType codes, ValueRange centroids) const {
+  EncodingAttrInterface encoding = codes.getEncoding();
+  int64_t count = encoding.learnsLevels() ? 1 << encoding.getBits() : 0;
+  return expect(std::ssize(centroids) == count, Twine(count) + " centroids") &&
+         llvm::all_of(centroids, [&](Value column) {
+           return expectTile(column, codes.getRows(), 1);
+         });
+}
+
 template <typename Access>
 bool OpChecker::checkFloats(Access access, Value tile) const {
   ShapedType tensor = access.getTensor().getType();
@@ -131,11 +150,13 @@ bool OpChecker::checkFloats(Access access, Value tile) const {
   int64_t all = hasChannels ? tensor.getShape().back() : 1;
   int64_t channels = access.getChannels();
   int64_t end = access.getFirstChannel() + channels;
+  bool isColumn =
+      isa<LoadParameterOp>(op) && channels == 1 && shapeOf(tile).columns == 1;
   return expect(end <= std::min(all, limits::headDim),
                 "channels within the tensor's, but they end at " +
                     Twine(end)) &&
          expectTile(tile, countOf(access.getRows()),
-                    hasChannels ? paddedChannels(channels) : 1);
+                    hasChannels && !isColumn ? paddedChannels(channels) : 1);
 }
 
 template <typename Access>
@@ -149,14 +170,12 @@ bool OpChecker::checkPart(Access access) const {
   if (!expect(side.has_value(), "a side") || !side)
     return false;
   if (sweep) {
-    bool isChunk = sweep->kind == SweepKind::Chunk;
     return expect(isa<LoadCodesOp, LoadSectionOp>(op), "to be in a row tile") &&
            expectRows<TokensOp>(rows) &&
-           expect(tensor == (isChunk ? sweep->batch.chunk(*side)
-                                     : Value(sweep->batch.cache)),
-                  "the tensor that the sweep reads") &&
            expect(access.getPart() < sweep->parts(*side).size(),
-                  "a part that the side has");
+                  "a part that the side has") &&
+           expect(tensor == sweep->source(*side, access.getPart()),
+                  "the tensor that the sweep reads");
   }
   if (!expectRows<SlotsOp>(rows))
     return false;
@@ -228,15 +247,36 @@ LogicalResult OpChecker::checkRowOp() {
                    checkFloats(store, store.getValue());
           })
           .Case([&](LoadParameterOp load) {
-            if (!expectRows<ForEachRowTileOp, QueriesOp>(load.getRows()))
-              return false;
-            int64_t heads =
-                sweep ? sweep->queryHeads
-                      : op->getParentOfType<ForEachRowTileOp>().getHeads();
-            int64_t first = load.getTensor().getType().getDimSize(0);
-            return expect(first > 0 && heads % first == 0,
-                          "a first extent that divides " + Twine(heads)) &&
-                   checkFloats(load, load);
+            return expectRows<ForEachRowTileOp, QueriesOp, TokensOp>(
+                       load.getRows()) &&
+                   expectKvHeads(load.getTensor()) && checkFloats(load, load);
+          })
+          .Case([&](TransformRowsOp transform) {
+            ArrayRef<int64_t> shape =
+                transform.getTensor().getType().getShape();
+            return expectRows<ForEachRowTileOp, QueriesOp>(
+                       transform.getRows()) &&
+                   expectKvHeads(transform.getTensor()) &&
+                   expect(shape[1] == shape[2] && shape[2] > 0 &&
+                              shape[2] % 16 == 0,
+                          "square matrices of a multiple of 16 rows") &&
+                   expectTile(transform, countOf(transform.getRows()),
+                              paddedChannels(shape[2]));
+          })
+          .Case([&](RowIndexOp index) {
+            return expectRows<ForEachRowTileOp, QueriesOp>(index.getRows()) &&
+                   expectTile(index, 1, countOf(index.getRows()));
+          })
+          .Case([&](LookUpOp lookUp) {
+            TileShape shape = shapeOf(lookUp.getElement());
+            return expect(std::ssize(lookUp.getIndices()) ==
+                                  lookUp.getTensor().getType().getRank() &&
+                              shapeOf(lookUp.getInside()) == shape &&
+                              llvm::all_of(lookUp.getIndices(),
+                                           [&](Value index) {
+                                             return shapeOf(index) == shape;
+                                           }),
+                          "an index of the result's shape for each dimension");
           })
           .Default(true);
   return success(holds);
@@ -253,12 +293,16 @@ LogicalResult OpChecker::checkCodesOp() {
                        [&] { return op->emitOpError(); }, channels));
           })
           .Case([&](EncodeRowsOp encode) {
-            return checkWholeRows(encode.getType(), encode.getSource());
+            return checkWholeRows(encode.getType(), encode.getSource()) &&
+                   expectCentroids(encode.getType(), encode.getCentroids());
           })
           .Case([&](DecodeRowsOp decode) {
             return checkWholeRows(decode.getSource().getType(), decode);
           })
-          .Case([&](LoadCodesOp load) { return checkCodes(load, load); })
+          .Case([&](LoadCodesOp load) {
+            return checkCodes(load, load) &&
+                   expectCentroids(load.getType(), load.getCentroids());
+          })
           .Case([&](StoreCodesOp store) {
             return checkCodes(store, store.getValue());
           })
@@ -312,8 +356,7 @@ static LogicalResult checkResults(Op op, const Sweep &sweep) {
 
 LogicalResult OpChecker::checkAttentionOp() {
   if (!isa<QueriesOp, TokensOp, ScoresOp, MapLogitsOp, MaskOp, StartSoftmaxOp,
-           AttendOp, FinishOp, WritePartialOp, QueryIndexOp, LookUpOp, FactorOp,
-           DropNonFiniteOp>(op))
+           AttendOp, FinishOp, WritePartialOp, FactorOp, DropNonFiniteOp>(op))
     return success();
   if (!sweep)
     return op->emitOpError("expected to be in a kvq_wg.for_each_split");
@@ -359,21 +402,6 @@ LogicalResult OpChecker::checkAttentionOp() {
                               !(write.getOutput() || write.getLse()),
                           "an output or lse only in a prefill's last sweep") &&
                    succeeded(checkResults(write, *sweep));
-          })
-          .Case([&](QueryIndexOp index) {
-            return expectRows<QueriesOp>(index.getRows()) &&
-                   expectTile(index, 1, queries);
-          })
-          .Case([&](LookUpOp lookUp) {
-            TileShape shape = shapeOf(lookUp.getElement());
-            return expect(std::ssize(lookUp.getIndices()) ==
-                                  lookUp.getTensor().getType().getRank() &&
-                              shapeOf(lookUp.getInside()) == shape &&
-                              llvm::all_of(lookUp.getIndices(),
-                                           [&](Value index) {
-                                             return shapeOf(index) == shape;
-                                           }),
-                          "an index of the result's shape for each dimension");
           })
           .Case([&](FactorOp factor) { return checkFactor(factor); })
           .Case([&](DropNonFiniteOp drop) {

@@ -16,18 +16,28 @@ LogicalResult checkEncoding(Operation *op, EncodingAttrInterface encoding,
     return op->emitOpError()
            << "expected " << expected << " on a GPU, but got " << encoding;
   };
-  if (!encoding.getCodeType() &&
+  // No table is large enough for 8 bits.
+  bool isEven = encoding.getBits() == 8 && encoding.hasOffset();
+  if (!encoding.getCodeType() && !isEven &&
       (encoding.getBits() < 2 || encoding.getBits() > 4))
-    return refuse("codes of 2 to 4 bits, or floats,");
+    return refuse("codes of 2 to 4 bits, uniform ones of 8, or floats,");
   int64_t group = encoding.getGroupSize(channels);
   if (group == channels)
     return success();
   if (group < 8 || !llvm::isPowerOf2_64(group))
     return refuse("groups of a power of two of channels, at least 8,");
-  if (encoding.hasOffset() || encoding.hasSketch() ||
-      encoding.normalizesLevels())
-    return refuse("nothing but a scale for each group of channels");
+  if (encoding.hasSketch() || encoding.normalizesLevels())
+    return refuse(
+        "nothing but a scale and an offset for each group of channels");
   return success();
+}
+
+static LogicalResult checkBlockSize(Operation *op, CacheType cache) {
+  if (cache.getBlockSize() % 16 == 0)
+    return success();
+  return op->emitOpError() << "expected blocks of a multiple of 16 tokens on "
+                              "a GPU, but got "
+                           << cache.getBlockSize();
 }
 
 LogicalResult checkCache(Operation *op, CacheType cache) {
@@ -35,11 +45,17 @@ LogicalResult checkCache(Operation *op, CacheType cache) {
     for (const RowPart &part : cache.getParts(side))
       if (failed(checkEncoding(op, part.encoding, part.channels)))
         return failure();
-  if (cache.getBlockSize() % 16 != 0)
-    return op->emitOpError() << "expected blocks of a multiple of 16 tokens on "
-                                "a GPU, but got "
-                             << cache.getBlockSize();
-  return success();
+  if (cache.getRopeChannels() % 16 != 0)
+    return op->emitOpError()
+           << "expected rope_channels to be a multiple of 16 on a GPU, but got "
+           << cache.getRopeChannels();
+  // Slots of floats are aligned in a block of any size.
+  return cache.getFormat().isPlain() ? success() : checkBlockSize(op, cache);
+}
+
+LogicalResult checkPages(Operation *op, CacheType cache) {
+  return success(succeeded(checkCache(op, cache)) &&
+                 succeeded(checkBlockSize(op, cache)));
 }
 
 RowPart findPart(Operation *op, Value tensor, std::optional<Side> side,
@@ -57,8 +73,10 @@ SmallVector<RankedTensorType, 3> getSectionTiles(int64_t rows,
                                                  int64_t channels) {
   int64_t padded = paddedChannels(channels);
   Packing packing(encoding, channels);
+  // The low plane has two bits of each code, where a packet has four.
+  int64_t codes = packing.codes * (encoding.hasBitPlanes() ? 2 : 1);
   SmallVector<RankedTensorType, 3> tiles{
-      tileType({rows, padded / packing.codes}, packing.type)};
+      tileType({rows, padded / codes}, packing.type)};
   for (const Field &field : encoding.getFields(channels))
     tiles.push_back(
         tileType({rows, field.count == 1 ? 1 : padded * field.count / channels},

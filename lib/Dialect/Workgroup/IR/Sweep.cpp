@@ -1,4 +1,6 @@
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
+
+#include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "kvq/Support/Limits.h"
 
 #include <numeric>
@@ -28,15 +30,28 @@ Batch::Batch(PagedAttentionOp op)
     : lowering(op->getAttrOfType<LoweringAttr>(loweringAttrName)),
       schedules(op->getAttrOfType<DictionaryAttr>(schedulesAttrName)) {
   readBatch(op, *this);
+  Parameters parameters(op);
+  ropeTable = parameters.ropeTable();
+  rawCache = parameters.rawCache();
+  rawSlots = parameters.rawSlots();
 }
 
 Batch::Batch(BatchOp op)
-    : lowering(op.getLowering()), schedules(op.getSchedules()) {
+    : ropeTable(op.getRopeTable()), rawCache(op.getRawCache()),
+      rawSlots(op.getRawSlots()), lowering(op.getLowering()),
+      schedules(op.getSchedules()) {
   readBatch(op, *this);
 }
 
 SmallVector<RowPart, 1> Sweep::parts(Side side) const {
-  SmallVector<RowPart, 1> parts = batch.cache.getType().getParts(side);
+  if (kind == SweepKind::Raw)
+    return cast<CacheType>(batch.rawCache.getType()).getParts(side);
+  CacheType cache = batch.cache.getType();
+  SmallVector<RowPart, 1> parts = cache.getParts(side);
+  if (readsCache() && side == Side::Key && batch.ropeTable)
+    parts.push_back(
+        {0, cache.getRopeChannels(),
+         FloatEncodingAttr::get(getElementTypeOrSelf(batch.ropeTable))});
   if (kind == SweepKind::Chunk)
     for (RowPart &part : parts) {
       part.encoding =
@@ -46,8 +61,15 @@ SmallVector<RowPart, 1> Sweep::parts(Side side) const {
   return parts;
 }
 
+Value Sweep::source(Side side, size_t part) const {
+  if (!readsCache())
+    return kind == SweepKind::Raw ? batch.rawCache : batch.chunk(side);
+  return part < batch.cache.getType().getParts(side).size() ? Value(batch.cache)
+                                                            : batch.ropeTable;
+}
+
 Decoder Sweep::decoder(Side side, size_t part) const {
-  if (kind == SweepKind::Chunk)
+  if (source(side, part) != batch.cache || !readsCache())
     return Decoder::Passthrough;
   return side == Side::Key ? batch.lowering.getKey()[part]
                            : batch.lowering.getValue();
@@ -206,6 +228,8 @@ void Sweep::adopt(ScheduleAttr chosen) {
 }
 
 StringRef Sweep::name() const {
+  if (kind == SweepKind::Raw)
+    return "raw";
   if (!cutsSequences())
     return "decode";
   return kind == SweepKind::Chunk ? "chunk" : "prefill";
@@ -213,11 +237,13 @@ StringRef Sweep::name() const {
 
 static SmallVector<SweepKind> listKinds(const Batch &batch) {
   bool hasLong = batch.maxQueryLen > longestSpeculation;
-  if (!hasLong && !batch.chunkKey)
+  if (!hasLong && !batch.chunkKey && !batch.rawCache)
     return {SweepKind::Only};
   SmallVector<SweepKind> kinds{SweepKind::Short};
   if (hasLong)
     kinds.push_back(SweepKind::Long);
+  if (batch.rawCache)
+    kinds.push_back(SweepKind::Raw);
   if (batch.chunkKey)
     kinds.push_back(SweepKind::Chunk);
   return kinds;
@@ -225,7 +251,7 @@ static SmallVector<SweepKind> listKinds(const Batch &batch) {
 
 FailureOr<SmallVector<Sweep, 1>> Sweep::listUnscheduled(const Batch &batch) {
   CacheType cache = batch.cache.getType();
-  if (failed(checkCache(batch.op, cache)))
+  if (failed(checkPages(batch.op, cache)))
     return failure();
   SmallVector<Sweep, 1> sweeps;
   for (SweepKind kind : listKinds(batch)) {

@@ -70,6 +70,19 @@ LogicalResult BatchOp::verify() {
       !getChunkKey() != !getChunkValue() || (getChunkKey() && !isRagged))
     return emitOpError("expected query_start_loc, max_query_len, window and "
                        "chunk to be as kvq.paged_attention takes them");
+  if (int64_t channels = cache.getRopeChannels();
+      channels != (getRopeTable() ? getRopeTable().getType().getDimSize(1) : 0))
+    return emitOpError() << "expected a rope table for the format's "
+                         << channels << " rope channels, or none for none";
+  int64_t rawTokens = cache.getFormat().getFields().rawTokens();
+  Type bf16 = BFloat16Type::get(getContext());
+  if (auto raw = getRawCache();
+      !raw != !getRawSlots() ||
+      rawTokens != (raw ? getRawSlots().getType().getDimSize(1) : 0) ||
+      (raw && (rawTokens == 0 || !raw.getType().getFormat().isPlain() ||
+               raw.getType().getRawType(bf16) != cache.getRawType(bf16))))
+    return emitOpError() << "expected a raw cache and slots for the format's "
+                         << rawTokens << " raw tokens, or none for none";
   for (Side side : bothSides) {
     auto chunk = side == Side::Key ? getChunkKey() : getChunkValue();
     std::array expected{cache.getKvHeads(), cache.getChannels(side)};

@@ -35,7 +35,7 @@ void LayoutClasses::join(ValueRange values) {
 void LayoutClasses::joinThrough(Operation *op) {
   if (op->hasTrait<OpTrait::Elementwise>() ||
       isa<ButterflyOp, TransformOp, BucketizeOp, tile::LookupOp, SplitFp8Op,
-          LookUpOp>(op))
+          LookUpOp, TransformRowsOp>(op))
     return join(llvm::to_vector(
         llvm::concat<Value>(op->getOperands(), op->getResults())));
   TypeSwitch<Operation *>(op)

@@ -1,5 +1,6 @@
 kvq_add_mlir_library(KVQWorkgroupTransforms
   AssignLayouts.cpp
+  BitPlanes.cpp
   ExpandCodes.cpp
   ExpandSoftmax.cpp
   ExpandVariants.cpp

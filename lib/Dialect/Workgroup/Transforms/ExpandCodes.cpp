@@ -1,5 +1,6 @@
 // --kvq-expand-codes
 
+#include "BitPlanes.h"
 #include "StepReader.h"
 #include "TileRowBuilder.h"
 #include "kvq/Dialect/Workgroup/Transforms/Passes.h"
@@ -34,6 +35,7 @@ private:
   TileBuilder b;
   /// The packets and the fields of each `!kvq_wg.codes`.
   DenseMap<Value, SmallVector<Value, 3>> sections;
+  DenseMap<Value, SmallVector<Value>> centroids;
   DenseMap<Value, std::unique_ptr<StepReader>> steps;
 };
 } // namespace
@@ -56,10 +58,15 @@ void CodeExpander::expandOp(EncodeRowsOp op) {
   CodesType type = op.getType();
   TileRowBuilder rowBuilder(b, type.getChannels(),
                             TileRowBuilder::Rounding::AsSpecified);
+  rowBuilder.learnedLevels = centroids[op] = op.getCentroids();
   EncodedRows rows =
       type.getEncoding().encode(rowBuilder, op.getSource(), type.getChannels());
   SmallVector<Value, 3> &made = sections[op];
-  made = {PackOp::create(b, sectionTilesOf(type).front(), rows.codes)};
+  Packing packing(type.getEncoding(), type.getChannels());
+  TileShape shape = shapeOf(rows.codes);
+  made = {PackOp::create(
+      b, tileType({shape.rows, shape.columns / packing.codes}, packing.type),
+      rows.codes)};
   llvm::append_range(made, rows.fields);
 }
 
@@ -71,6 +78,7 @@ void CodeExpander::expandOp(DecodeRowsOp op) {
       llvm::to_vector(held.drop_front())};
   TileRowBuilder rowBuilder(b, type.getChannels(),
                             TileRowBuilder::Rounding::AsSpecified);
+  rowBuilder.learnedLevels = centroids.lookup(op.getSource());
   op.replaceAllUsesWith(
       decodeRows(rowBuilder, type.getEncoding(), rows, type.getChannels()));
 }
@@ -88,13 +96,24 @@ void CodeExpander::expandOp(LoadCodesOp op) {
     for (Value &section : loaded)
       section = b.select(b.expand(isLive, section), section, 0);
   }
+  if (op.getType().getEncoding().hasBitPlanes()) {
+    Value high = loaded.pop_back_val();
+    loaded.front() = joinPlanes(b, loaded.front(), high);
+  }
+  centroids[op] = op.getCentroids();
   if (findLoad(op))
     steps[op] = std::make_unique<StepReader>(b, op, loaded);
   sections[op] = loaded;
 }
 
 void CodeExpander::expandOp(StoreCodesOp op) {
-  for (auto [index, tile] : llvm::enumerate(sections.at(op.getValue())))
+  SmallVector<Value, 3> stored = sections.at(op.getValue());
+  if (op.getValue().getType().getEncoding().hasBitPlanes()) {
+    auto [low, high] = splitIntoPlanes(b, stored.front());
+    stored.front() = low;
+    stored.push_back(high);
+  }
+  for (auto [index, tile] : llvm::enumerate(stored))
     StoreSectionOp::create(b, tile, op.getTensor(), op.getRows(),
                            op.getSideAttr(), op.getPart(), index);
 }

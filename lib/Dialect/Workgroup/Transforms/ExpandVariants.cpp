@@ -55,8 +55,8 @@ void RegionExpander::mapArguments() {
       Segment::of(b, op.getQueries().getDefiningOp<QueriesOp>().getSplit());
   TileShape perQuery = perColumn(whole);
   auto index = [&](bool isHead) -> Value {
-    return QueryIndexOp::create(b, tileType(perQuery, b.getI32Type()),
-                                op.getQueries(), isHead);
+    return RowIndexOp::create(b, tileType(perQuery, b.getI32Type()),
+                              op.getQueries(), isHead);
   };
   auto rowsFrom = [&](Value first) {
     return b.add(index(/*isHead=*/false), b.expand(first, perQuery));
@@ -66,14 +66,15 @@ void RegionExpander::mapArguments() {
       [&] { return b.expand(segment.sequence, perQuery); });
   map(ScoreArgument::Head, [&] { return index(/*isHead=*/true); });
   map(ScoreArgument::Row, [&] { return rowsFrom(segment.firstRow); });
-  map(ScoreArgument::Position, [&] {
-    return rowsFrom(b.sub(b.add(segment.base, segment.horizon), segment.count));
-  });
+  map(ScoreArgument::Position,
+      [&] { return rowsFrom(b.sub(segment.horizon, segment.count)); });
   b.setInsertionPoint(op);
   map(ScoreArgument::Token, [&] {
     Value first = op.getTokens().getDefiningOp<TokensOp>().getFirst();
     Value token = b.iota(perRow(whole), Axis::Row);
-    return b.add(token, b.expand(b.add(segment.base, first), token));
+    Sweep sweep = Sweep::around(op);
+    return Visibility(b, sweep, segment)
+        .positionOf(b.add(token, b.expand(first, token)));
   });
   tiles.map(body.getArguments().take_back(op.getCaptures().size()),
             op.getCaptures());

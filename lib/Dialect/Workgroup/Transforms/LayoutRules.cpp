@@ -50,6 +50,7 @@ private:
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
   void loadFor(OpOperand &packets, const Proposal &channels);
+  LoadSectionOp findLoad(DecodeOp decode) const;
   int64_t findChannelRun(Value levels) const;
 
   const LayoutClasses &classes;
@@ -94,11 +95,20 @@ static Packing packingOf(LoadSectionOp load) {
   return {part.encoding, part.channels};
 }
 
+/// Planes of bits are repeated on their way to the decoder.
+LoadSectionOp RuleCollector::findLoad(DecodeOp decode) const {
+  Value codes = decode.getCodes();
+  if (auto load = classes.findProducer<LoadSectionOp>(codes))
+    return load;
+  auto plane = classes.findProducer<BroadcastOp>(codes);
+  return plane ? classes.findProducer<LoadSectionOp>(plane.getSource())
+               : nullptr;
+}
+
 /// Zero unless the class is decoded from loaded codes.
 int64_t RuleCollector::findChannelRun(Value levels) const {
   auto decode = classes.findProducer<DecodeOp>(levels);
-  auto load =
-      decode ? classes.findProducer<LoadSectionOp>(decode.getCodes()) : nullptr;
+  auto load = decode ? findLoad(decode) : nullptr;
   return load ? channelsPerAccess(packingOf(load)) : 0;
 }
 
@@ -128,7 +138,7 @@ Layout RuleCollector::decodedLayout(LoadSectionOp load) const {
 }
 
 void RuleCollector::visitDecode(DecodeOp op) {
-  if (auto load = classes.findProducer<LoadSectionOp>(op.getCodes());
+  if (auto load = findLoad(op);
       load && hasProducers && isOfStep(load.getRows()))
     suggest(LayoutRule::Anchor, op, fixed(decodedLayout(load)));
   loadFor(op.getCodesMutable(), reduced(op, op));
@@ -142,6 +152,8 @@ void RuleCollector::visitDecode(DecodeOp op) {
   needs(op.getCodesMutable(), packets);
   for (OpOperand &scales : op.getScalesMutable())
     needsReduced(scales, op);
+  for (OpOperand &level : op.getLearnedMutable())
+    needsReduced(level, op);
 }
 
 Product RuleCollector::describe(StringRef instruction, Value result,
@@ -249,7 +261,9 @@ void RuleCollector::visitMemoryOp(Operation *op) {
                     return reduceTo(layout, load->getResult(0));
                   });
         else
-          anchor(load, load.getRows(), load.getSection() != 0);
+          anchor(load, load.getRows(),
+                 load.getSection() != 0 &&
+                     !getElementTypeOrSelf(load.getType()).isInteger(32));
       })
       .Case([&](ConvertLayoutOp handOver) {
         TileShape shape = shapeOf(handOver);
@@ -280,6 +294,19 @@ void RuleCollector::visit(Operation *op) {
               follow(source, &Layout::transposed));
         suggest(LayoutRule::Backward, source,
                 follow(transpose, &Layout::transposed));
+      })
+      .Case([&](InterleaveOp interleave) {
+        auto mapping = [](bool inverse) {
+          return [=](const Layout &layout) {
+            return InterleaveOp::apply(layout, inverse);
+          };
+        };
+        Value source = interleave.getSource();
+        bool inverse = interleave.getInverse();
+        gives(LayoutRule::Forward, interleave,
+              follow(source, mapping(inverse)));
+        suggest(LayoutRule::Backward, source,
+                follow(interleave, mapping(!inverse)));
       })
       .Case<ReduceOp, SquaredNormOp, NonFiniteOp, PackOp>([&](auto reduction) {
         gives(LayoutRule::Forward, reduction,

@@ -64,7 +64,7 @@ Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
     sketch = b.resize(b.transpose(projected), b.getF16Type());
   }
   // The offset cancels against the levels, so it must see the query as they do.
-  if (keys.encoding.hasOffset())
+  if (keys.hasOffset())
     channelSums = b.mul(
         b.reduceColumns(Combiner::Sum, b.resize(terms.front(), b.getF32Type())),
         keys.gain());

@@ -22,6 +22,8 @@ StepReader::StepReader(TileBuilder &b, LoadCodesOp load, ValueRange sections)
   TileRowBuilder rowBuilder(b, decoding.channels,
                             TileRowBuilder::Rounding::Any);
   factors = decoding.encoding.decodeFactors(rowBuilder, sections.drop_front());
+  for (Value centroid : load.getCentroids())
+    learned.push_back(b.mul(centroid, decoding.decoded.gain));
   TileShape perToken = perRow(shapeOf(packets));
   if (!factors.scale)
     factors.scale = b.fill(perToken, 1);
@@ -53,8 +55,9 @@ Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
   if (decoder == Decoder::BitArithmetic)
     period = b.getI64IntegerAttr(decoding.gainPeriod());
   return DecodeOp::create(b, tileType(shape, decoding.operandType()), decoder,
-                          packets, ratios, /*table=*/Value(), decoded.levels,
-                          decoding.fp8Kind() == Fp8Kind::FNUZ, period);
+                          packets, ratios, /*table=*/Value(), learned,
+                          decoded.levels, decoding.fp8Kind() == Fp8Kind::FNUZ,
+                          period);
 }
 
 Value StepReader::largestScale() const {
@@ -100,7 +103,7 @@ bool StepReader::evensOutRows() const {
     return false;
   auto [smallest, largest] = std::ranges::minmax(llvm::map_to_vector(
       decoding.levels, [](float level) { return std::abs(level); }));
-  return smallest * widestRatio < largest;
+  return smallest * widestRatio < largest || !learned.empty();
 }
 
 /// Multiplies each row by the power of two that brings its norm near 2^8.
@@ -205,12 +208,45 @@ void StepReader::foldFactors() {
                : b.mul(folded, scale);
 }
 
+/// Works the row out in f32, and rounds it once, over the power of two that
+/// brings it well within f16's range.
+void StepReader::multiplyOut() {
+  constexpr double usualSize = 0x1p10;
+  Value sizes = b.fma(math::AbsFOp::create(b, factors.scale),
+                      std::ranges::max(decoding.levels),
+                      math::AbsFOp::create(b, factors.offset));
+  Value unit = b.powerOfTwoBelow(b.max(
+      b.mul(b.reduceRows(Combiner::Max, sizes), 1 / usualSize), smallestScale));
+  // The maximum drops a NaN. This brings it back, and makes one of an infinity.
+  foldedScale = b.fma(b.reduceRows(Combiner::Sum, sizes), 0, unit);
+  Value isFinite = b.equal(foldedScale, foldedScale);
+  Value inverse = b.reciprocal(unit);
+  Value codes =
+      b.resize(decode(decoding.decoder, decoding.decoded, /*ratios=*/{}),
+               b.getF32Type());
+  if (decoding.decoder == Decoder::BitArithmetic) {
+    Value channels = b.iota(perColumn(shapeOf(codes)), Axis::Column);
+    codes =
+        b.mul(codes, b.expand(b.reciprocal(placeValues(b, channels, decoding)),
+                              codes));
+  }
+  auto spread = [&](Value groups) {
+    groups = b.mul(groups, b.expand(inverse, groups));
+    return b.expand(b.select(b.expand(isFinite, groups), groups, 0), codes);
+  };
+  Value scale = spread(b.mul(factors.scale, 1 / decoding.decoded.gain));
+  folded =
+      b.resize(b.fma(codes, scale, spread(factors.offset)), b.getF16Type());
+}
+
 DecodedLevels StepReader::sketchLevels() const {
   return {decoding, decoding.encoding.getSketch(decoding.channels).levels,
           decoding.sketchDecoder(decoding.decoder)};
 }
 
 Value StepReader::build(Factor factor, bool finite) {
+  if (decoding.multipliesOut() && !folded)
+    multiplyOut();
   if (decoding.foldsFactors && !folded)
     foldFactors();
   switch (factor) {

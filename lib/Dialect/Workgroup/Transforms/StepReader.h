@@ -31,11 +31,14 @@ private:
   bool evensOutRows() const;
   void evenOutRows();
   void foldFactors();
+  void multiplyOut();
   DecodedLevels sketchLevels() const;
 
   TileBuilder &b;
   Decoding decoding;
   Value packets;
+  /// A learned codebook's centroids, times the decoder's gain.
+  SmallVector<Value> learned;
   /// Zero for dead tokens. The scale is never null.
   DecodeFactors factors;
   /// The levels, once they are decoded.

@@ -66,7 +66,7 @@ Value StepWeights::maskedLogits() const {
   }
   if (differs) {
     Value first = mask.getTokens().getDefiningOp<TokensOp>().getFirst();
-    Value rows = QueryIndexOp::create(
+    Value rows = RowIndexOp::create(
         b, tileType(perColumn(shapeOf(logits)), b.getI32Type()),
         mask.getQueries());
     logits = b.changeIf(differs, logits, [&]() -> SmallVector<Value> {

@@ -113,7 +113,12 @@ Value TileRowBuilder::multiply(Value rows, ArrayRef<float> matrix) {
   for (int64_t row : llvm::seq(channels))
     llvm::copy(matrix.slice(row * channels, channels), &padded[row * size]);
   rows = fillPadding(rows, 0);
-  return TransformOp::create(b, rows, constants(padded));
+  return TransformOp::create(b, rows, constants(padded), /*offsets=*/Value(),
+                             /*columns=*/IntegerAttr());
+}
+
+Value TileRowBuilder::interleave(Value rows, bool inverse) {
+  return InterleaveOp::create(b, rows.getType(), rows, inverse);
 }
 
 } // namespace mlir::kvq::wg

@@ -13,21 +13,47 @@ Value Visibility::horizonOf(Value row) const {
   return b.saturatingSub(shifted, b.matching(segment.count, row));
 }
 
+int64_t Visibility::countLeading() const {
+  return sweep.kind == SweepKind::Raw ? sweep.batch.format().rawFirst : 0;
+}
+
+Value Visibility::countBefore(Value position) const {
+  if (sweep.readsCache())
+    return position;
+  Value later = b.saturatingSub(position, b.matching(segment.base, position));
+  return countLeading() != 0 ? b.max(later, b.min(position, countLeading()))
+                             : later;
+}
+
+Value Visibility::positionOf(Value token) const {
+  if (sweep.readsCache())
+    return token;
+  Value later = b.add(token, b.matching(segment.base, token));
+  return countLeading() != 0
+             ? b.select(b.less(token, countLeading()), token, later)
+             : later;
+}
+
 Value Visibility::beginOf(Value horizon) const {
   int64_t window = sweep.batch.window;
-  return window != 0 ? b.saturatingSub(horizon, window)
+  return window != 0 ? countBefore(b.saturatingSub(horizon, window))
                      : b.materialize(horizon.getType(), 0);
 }
 
 Value Visibility::endOf(Value horizon) const {
   if (sweep.batch.lookahead == 0)
-    return horizon;
-  return b.select(b.equal(horizon, 0), horizon,
-                  b.add(horizon, sweep.batch.lookahead));
+    return countBefore(horizon);
+  return countBefore(b.select(b.equal(horizon, 0), horizon,
+                              b.add(horizon, sweep.batch.lookahead)));
 }
 
 Value Visibility::firstToken() const {
-  return sweep.batch.window != 0 ? beginOf(horizonOf(b.i32(0))) : Value();
+  Value first =
+      sweep.batch.window != 0 ? beginOf(horizonOf(b.i32(0))) : Value();
+  int64_t raw = sweep.readsCache() ? sweep.batch.format().rawFirst : 0;
+  if (raw == 0)
+    return first;
+  return first ? b.max(first, raw) : b.i32(raw);
 }
 
 Value Visibility::differsAt(Value stepStart) const {

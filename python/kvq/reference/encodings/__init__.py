@@ -7,6 +7,7 @@ from kvq.reference.bits import Fields
 from kvq.reference.encodings.codebook import CodebookCodec
 from kvq.reference.encodings.floats import FloatCodec
 from kvq.reference.encodings.mxfp4 import MXFP4Codec
+from kvq.reference.encodings.octave import OctaveCodec
 from kvq.reference.encodings.qjl import QJLCodec
 from kvq.reference.encodings.uniform import UniformCodec
 from kvq.reference.rotations import Rows
@@ -29,8 +30,10 @@ def encoding_codec(encoding: formats.Encoding, head_dim: int) -> EncodingCodec:
         case formats.Uniform():
             return UniformCodec(encoding)
         case formats.MXFP4():
-            return MXFP4Codec()
+            return MXFP4Codec(encoding)
         case formats.Float():
             return FloatCodec(encoding)
+        case formats.Octave():
+            return OctaveCodec(encoding)
         case formats.QJL():
             return QJLCodec(encoding, head_dim)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from kvq.formats import MXFP4
 from kvq.reference.bits import Fields, pack, unpack
 from kvq.reference.rotations import Rows
 from kvq.tensors import Array
 
 GROUP = 32
-SCALE_FACTOR = np.float32(0.156)
 E8M0_BIAS = 127
 E8M0_NAN = 255
 
@@ -19,10 +19,10 @@ _ASCENDING = np.array([*range(15, _NEGATIVE_ZERO, -1), *range(8)])
 _MIDPOINTS = (_E2M1[_ASCENDING[:-1]] + _E2M1[_ASCENDING[1:]]) / 2
 
 
-def _scale_bytes(magnitudes: Array) -> Array:
+def _scale_bytes(magnitudes: Array, factor: np.float32) -> Array:
     groups = magnitudes.reshape(*magnitudes.shape[:-1], magnitudes.shape[-1] // GROUP, GROUP)
     absmax = groups.max(axis=-1).astype(np.float32)
-    mantissa, exponent = np.frexp((SCALE_FACTOR * absmax).astype(np.float64))
+    mantissa, exponent = np.frexp((factor * absmax).astype(np.float64))
     biased = np.clip(exponent - (mantissa < np.sqrt(0.5)) + E8M0_BIAS, 1, 254)
     return np.select([absmax == 0, absmax < 2.0**64], [0, biased], E8M0_NAN).astype(np.uint8)
 
@@ -38,8 +38,11 @@ def _codes(rows: Array, scales: Array) -> Array:
 
 
 class MXFP4Codec:
+    def __init__(self, encoding: MXFP4) -> None:
+        self._factor = np.float32(encoding.scale_factor)
+
     def encode(self, rows: Array) -> Fields:
-        scales = _scale_bytes(np.abs(rows))
+        scales = _scale_bytes(np.abs(rows), self._factor)
         return {"codes": pack(_codes(rows, scales), 4), "scales": scales}
 
     def decode(self, fields: Fields) -> Array:
@@ -50,7 +53,8 @@ class MXFP4Codec:
         codes, scales = unpack(stored["codes"], 4), stored["scales"]
         low, high = (_E2M1[_codes(rows.values + sign * rows.slack, scales)] for sign in (-1, 1))
         least, most = (
-            _scale_bytes(np.maximum(np.abs(rows.values) + sign * rows.slack, 0)) for sign in (-1, 1)
+            _scale_bytes(np.maximum(np.abs(rows.values) + sign * rows.slack, 0), self._factor)
+            for sign in (-1, 1)
         )
         is_off = (_E2M1[codes] < low) | (_E2M1[codes] > high) | (codes == _NEGATIVE_ZERO)
         return {

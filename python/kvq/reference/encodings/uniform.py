@@ -1,4 +1,4 @@
-"""Equal steps between a row's extremes."""
+"""Equal steps between the extremes of a row, or of each group in it."""
 
 import numpy as np
 
@@ -12,30 +12,38 @@ TIE_TOLERANCE = 1e-5
 
 class UniformCodec:
     def __init__(self, encoding: Uniform) -> None:
-        self._bits = encoding.bits
+        self._bits, self._group = encoding.bits, encoding.group
         self._largest = (1 << encoding.bits) - 1
 
     def encode(self, rows: Array) -> Fields:
-        steps, scale, zero = self._measure(rows)
-        codes = pack(self._round(steps), self._bits)
-        return {"codes": codes, "scale": f16_bytes(scale), "zero": f16_bytes(zero)}
+        steps, scale, zero = self._measure(self._grouped(rows))
+        codes = pack(self._round(steps).reshape(rows.shape), self._bits)
+        return {"codes": codes, "scale": f16_bytes(scale[..., 0]), "zero": f16_bytes(zero[..., 0])}
 
     def decode(self, fields: Fields) -> Array:
-        offsets = unpack(fields["codes"], self._bits) * f16_values(fields["scale"])
-        return np.asarray(offsets + f16_values(fields["zero"]))
+        codes = unpack(fields["codes"], self._bits)
+        scale, zero = (f16_values(fields[name])[..., None] for name in ("scale", "zero"))
+        return np.asarray(self._grouped(codes) * scale + zero).reshape(codes.shape)
 
     def faults(self, rows: Rows, stored: Fields) -> dict[str, Array]:
-        steps, scale, zero = self._measure(rows.values)
-        slack = rows.slack.max(axis=-1, keepdims=True)
+        values, own_slack = map(self._grouped, rows)
+        steps, scale, zero = self._measure(values)
+        slack = own_slack.max(axis=-1, keepdims=True)
         # The element and the extremes move independently; the extremes' weights add up to 1.
-        tolerance = TIE_TOLERANCE + (rows.slack + slack) / scale
-        codes = unpack(stored["codes"], self._bits)
+        tolerance = TIE_TOLERANCE + (own_slack + slack) / scale
+        codes = self._grouped(unpack(stored["codes"], self._bits))
         low, high = (self._round(steps + sign * tolerance) for sign in (-1, 1))
+        is_off = ((codes < low) | (codes > high)) & ~np.isnan(scale)
+        scale, zero, slack = (each[..., 0] for each in (scale, zero, slack))
         return {
-            "codes": ((codes < low) | (codes > high)) & ~np.isnan(scale),
+            "codes": is_off.reshape(rows.values.shape),
             "scale": f16_faults(stored["scale"], scale, 2 * slack / self._largest),
             "zero": f16_faults(stored["zero"], zero, slack) & ~np.isnan(scale),
         }
+
+    def _grouped(self, rows: Array) -> Array:
+        group = self._group or rows.shape[-1]
+        return rows.reshape(*rows.shape[:-1], rows.shape[-1] // group, group)
 
     def _measure(self, rows: Array) -> tuple[Array, Array, Array]:
         """Each element's distance from the zero in steps, the scale and the zero, as f32 gives."""

@@ -28,6 +28,8 @@ Type getStorageType(Type type);
 #include "kvq/Dialect/KVQ/IR/KVQEnums.h.inc"
 #include "kvq/Dialect/KVQ/IR/KVQInterfaces.h.inc"
 
+#include "kvq/Dialect/KVQ/IR/FormatFields.h"
+
 #define GET_ATTRDEF_CLASSES
 #include "kvq/Dialect/KVQ/IR/KVQAttrs.h.inc"
 
@@ -41,13 +43,6 @@ struct RowPart {
   EncodingAttrInterface encoding;
   /// Null for none.
   RotationAttrInterface rotation;
-};
-
-/// Numbers of a format that its ops take as an operand.
-struct FormatParameter {
-  StringRef name;
-  Side side;
-  RankedTensorType type;
 };
 
 /// The arguments of a score region, before those for its captures.

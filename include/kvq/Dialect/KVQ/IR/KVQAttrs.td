@@ -39,6 +39,13 @@ def KVQ_Granularity : I32Enum<"Granularity", "how many numbers a parameter has",
   let cppNamespace = "::mlir::kvq";
 }
 
+def KVQ_RopePairs : I32Enum<"RopePairs", "which channels RoPE turns together", [
+    I32EnumCase<"None", 0, "none">,
+    I32EnumCase<"Halves", 1, "halves">,
+    I32EnumCase<"Neighbours", 2, "neighbours">]> {
+  let cppNamespace = "::mlir::kvq";
+}
+
 class KVQ_Attr<string name, string keyword, list<Trait> traits = []>
     : AttrDef<KVQ_Dialect, name, traits> {
   let mnemonic = keyword;
@@ -69,13 +76,17 @@ def KVQ_Centroids : OptionalParameter<"::mlir::DenseF32ArrayAttr"> {
 
 def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook", [{
     bool normalizesLevels() const { return getNorm() == NormMode::Corrected; }
+    bool learnsLevels() const { return getLearned(); }
+    Value decodeLevels(RowBuilder &rowBuilder, Value codes,
+                       int64_t headDim) const;
   }]> {
   let summary = "Lloyd-Max codes of a unit vector, and an f16 norm";
   let description = [{
     With n = ‖x‖, a channel's code is the number of midpoints between adjacent
     centroids that are ≤ x / (n + 1e-8). `bits` is 2, 3 or 4. The centroids suit
     a normal distribution of variance 1/D, unless `centroids` gives 2^bits of
-    them, ascending within ±1. With c the row's vector of centroids:
+    them, ascending within ±1. With `learned`, a cache's ops take such centroids
+    for each head as a parameter. With c the row's vector of centroids:
 
     | `norm` | Stored, at most 65,504 | The row decodes to |
     |---|---|---|
@@ -91,22 +102,45 @@ def KVQ_CodebookAttr : KVQ_Encoding<"Codebook", "codebook", [{
     ```
   }];
   let parameters = (ins "unsigned":$bits, EnumParameter<KVQ_NormMode>:$norm,
-    KVQ_Centroids:$centroids);
+    KVQ_Centroids:$centroids, DefaultValuedParameter<"bool", "false">:$learned);
   let assemblyFormat = "`<` struct(params) `>`";
   let builders = [AttrBuilder<(ins "unsigned":$bits, "NormMode":$norm), [{
-    return $_get($_ctxt, bits, norm, ::mlir::DenseF32ArrayAttr());
+    return $_get($_ctxt, bits, norm, ::mlir::DenseF32ArrayAttr(), false);
   }]>];
 }
 
 def KVQ_UniformAttr : KVQ_Encoding<"Uniform", "uniform", [{
     bool hasOffset() const { return true; }
+    int64_t getGroupSize(int64_t headDim) const {
+      return getGroup().value_or(headDim);
+    }
+    Value decodeLevels(RowBuilder &rowBuilder, Value codes,
+                       int64_t headDim) const;
   }]> {
   let summary = "Evenly spaced codes, an f16 scale and an f16 zero";
   let description = [{
     The row is first clamped to ±65,504. Then zero = min,
     scale = max((max − min) / (2^bits − 1), 1e-8) and
     code = trunc((x − zero) / scale + 0.5). It decodes to code · scale + zero.
-    `bits` is 2, 3 or 4. A row that holds a NaN gets a scale of NaN.
+    `bits` is 2, 3, 4 or 8. A row that holds a NaN gets a scale of NaN. With
+    `group`, each run of that many channels has a scale and a zero of its own.
+  }];
+  let parameters = (ins "unsigned":$bits,
+    OptionalParameter<"std::optional<int64_t>">:$group);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let builders = [AttrBuilder<(ins "unsigned":$bits), [{
+    return $_get($_ctxt, bits, std::optional<int64_t>());
+  }]>];
+}
+
+def KVQ_OctaveAttr : KVQ_Encoding<"Octave", "octave", [{
+    bool hasBitPlanes() const { return getBits() == 3; }
+  }]> {
+  let summary = "Octave's Lloyd-Max codes, and an f16 scale that keeps x · x̂ = ‖x‖²";
+  let description = [{
+    `bits` is 3 or 4. A channel's code is that of the level nearest to x over the
+    row's root mean square. With c the row's levels, the scale is ‖x‖² / (x · c).
+    Codes of 3 bits lie in two planes, which [the formats](formats.md) describe.
   }];
   let parameters = (ins "unsigned":$bits);
   let assemblyFormat = "`<` struct(params) `>`";
@@ -195,17 +229,22 @@ def KVQ_HadamardAttr : KVQ_Rotation<"Hadamard", "hadamard"> {
     f32 by butterflies of stride 1, 2, 4 and so on. The low index takes
     low + high and the high index low − high, and each stage multiplies by
     f32(1/√2) with no FMA contraction. With a `seed`, each channel is first
-    multiplied by a sign that [the seed gives](formats.md).
+    multiplied by a sign that [the seed gives](formats.md), and with `signs` by
+    its own `+` or `-`. With `interleaved`, each eight results come out in the
+    order 0, 4, 1, 5, 2, 6, 3, 7.
 
     ```mlir
     #signed = #kvq.hadamard<seed = 7>
     ```
   }];
-  let parameters = (ins OptionalParameter<"std::optional<uint64_t>">:$seed);
+  let parameters = (ins OptionalParameter<"std::optional<uint64_t>">:$seed,
+    OptionalParameter<"::mlir::StringAttr">:$signs,
+    DefaultValuedParameter<"bool", "false">:$interleaved);
   let assemblyFormat = "(`<` struct(params)^ `>`)?";
   let builders = [AttrBuilder<(ins), [{
-    return $_get($_ctxt, std::optional<uint64_t>());
+    return $_get($_ctxt, std::optional<uint64_t>(), ::mlir::StringAttr(), false);
   }]>];
+  let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr float stageScale = 0.70710678F;
   }];
@@ -268,71 +307,59 @@ def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
         value = #kvq.uniform<bits = 4>, layout = soa>
     ```
 
-    `key_scale` and `value_scale` each declare a parameter: f32 numbers that the
-    ops take at run time, in this order. A row is divided by its scale before it
-    is rotated and encoded. `per_tensor` has the shape `[1]`, `per_head` `[Hk]`
-    and `per_channel` `[Hk, D]`.
+    These fields declare parameters: tensors that the ops take at run time, in
+    the order of the table. A row x is stored as `matrix · ((x − mean) / scale)`,
+    rotated and encoded. Beside a preset, a field replaces the preset's.
+
+    | Field | Parameter |
+    |---|---|
+    | `key_scale`, `value_scale` | f32 `[1]` for `per_tensor`, `[Hk]` for `per_head`, `[Hk, D]` for `per_channel` |
+    | `key_mean`, `value_mean` = `true` | f32 `[Hk, D]` |
+    | `key_matrix`, `value_matrix` = `true` | f32 `[Hk, D, D]`, orthogonal. A row is on its left |
+    | A `learned` codebook | `key_centroids`, `value_centroids`: f32 `[Hk, 2^bits]` |
+    | `rope` = `halves` or `neighbours`, and `rope_channels` | `rope_table`: f16 `[?, rope_channels]`, by which the key's mean [turns](formats.md). A store or load also takes `positions`, i32 `[tokens]` |
+    | `raw_first`, `raw_last` | Attention takes `raw_cache`, of unrotated bf16 or f16, and `raw_slots`, i32 `[batch, raw_first + raw_last]`. It reads that many of each sequence's first and last tokens from there |
 
     ```mlir
     #calibrated = #kvq.format<preset = "fp8", key_scale = per_head,
                               value_scale = per_head, layout = aos>
+    #first_only = #kvq.format<preset = "kvq_4bit", raw_last = 0, layout = soa>
+    #octave = #kvq.format<preset = "octave_k3v4", head_dim = 256,
+                          rope_channels = 64, layout = aos>
     ```
 
     Under `aos` a block is `[BS][Hk][K codes, K fields, V codes, V fields]`.
     Under `soa` it is `[BS][Hk][K codes, V codes]` followed by
     `[Hk][each K field, each V field][BS][count]`. In both, each part of a key
     stands where a whole key would. Codes are packed LSB first and fields are
-    little-endian.
+    little-endian. With `fields_last`, an `aos` slot has its fields after all its
+    codes. `slot_alignment` pads it to a multiple of that many bytes.
   }];
-  let parameters = (ins
-    OptionalParameter<"::mlir::kvq::EncodingAttrInterface">:$key,
-    "::mlir::kvq::EncodingAttrInterface":$value,
-    OptionalParameter<"::mlir::kvq::RotationAttrInterface">:$key_rotation,
-    OptionalParameter<"::mlir::kvq::RotationAttrInterface">:$value_rotation,
-    EnumParameter<KVQ_CacheLayout>:$layout,
-    OptionalArrayRefParameter<"::mlir::kvq::PartAttr">:$key_parts,
-    EnumParameter<KVQ_Granularity>:$key_scale,
-    EnumParameter<KVQ_Granularity>:$value_scale);
-  let skipDefaultBuilders = 1;
-  let builders = [AttrBuilder<(ins
-      "EncodingAttrInterface":$key, "EncodingAttrInterface":$value,
-      "RotationAttrInterface":$keyRotation,
-      "RotationAttrInterface":$valueRotation, "CacheLayout":$layout,
-      CArg<"ArrayRef<PartAttr>", "{}">:$keyParts,
-      CArg<"Granularity", "Granularity::None">:$keyScale,
-      CArg<"Granularity", "Granularity::None">:$valueScale), [{
-    return $_get($_ctxt, key, value, keyRotation, valueRotation, layout,
-                 keyParts, keyScale, valueScale);
-  }]>];
+  let parameters = (ins "::mlir::kvq::FormatFields":$fields);
   let genVerifyDecl = 1;
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
-    static SmallVector<StringRef> getPresetNames();
-    /// Null when no preset has this name.
-    static FormatAttr getPreset(MLIRContext *context, StringRef name,
-                                CacheLayout layout);
     /// Empty when no preset has this format.
     StringRef getPresetName() const;
 
+    CacheLayout getLayout() const { return getFields().layout; }
     /// These two are null for a key of several parts, and the second for a side
     /// with no rotation.
     EncodingAttrInterface getEncoding(Side side) const {
-      return side == Side::Key ? getKey() : getValue();
+      return getFields().of(side).encoding;
     }
     RotationAttrInterface getRotation(Side side) const {
-      return side == Side::Key ? getKeyRotation() : getValueRotation();
+      return getFields().of(side).rotation;
     }
+    /// Empty for a key that is encoded whole.
+    SmallVector<PartAttr> getKeyParts() const;
     /// Whether some part of the side has a rotation.
     bool rotates(Side side) const;
-    Granularity getScale(Side side) const {
-      return side == Side::Key ? getKeyScale() : getValueScale();
-    }
     /// Whether an encoding and a rotation say all there is of each side, so
     /// that `kvq.rotate` and `kvq.quantize` can make what it stores.
-    bool hasWholeRows() const {
-      return getKey() && getKeyScale() == Granularity::None &&
-             getValueScale() == Granularity::None;
-    }
+    bool hasWholeRows() const;
+    /// Whether it is bf16 or f16, and nothing more.
+    bool isPlain() const;
   }];
 }
 

@@ -37,6 +37,12 @@ def KVQ_EncodingAttrInterface : AttrInterface<"EncodingAttrInterface"> {
     InterfaceMethod<
       "Whether decoding divides a row's levels by their `levelNorm`.",
       "bool", "normalizesLevels", (ins), "", "return false;">,
+    InterfaceMethod<
+      "Whether the levels are the builder's `learnedLevels`, not `getLevels`.",
+      "bool", "learnsLevels", (ins), "", "return false;">,
+    InterfaceMethod<
+      "Whether 3-bit codes lie in two planes. The high one is the last field.",
+      "bool", "hasBitPlanes", (ins), "", "return false;">,
     InterfaceMethod<"Whether `decodeFactors` gives an offset.",
       "bool", "hasOffset", (ins), "", "return false;">,
     InterfaceMethod<"Whether `getSketch` may be called.",

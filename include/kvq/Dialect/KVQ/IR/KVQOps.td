@@ -19,7 +19,8 @@ class KVQ_Shaped<Type type, string shape>
 def KVQ_Rows : TensorRankOf<[BF16, F16, F32], [3]>;
 def KVQ_Lse : TensorRankOf<[F32], [2]>;
 def KVQ_Slots : TensorRankOf<[I64], [1]>;
-def KVQ_Parameters : Variadic<RankedTensorOf<[F32]>>;
+def KVQ_Parameters : Variadic<AnyTypeOf<[RankedTensorOf<[F16, F32, I32]>,
+                                         KVQ_CacheType]>>;
 def KVQ_Capture : TensorRankOf<[I8, I32, I64, BF16, F16, F32], [1, 2, 3, 4]>;
 def KVQ_Storage : TensorRankOf<[I8], [4]>;
 
@@ -203,7 +204,7 @@ def KVQ_LoadOp : KVQ_Op<"load", [Pure]> {
   let description = [{
     The counterpart of `kvq.store`: each row of `cache_read(cache, slot_mapping)`
     is dequantized to f32, rotated back by the format's rotation for its side,
-    if there is one, multiplied by its scale among `parameters`, and rounded to
+    if there is one, restored by the format's `parameters`, and rounded to
     the result's type. A negative slot gives zeros, and a slot beyond the cache
     gives NaN.
 

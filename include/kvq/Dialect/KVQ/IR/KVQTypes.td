@@ -43,10 +43,10 @@ def KVQ_CacheType : KVQ_Type<"Cache", "cache"> {
     }
     /// Values have one.
     SmallVector<RowPart, 1> getParts(Side side) const;
-    /// In the order of the ops' operands.
-    SmallVector<FormatParameter, 2> getParameters() const;
-    /// The side's scale among an op's `parameters`. Null if it has none.
-    Value findScale(Side side, ValueRange parameters) const;
+    /// The key's channels whose mean turns with RoPE. Zero for none.
+    int64_t getRopeChannels() const;
+    /// A cache of these heads that holds `element` as it is, a token a block.
+    CacheType getRawType(Type element) const;
   }];
 }
 

@@ -37,8 +37,12 @@ public:
   virtual Value scaleChannels(Value rows, ArrayRef<float> factors) = 0;
   /// rows * matrix, for a square matrix in row-major order.
   virtual Value multiply(Value rows, ArrayRef<float> matrix) = 0;
+  /// Puts each eight channels in the order 0, 4, 1, 5, 2, 6, 3, 7, or back.
+  virtual Value interleave(Value rows, bool inverse) = 0;
 
   ImplicitLocOpBuilder &builder;
+  /// For an encoding that learns its levels: each of them, as f32 [rows, 1].
+  SmallVector<Value> learnedLevels;
 };
 
 /// A linear map of a row's channels: optional signs and then Hadamard blocks,
@@ -53,6 +57,8 @@ struct ChannelMap {
 
   int64_t headDim = 0;
   SmallVector<float, 0> signs;
+  /// Whether the Hadamard blocks' results are interleaved.
+  bool interleaves = false;
   /// In row-major order; a row x maps to matrix * x.
   SmallVector<float, 0> matrix;
 };
@@ -67,7 +73,7 @@ struct Sketch {
 /// A scalar, or one scalar per group, stored beside a row's codes.
 struct Field {
   StringRef name;
-  /// f16 or i8.
+  /// f16 or i8, or i32 for a plane of bits.
   Type type;
   int64_t count = 1;
 };
@@ -75,7 +81,8 @@ struct Field {
 struct EncodedRows {
   /// i32, one for each channel.
   Value codes;
-  /// [rows, Field::count] of Field::type, in the order of the fields.
+  /// [rows, Field::count] of Field::type, in the order of the fields. A plane
+  /// of bits is not among them.
   SmallVector<Value> fields;
 };
 

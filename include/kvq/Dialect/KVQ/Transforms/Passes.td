@@ -58,7 +58,12 @@ def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
     A function's layers are its cache arguments, or the `i8` arguments that it
     views as caches, counted from 0. Each that holds unrotated bf16 or f16 gets
     the preset, and its ops get the preset's rotations. Other layers keep their
-    format. The function's signature changes to match.
+    format. The function's signature changes to match, and gains an argument for
+    each of a layer's parameters.
+
+    `preset` may also be a `#kvq.format`. `formats` gives each layer its own, and
+    then no boundary layer is skipped. A format with `rope` or raw tokens is
+    refused, as the program has no positions or slots for it.
 
     By default the first and last min(2, layers / 2) layers are skipped, as in
     vLLM. Run `--inline` first if a cache is passed to a call. An op that has a
@@ -69,6 +74,10 @@ def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
   let options = [
     Option<"preset", "preset", "std::string", "", "The format to give">,
     Option<"layout", "layout", "std::string", "", "`aos` or `soa`">,
+    ListOption<"formats", "formats", "std::string",
+               "In place of `preset`: one for each layer, each in quotes">,
+    Option<"ropeChannels", "rope-channels", "int64_t", "0",
+           "For Octave: the key's channels that RoPE turns, in place of all">,
     Option<"hybrid", "hybrid", "bool", "false",
            "The model has layers with no cache, so skip no boundary layer">,
     ListOption<"skipLayers", "skip-layers", "int64_t",

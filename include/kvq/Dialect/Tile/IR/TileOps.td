@@ -163,10 +163,10 @@ def Tile_RealignOp : Tile_Op<"realign",
     that of `below`. `above` starts `unit` bytes after `below` where the shift
     is not zero. Only the last `unit` bytes of each lane's run of it are used.
   }];
-  let arguments = (ins TileOf<[I8, I16, I24]>:$below,
-                       TileOf<[I8, I16, I24]>:$above,
+  let arguments = (ins TileOf<[I8, I16, I24, I32]>:$below,
+                       TileOf<[I8, I16, I24, I32]>:$above,
                        TileOf<[I32]>:$shifts, Alignment:$unit);
-  let results = (outs TileOf<[I8, I16, I24]>:$result);
+  let results = (outs TileOf<[I8, I16, I24, I32]>:$result);
   let assemblyFormat = [{
     $below `,` $above `by` $shifts `unit` $unit attr-dict
     `:` type($below) `,` type($shifts)
@@ -436,14 +436,34 @@ def Tile_ButterflyOp : Tile_Op<"butterfly", [Pure, SameOperandsAndResultType]> {
   let assemblyFormat = "$source `by` $stage_scale attr-dict `:` type($source)";
 }
 
+def Tile_InterleaveOp : Tile_ReshapingOp<"interleave", TileOf<[F32]>, TileOf<[F32]>> {
+  let summary = "Puts each eight columns in the order 0, 4, 1, 5, 2, 6, 3, 7";
+  let description = "Only the layout changes; no data moves.";
+  let arguments = (ins TileOf<[F32]>:$source, UnitAttr:$inverse);
+  let extraClassDeclaration = [{
+    /// The layout of the result, for a source of `layout`.
+    static Layout apply(const Layout &layout, bool inverse);
+  }];
+}
+
 def Tile_TransformOp : Tile_Op<"transform",
                                [AllTypesMatch<["source", "result"]>]> {
   let summary = "Multiplies the rows by a square f32 matrix in memory";
-  let description = "The matrix is in row-major order, and aligned to 16 bytes.";
+  let description = [{
+    The matrix is in row-major order, and aligned to 16 bytes. With `offsets`,
+    each row has its own, that many bytes on. With `columns`, which is a multiple
+    of 4, it has only that size, and the source's later columns must be zeros.
+  }];
   let arguments = (ins TileOf<[F32]>:$source,
-                       Arg<GlobalPointer, "", [MemRead]>:$matrix);
+                       Arg<GlobalPointer, "", [MemRead]>:$matrix,
+                       Optional<TileOf<[I64]>>:$offsets, Columns:$columns,
+                       UnitAttr:$transposed);
   let results = (outs TileOf<[F32]>:$result);
-  let assemblyFormat = "$source `by` $matrix attr-dict `:` type($source)";
+  let assemblyFormat = [{
+    $source `by` $matrix (`+` $offsets^ `:` type($offsets))?
+    (`transposed` $transposed^)? attr-dict `:` type($source)
+  }];
+  let hasVerifier = 1;
 }
 
 def Tile_BucketizeOp : Tile_ReshapingOp<"bucketize", TileOf<[F32]>,
@@ -458,15 +478,16 @@ def Tile_LookupOp : Tile_ReshapingOp<"lookup", TileOf<[I32]>, TileOf<[F32]>> {
 }
 
 def Tile_PackOp : Tile_ReshapingOp<"pack", TileOf<[I32]>,
-                                   TileOf<[I8, I16, I24]>> {
+                                   TileOf<[I8, I16, I24, I32]>> {
   let summary = "Packs neighbouring codes into packets, low bits first";
   let description = [{
     A packet is the fewest whole bytes that hold whole codes: an `i8` of one,
-    two or four codes, an `i24` of eight, or an `i16` of one.
+    two or four codes, an `i24` of eight, or an `i16` of one. An `i32` holds
+    eight codes, a nibble each.
   }];
 }
 
-def Tile_UnpackOp : Tile_ReshapingOp<"unpack", TileOf<[I8, I16, I24]>,
+def Tile_UnpackOp : Tile_ReshapingOp<"unpack", TileOf<[I8, I16, I24, I32]>,
                                      TileOf<[I32]>> {
   let summary = "The inverse of `pack`";
 }
@@ -499,21 +520,25 @@ def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
     `bit_arithmetic` masks each code where it lies, which leaves an f16
     subnormal: its levels are `code * 2^-24`, and a code that starts at bit `s`
     of a byte comes out `2^s` times larger. It counts those bits anew after
-    every `period` columns, so that lanes may share a widened packet.
+    every `period` columns, so that lanes may share a widened packet. An `i32`
+    is such a packet, or with 16 levels holds nibbles. `byte_permute` takes its
+    levels from `learned` if that is given: a column for each, all of one number.
 
-    Codes of 8 bits are E4M3, OCP's unless `fnuz` is set, and take no levels.
+    Other codes of 8 bits are E4M3, OCP's unless `fnuz` is set, and take no levels.
     `hardware_conversion` gives their values. `fp8_shift` gives 2^-8 times
     OCP's, or 2^-7 times FNUZ's. `passthrough` takes the floats' own bits.
   }];
   let arguments = (ins Tile_DecoderAttr:$decoder,
                        TileOf<[I8, I16, I24, I32]>:$codes,
                        Optional<TileOf<[F32]>>:$scales,
-                       Optional<Tile_LdsType>:$table, DenseF32ArrayAttr:$levels,
+                       Optional<Tile_LdsType>:$table,
+                       Variadic<TileOf<[F32]>>:$learned, DenseF32ArrayAttr:$levels,
                        UnitAttr:$fnuz, OptionalAttr<Alignment>:$period);
   let results = (outs TileOf<[F16, BF16]>:$result);
   let assemblyFormat = [{
     $decoder $codes (`table` $table^ `:` qualified(type($table)))?
     (`scales` $scales^ `:` type($scales))?
+    (`learned` `(` $learned^ `:` type($learned) `)`)?
     attr-dict `from` type($codes) `to` type($result)
   }];
   let hasVerifier = 1;

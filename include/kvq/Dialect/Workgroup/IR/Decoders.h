@@ -24,6 +24,9 @@ struct DecodeJob {
   int64_t tableBytes() const;
   /// bf16 for bf16 codes, and otherwise f16.
   FloatType operandType() const;
+  /// Whether each element must be worked out in f32. A product can take neither
+  /// an offset nor an odd scale for each group.
+  bool multipliesOut() const { return groups > 1 && encoding.hasOffset(); }
   /// Null unless the codes are FP8.
   std::optional<Fp8Kind> fp8Kind() const;
 
@@ -67,7 +70,8 @@ struct Decoding : DecodeJob {
   DecodedLevels decoded;
   /// Whether a row's scale and offset go into its levels. A team does that
   /// once, where each of its queries would otherwise apply them. Keys cannot:
-  /// the rounding of their elements would move the logits too far.
+  /// the rounding of their elements would move the logits too far, unless they
+  /// are multiplied out in f32.
   bool foldsFactors;
 };
 

@@ -16,11 +16,12 @@ inline int64_t paddedChannels(int64_t channels) {
   return std::max<int64_t>(64, llvm::PowerOf2Ceil(channels));
 }
 
-/// A packet is the fewest whole bytes that hold whole codes.
+/// A packet is the fewest whole bytes that hold whole codes. Planes of bits are
+/// first joined into words of nibbles.
 struct Packing {
   Packing(EncodingAttrInterface encoding, int64_t channels)
       : codes(8 / std::gcd(8U, encoding.getBits())),
-        bytes(codes * encoding.getBits() / 8),
+        bytes(encoding.hasBitPlanes() ? 4 : codes * encoding.getBits() / 8),
         type(IntegerType::get(encoding.getContext(), 8 * bytes)),
         perRow(channels / codes),
         perAccess(std::gcd<int64_t, int64_t>(

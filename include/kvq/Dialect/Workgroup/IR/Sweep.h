@@ -1,8 +1,8 @@
 // The sizes that an attention op's schedules come to.
 //
 // An op is computed by one or more sweeps, whose results are merged. A sweep
-// attends from segments, each a run of one sequence's query rows, to the cache
-// or to the raw chunk.
+// attends from segments, each a run of one sequence's query rows, to the cache,
+// to the tokens that the format keeps raw, or to the raw chunk.
 
 #ifndef KVQ_DIALECT_WORKGROUP_IR_SWEEP_H
 #define KVQ_DIALECT_WORKGROUP_IR_SWEEP_H
@@ -20,12 +20,16 @@ struct Batch {
     return side == Side::Key ? chunkKey : chunkValue;
   }
 
+  FormatFields format() const {
+    return cache.getType().getFormat().getFields();
+  }
+
   Operation *op = nullptr;
   TypedValue<RankedTensorType> query;
   TypedValue<CacheType> cache;
   Value blockTable, seqLens;
   /// These may be null.
-  Value queryStartLoc, chunkKey, chunkValue;
+  Value queryStartLoc, chunkKey, chunkValue, ropeTable, rawCache, rawSlots;
   int64_t maxQueryLen = 1;
   /// Zero for none.
   int64_t window = 0, lookahead = 0;
@@ -43,6 +47,8 @@ enum class SweepKind : uint8_t {
   Short,
   /// The cache, for the other sequences.
   Long,
+  /// The first and last tokens, which the format keeps raw, for every sequence.
+  Raw,
   /// The raw chunk, for every sequence.
   Chunk
 };
@@ -63,19 +69,29 @@ struct Sweep {
   int64_t shortestStep() const {
     return std::max(instruction->m(), instruction->k());
   }
-  bool canWarm() const { return target->warmsRanges && !cutsSequences(); }
+  bool readsCache() const {
+    return kind != SweepKind::Raw && kind != SweepKind::Chunk;
+  }
+  bool canWarm() const {
+    return target->warmsRanges && readsCache() && !cutsSequences();
+  }
   /// Whether a split that has all of its queries' tokens writes their results.
   bool finishesRows() const {
     return batch.maxQueryLen > longestSpeculation &&
-           kind == (batch.chunkKey ? SweepKind::Chunk : SweepKind::Long);
+           (batch.chunkKey ? kind == SweepKind::Chunk
+                           : kind == SweepKind::Long && !batch.rawCache);
   }
   /// Whether a sequence may have several segments.
   bool cutsSequences() const {
-    return kind == SweepKind::Long || kind == SweepKind::Chunk;
+    return kind == SweepKind::Long || kind == SweepKind::Chunk ||
+           (kind == SweepKind::Raw && batch.maxQueryLen > longestSpeculation);
   }
 
-  /// As the sweep reads them: the chunk's are floats, and not rotated.
+  /// As the sweep reads them: raw ones are floats, and not rotated. Where the
+  /// keys' mean turns, the `rope_table` is their last part.
   SmallVector<RowPart, 1> parts(Side side) const;
+  /// The tensor that holds a part.
+  Value source(Side side, size_t part) const;
   Decoder decoder(Side side, size_t part) const;
   Decoding decoding(Side side, size_t part = 0) const;
   /// Whether the cache's rows must be realigned as they are loaded.
@@ -105,8 +121,9 @@ struct Sweep {
   /// How many of the last tokens that a segment reads its windows can reach.
   /// Zero for all.
   int64_t keptTokens() const {
-    return batch.window != 0 ? batch.window + queryTokens - 1 + batch.lookahead
-                             : 0;
+    return batch.window != 0 && kind != SweepKind::Raw
+               ? batch.window + queryTokens - 1 + batch.lookahead
+               : 0;
   }
 
   Batch batch;

@@ -61,6 +61,8 @@ bool isTileOfKernel(Value value);
 LogicalResult checkEncoding(Operation *op, EncodingAttrInterface encoding,
                             int64_t channels);
 LogicalResult checkCache(Operation *op, CacheType cache);
+/// The same, and what attention needs to read it by a block table.
+LogicalResult checkPages(Operation *op, CacheType cache);
 
 } // namespace mlir::kvq::wg
 

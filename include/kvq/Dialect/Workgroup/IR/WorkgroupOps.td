@@ -32,7 +32,7 @@ class Written<TypeConstraint type> : Arg<type, "", [MemWrite]>;
 def Wg_Floats : TensorRankOf<[BF16, F16, F32], [2, 3]>;
 def Wg_Heads : TensorRankOf<[BF16, F16, F32], [3]>;
 def Wg_Integers : TensorRankOf<[I32], [1]>;
-def Wg_Encoded : AnyTypeOf<[KVQ_CacheType, KVQ_QuantizedType, Wg_Heads]>;
+def Wg_Encoded : AnyTypeOf<[KVQ_CacheType, KVQ_QuantizedType, Wg_Floats]>;
 def Wg_Count : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<1073741824>]>;
 def Wg_Index : DefaultValuedOptionalAttr<
     ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<65536>]>, "0">;
@@ -88,13 +88,16 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
   let summary = "What the kernels of one attention op agree on";
   let description = [{
     The operands and the first three attributes are those of
-    `kvq.paged_attention`.
+    `kvq.paged_attention`, with three of its format's parameters.
   }];
   let arguments = (ins
     Read<Wg_Heads>:$query, Read<KVQ_CacheType>:$cache,
     Read<TensorRankOf<[I32], [2]>>:$block_table, Read<Wg_Integers>:$seq_lens,
     Read<Optional<Wg_Integers>>:$query_start_loc,
     Read<Optional<Wg_Heads>>:$chunk_key, Read<Optional<Wg_Heads>>:$chunk_value,
+    Read<Optional<TensorRankOf<[F16], [2]>>>:$rope_table,
+    Read<Optional<KVQ_CacheType>>:$raw_cache,
+    Read<Optional<TensorRankOf<[I32], [2]>>>:$raw_slots,
     OptionalAttr<Wg_Count>:$max_query_len, OptionalAttr<Wg_Count>:$window,
     OptionalAttr<Wg_Count>:$lookahead,
     Tile_LoweringAttr:$lowering, DictionaryAttr:$schedules);
@@ -104,6 +107,8 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
     oilist(`query_start_loc` `(` $query_start_loc `)`
          | `max_query_len` `(` $max_query_len `)`
          | `chunk` `(` $chunk_key `,` $chunk_value `)`
+         | `rope` `(` $rope_table `)`
+         | `raw` `(` $raw_cache `,` $raw_slots `)`
          | `window` `(` $window `)`
          | `lookahead` `(` $lookahead `)`)
     `lowering` `(` qualified($lowering) `)` `schedules` $schedules attr-dict
@@ -244,7 +249,7 @@ def Wg_StoreRowsOp : Wg_Op<"store_rows"> {
 
 def Wg_LoadParameterOp : Wg_Op<"load_parameter"> {
   let summary = "Loads a format's parameter for each row's KV head";
-  let description = "A tensor of one dimension has one channel.";
+  let description = "A tensor of one dimension has one channel. So may a tile.";
   let arguments = (ins Read<TensorRankOf<[F32], [1, 2]>>:$tensor,
                        Wg_RowsType:$rows, Wg_Count:$channels,
                        Wg_Index:$first_channel);
@@ -274,12 +279,28 @@ def Wg_RotateRowsOp : Wg_NamingOp<"rotate", ["rotated"],
   }];
 }
 
+def Wg_TransformRowsOp : Wg_NamingOp<"transform", ["transformed"],
+    [AllTypesMatch<["source", "result"]>]> {
+  let summary = "Multiplies each row by its KV head's matrix";
+  let description = "The source's padding must be zeros.";
+  let arguments = (ins FloatTile:$source, Read<TensorRankOf<[F32], [3]>>:$tensor,
+                       Wg_RowsType:$rows, UnitAttr:$transposed);
+  let results = (outs FloatTile:$result);
+  let assemblyFormat = [{
+    $source `by` $tensor `[` $rows `]` (`transposed` $transposed^)? attr-dict
+    `:` type($source) `,` type($tensor) `,` qualified(type($rows))
+  }];
+}
+
 def Wg_EncodeRowsOp : Wg_NamingOp<"encode", ["codes"], [Pure]> {
   let summary = "Quantizes each row";
-  let arguments = (ins FloatTile:$source);
+  let description = "A learned codebook takes a column for each of its `centroids`.";
+  let arguments = (ins FloatTile:$source, Variadic<FloatTile>:$centroids);
   let results = (outs Wg_CodesType:$result);
-  let assemblyFormat =
-    "$source attr-dict `:` type($source) `->` qualified(type($result))";
+  let assemblyFormat = [{
+    $source (`centroids` `(` $centroids^ `:` type($centroids) `)`)? attr-dict
+    `:` type($source) `->` qualified(type($result))
+  }];
 }
 
 def Wg_DecodeRowsOp : Wg_Op<"decode", [Pure]> {
@@ -295,13 +316,16 @@ def Wg_LoadCodesOp : Wg_Op<"load_codes",
   let summary = "Loads one part of each row";
   let description = [{
     `tensor` is a cache, quantized rows, or the raw chunk, whose floats are
-    their own codes. Quantized rows have no `side`.
+    their own codes. Quantized rows have no `side`. A sweep's `rope_table` is one
+    more part of the keys. `centroids` are as for `encode`.
   }];
   let arguments = (ins Read<Wg_Encoded>:$tensor, Wg_RowsType:$rows,
+                       Variadic<FloatTile>:$centroids,
                        OptionalAttr<Wg_SideAttr>:$side, Wg_Index:$part);
   let results = (outs Wg_CodesType:$result);
   let assemblyFormat = [{
     $tensor `[` $rows `]` (`side` $side^)? (`part` $part^)?
+    (`centroids` `(` $centroids^ `:` type($centroids) `)`)?
     attr-dict `:` type($tensor) `,` qualified(type($rows))
     `->` qualified(type($result))
   }];
@@ -420,8 +444,8 @@ def Wg_SegmentOp : Wg_NamingOp<"segment",
     ["sequence", "first_row", "rows", "horizon", "base"], [NoMemoryEffect]> {
   let summary = "The run of one sequence's query rows that a split serves";
   let description = [{
-    Its last row has the position `base + horizon − 1`, and the sweep's token
-    `t` is the sequence's token `base + t`.
+    Its last row has the position `horizon − 1`. The sweep's token `t` is the
+    sequence's token `base + t`, unless it is one of the first raw ones.
   }];
   let arguments = (ins Wg_SplitType:$split);
   let results = (outs I32:$sequence, I32:$first_row, I32:$count, I32:$horizon,
@@ -429,8 +453,9 @@ def Wg_SegmentOp : Wg_NamingOp<"segment",
   let assemblyFormat = "`of` $split attr-dict";
 }
 
-def Wg_QueryIndexOp : Wg_NamingOp<"query_index", ["index"], [NoMemoryEffect]> {
-  let summary = "Each query's row within its segment or, with `head`, its head";
+def Wg_RowIndexOp : Wg_NamingOp<"row_index", ["index"], [NoMemoryEffect]> {
+  let summary = "Each query's row within its segment, or each row's token";
+  let description = "With `head`, it is their head instead.";
   let arguments = (ins Wg_RowsType:$rows, UnitAttr:$head);
   let results = (outs TileOf<[I32]>:$result);
   let assemblyFormat = [{

@@ -15,9 +15,10 @@ struct Segment {
   Value sequence;
   /// Its first row of the query and of the results, and its number of rows.
   Value firstRow, count;
-  /// One past its last row's position, counted from the sweep's first token.
+  /// One past its last row's position.
   Value horizon;
-  /// The sweep's first token within the sequence.
+  /// How many of the sequence's tokens the sweep leaves out: those before the
+  /// chunk, or those between the first raw ones and the last.
   Value base;
 };
 
@@ -26,7 +27,12 @@ public:
   Visibility(TileBuilder &b, const Sweep &sweep, const Segment &segment)
       : b(b), sweep(sweep), segment(segment) {}
 
-  /// The first token that any row sees. Null without a window.
+  /// How many of the sweep's tokens lie before a position of the sequence.
+  Value countBefore(Value position) const;
+  /// The position of each of the sweep's tokens.
+  Value positionOf(Value token) const;
+
+  /// The first token that any row sees. Null if that is always zero.
   Value firstToken() const;
   /// The end of the tokens that the last row may see.
   Value endToken() const { return endOf(segment.horizon); }
@@ -39,6 +45,8 @@ public:
   Value mask(Value logits, Value stepStart, Value rows) const;
 
 private:
+  /// The sweep's tokens that come before those that it leaves out.
+  int64_t countLeading() const;
   /// One past the row's position, or zero where that is negative.
   Value horizonOf(Value row) const;
   /// A row sees the tokens from `beginOf` its horizon up to `endOf` it.

@@ -75,16 +75,19 @@ SmallVector<float> solveCentroids(unsigned bits, int64_t headDim) {
   return centroids;
 }
 
-UnitCodes encodeUnit(RowBuilder &rowBuilder, Value rows,
-                     ArrayRef<float> centroids) {
+Direction normalize(RowBuilder &rowBuilder, Value rows) {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
+  const Value norm = rowNorm(rowBuilder, rows);
+  return {norm,
+          rowBuilder.divide(
+              rows, arith::AddFOp::create(b, norm, splatF32(b, norm, 1e-8F)))};
+}
+
+Value nearest(RowBuilder &rowBuilder, Value rows, ArrayRef<float> centroids) {
   SmallVector<float> midpoints;
   for (size_t i = 1; i < centroids.size(); ++i)
     midpoints.push_back((centroids[i - 1] + centroids[i]) / 2);
-  const Value norm = rowNorm(rowBuilder, rows);
-  const Value unit = rowBuilder.divide(
-      rows, arith::AddFOp::create(b, norm, splatF32(b, norm, 1e-8F)));
-  return {norm, unit, rowBuilder.bucketize(unit, midpoints)};
+  return rowBuilder.bucketize(rows, midpoints);
 }
 
 Value toNormField(ImplicitLocOpBuilder &b, Value norm) {

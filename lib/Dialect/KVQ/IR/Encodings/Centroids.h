@@ -12,13 +12,14 @@ SmallVector<float> solveCentroids(unsigned bits, int64_t headDim);
 
 Value rowNorm(RowBuilder &rowBuilder, Value rows);
 
-struct UnitCodes {
-  /// Of each row, each row over that, and each channel's nearest centroid.
-  Value norm, unit, codes;
+/// Each row's norm, and the row over that.
+struct Direction {
+  Value norm, unit;
 };
+Direction normalize(RowBuilder &rowBuilder, Value rows);
 
-UnitCodes encodeUnit(RowBuilder &rowBuilder, Value rows,
-                     ArrayRef<float> centroids);
+/// The index of each element's nearest centroid.
+Value nearest(RowBuilder &rowBuilder, Value rows, ArrayRef<float> centroids);
 
 /// Saturates.
 Value toNormField(ImplicitLocOpBuilder &b, Value norm);

@@ -9,9 +9,11 @@ namespace mlir::kvq {
 
 LogicalResult CodebookAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    unsigned bits, NormMode /*norm*/,
-                                   DenseF32ArrayAttr centroids) {
+                                   DenseF32ArrayAttr centroids, bool learned) {
   if (failed(verifyBits(emitError, bits)))
     return failure();
+  if (centroids && learned)
+    return emitError() << "expected either centroids or learned, but got both";
   if (!centroids)
     return success();
   const ArrayRef<float> own = centroids;
@@ -66,14 +68,50 @@ SmallVector<float> CodebookAttr::getLevels(int64_t headDim) const {
                         : solveCentroids(getBits(), headDim);
 }
 
+Value CodebookAttr::decodeLevels(RowBuilder &rowBuilder, Value codes,
+                                 int64_t headDim) const {
+  if (!getLearned())
+    return rowBuilder.lookup(codes, getLevels(headDim));
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  Value levels = splatF32(b, codes, 0);
+  for (auto [code, level] : llvm::enumerate(rowBuilder.learnedLevels)) {
+    const Value isIt =
+        arith::CmpIOp::create(b, arith::CmpIPredicate::eq, codes,
+                              splatI32(b, codes, static_cast<int32_t>(code)));
+    levels = arith::SelectOp::create(
+        b, isIt, rowBuilder.broadcast(level, levels), levels);
+  }
+  return levels;
+}
+
+/// For each element, the number of its row's midpoints that it reaches.
+static Value nearestLearned(RowBuilder &rowBuilder, Value unit) {
+  ImplicitLocOpBuilder &b = rowBuilder.builder;
+  const ArrayRef<Value> levels = rowBuilder.learnedLevels;
+  Value codes = splatI32(b, unit, 0);
+  for (auto [low, high] : llvm::zip(levels, levels.drop_front())) {
+    const Value midpoint = arith::MulFOp::create(
+        b, arith::AddFOp::create(b, low, high), splatF32(b, low, 0.5F));
+    const Value reached =
+        arith::CmpFOp::create(b, arith::CmpFPredicate::OGE, unit,
+                              rowBuilder.broadcast(midpoint, unit));
+    codes = arith::AddIOp::create(
+        b, codes, convert<arith::ExtUIOp>(b, reached, b.getI32Type()));
+  }
+  return codes;
+}
+
 EncodedRows CodebookAttr::encode(RowBuilder &rowBuilder, Value rows,
                                  int64_t headDim) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
-  const SmallVector<float> levels = getLevels(headDim);
-  auto [norm, unit, codes] = encodeUnit(rowBuilder, rows, levels);
+  auto [norm, unit] = normalize(rowBuilder, rows);
+  const Value codes = getLearned()
+                          ? nearestLearned(rowBuilder, unit)
+                          : nearest(rowBuilder, unit, getLevels(headDim));
   if (getNorm() == NormMode::Folded)
     norm = arith::DivFOp::create(
-        b, norm, levelNorm(rowBuilder, rowBuilder.lookup(codes, levels)));
+        b, norm,
+        levelNorm(rowBuilder, decodeLevels(rowBuilder, codes, headDim)));
   return {codes, {toNormField(b, norm)}};
 }
 

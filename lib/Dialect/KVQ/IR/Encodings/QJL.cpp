@@ -61,7 +61,8 @@ EncodedRows QJLAttr::encode(RowBuilder &rowBuilder, Value rows,
                             int64_t headDim) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   const SmallVector<float> centroids = solveCentroids(getBits() - 1, headDim);
-  const auto [norm, unit, codes] = encodeUnit(rowBuilder, rows, centroids);
+  const auto [norm, unit] = normalize(rowBuilder, rows);
+  const Value codes = nearest(rowBuilder, unit, centroids);
   const Value residual =
       arith::SubFOp::create(b, unit, rowBuilder.lookup(codes, centroids));
   const Value projected = getSketch(headDim).projection.apply(

@@ -4,19 +4,29 @@
 namespace mlir::kvq {
 
 LogicalResult UniformAttr::verify(function_ref<InFlightDiagnostic()> emitError,
-                                  unsigned bits) {
-  return verifyBits(emitError, bits);
+                                  unsigned bits, std::optional<int64_t> group) {
+  if (bits != 8 && (bits < 2 || bits > 4))
+    return emitError() << "expected 2, 3, 4 or 8 bits, but got " << bits;
+  if (group.value_or(1) < 1)
+    return emitError() << "expected a positive group, but got "
+                       << group.value_or(1);
+  return success();
 }
 
 LogicalResult
 UniformAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                            int64_t headDim) const {
+  if (headDim % getGroupSize(headDim) != 0)
+    return emitError() << "expected a head size that is a multiple of the "
+                       << "group, " << getGroupSize(headDim) << ", but got "
+                       << headDim;
   return verifyWholeBytes(emitError, getBits(), headDim);
 }
 
-SmallVector<Field> UniformAttr::getFields(int64_t /*headDim*/) const {
+SmallVector<Field> UniformAttr::getFields(int64_t headDim) const {
   const Type f16 = Float16Type::get(getContext());
-  return {{"scale", f16}, {"zero", f16}};
+  const int64_t groups = headDim / getGroupSize(headDim);
+  return {{"scale", f16, groups}, {"zero", f16, groups}};
 }
 
 SmallVector<float> UniformAttr::getLevels(int64_t /*headDim*/) const {
@@ -26,16 +36,23 @@ SmallVector<float> UniformAttr::getLevels(int64_t /*headDim*/) const {
   return levels;
 }
 
-EncodedRows UniformAttr::encode(RowBuilder &rowBuilder, Value rows,
+Value UniformAttr::decodeLevels(RowBuilder &rowBuilder, Value codes,
                                 int64_t /*headDim*/) const {
+  return convert<arith::SIToFPOp>(rowBuilder.builder, codes,
+                                  rowBuilder.builder.getF32Type());
+}
+
+EncodedRows UniformAttr::encode(RowBuilder &rowBuilder, Value rows,
+                                int64_t headDim) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
+  const int64_t group = getGroupSize(headDim);
   // A sum of magnitudes is NaN just when one of them is.
-  const Value magnitudes = rowBuilder.reduce(
-      Reduction::Sum, math::AbsFOp::create(b, rows), columnsOf(rows));
+  const Value magnitudes =
+      rowBuilder.reduce(Reduction::Sum, math::AbsFOp::create(b, rows), group);
   rows = arith::MaxNumFOp::create(b, rows, splatF32(b, rows, -largestF16));
   rows = arith::MinNumFOp::create(b, rows, splatF32(b, rows, largestF16));
-  const Value low = rowBuilder.reduce(Reduction::Min, rows, columnsOf(rows));
-  const Value high = rowBuilder.reduce(Reduction::Max, rows, columnsOf(rows));
+  const Value low = rowBuilder.reduce(Reduction::Min, rows, group);
+  const Value high = rowBuilder.reduce(Reduction::Max, rows, group);
 
   const auto largestCode = static_cast<float>((1U << getBits()) - 1);
   Value scale = arith::SubFOp::create(b, high, low);

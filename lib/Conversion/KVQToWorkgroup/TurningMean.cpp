@@ -1,0 +1,98 @@
+#include "TurningMean.h"
+
+#include "kvq/Dialect/Workgroup/Transforms/Visibility.h"
+
+namespace mlir::kvq::wg {
+
+namespace {
+/// The pair of each column of a tile. Columns that do not turn take the last.
+struct Pairs {
+  Pairs(TileBuilder &b, CacheType cache, const TileShape &shape,
+        int64_t firstChannel) {
+    int64_t channels = cache.getRopeChannels();
+    bool halves = cache.getFormat().getFields().rope == RopePairs::Halves;
+    int64_t distance = halves ? channels / 2 : 1;
+    Value channel = b.add(b.iota(shape, Axis::Column), firstChannel);
+    if (firstChannel + shape.columns > channels) {
+      turns = b.less(channel, channels);
+      channel = b.min(channel, channels - 1);
+    }
+    isFirst = b.less(b.rem(channel, 2 * distance), distance);
+    x = b.select(isFirst, channel, b.sub(channel, distance));
+    y = b.add(x, distance);
+    partner = b.select(isFirst, y, x);
+  }
+
+  Value x, y, partner, isFirst;
+  /// Null if all do.
+  Value turns;
+};
+} // namespace
+
+static LookUpOp lookUp(KernelOutliner &b, Value ofOp, ValueRange indices) {
+  TileShape shape = shapeOf(indices.front());
+  return LookUpOp::create(b, tileType(shape, getElementTypeOrSelf(ofOp)),
+                          tileType(shape, b.getI1Type()), b.tensor(ofOp),
+                          indices);
+}
+
+static Value lookUpFloats(KernelOutliner &b, Value ofOp, ValueRange indices) {
+  return b.resize(lookUp(b, ofOp, indices).getElement(), b.getF32Type());
+}
+
+/// A column with each row's head, or else its token or its row of the segment.
+static Value indexOf(TileBuilder &b, Value rows, bool isHead) {
+  int64_t count = cast<RowsType>(rows.getType()).getCount();
+  return b.transpose(RowIndexOp::create(b, tileType({1, count}, b.getI32Type()),
+                                        rows, isHead));
+}
+
+Value turnMean(KernelOutliner &b, CacheType cache, const Parameters &parameters,
+               Value rows, const RowPart &part, Value mean) {
+  if (part.firstChannel >= cache.getRopeChannels())
+    return mean;
+  Pairs pairs(b, cache, shapeOf(mean), part.firstChannel);
+  Value position =
+      lookUp(b, parameters.positions(), indexOf(b, rows, /*isHead=*/false))
+          .getElement();
+  // A negative position stays beyond every table.
+  Value period = b.expand(
+      b.bitOr(b.div(position, ropePeriod), b.bitAnd(position, INT32_MIN)),
+      mean);
+  Value head = b.expand(indexOf(b, rows, /*isHead=*/true), mean);
+  Value other =
+      lookUpFloats(b, parameters.mean(Side::Key), {head, pairs.partner});
+  LookUpOp cosine = lookUp(b, parameters.ropeTable(), {period, pairs.x});
+  Value sine = lookUpFloats(b, parameters.ropeTable(), {period, pairs.y});
+  Value across = b.mul(b.select(pairs.isFirst, b.mul(other, -1), other), sine);
+  Value along = b.mul(mean, b.resize(cosine.getElement(), b.getF32Type()));
+  Value turned =
+      b.select(cosine.getInside(), b.add(mean, b.add(along, across)), NAN);
+  return pairs.turns ? b.select(pairs.turns, turned, mean) : turned;
+}
+
+Value foldMeanIntoQueries(KernelOutliner &b, PagedAttentionOp op,
+                          Value queries) {
+  CacheType cache = op.getCache().getType();
+  Value means = Parameters(op).mean(Side::Key);
+  RowPart turning{.channels = cache.getRopeChannels()};
+  Value query = b.loadRows(op.getQuery(), queries, turning);
+  Value mean = b.loadParameter(means, queries, turning, query);
+  Pairs pairs(b, cache, shapeOf(query), /*firstChannel=*/0);
+
+  Segment segment =
+      Segment::of(b, queries.getDefiningOp<QueriesOp>().getSplit());
+  Value row = indexOf(b, queries, /*isHead=*/false);
+  row = b.expand(b.add(row, b.expand(segment.firstRow, row)), query);
+  Value head = indexOf(b, queries, /*isHead=*/true);
+  int64_t group = op.getQuery().getType().getDimSize(1) / cache.getKvHeads();
+  Value kvHead = b.expand(b.div(head, group), query);
+  Value otherQuery = lookUpFloats(b, op.getQuery(),
+                                  {row, b.expand(head, query), pairs.partner});
+  Value otherMean = lookUpFloats(b, means, {kvHead, pairs.partner});
+  Value ofOwn = b.select(pairs.isFirst, mean, otherMean);
+  Value ofOther = b.select(pairs.isFirst, otherMean, b.mul(mean, -1));
+  return b.fma(query, ofOwn, b.mul(otherQuery, ofOther));
+}
+
+} // namespace mlir::kvq::wg

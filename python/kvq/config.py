@@ -30,8 +30,8 @@ class Config:
     """The flag form of kvq-compile: each field is the option of the same name.
 
     `key`, `value` and the rotations each replace that part of the preset, which may be None if
-    both encodings are given. A Format, or its text, may stand for the preset. `preset`, `layout` and `dtype`
-    take on kvq's own spelling, so `torch.bfloat16` and "BF16" both become "bf16".
+    both encodings are given. A Format, or its text, may stand for the preset. `preset`, `layout`
+    and `dtype` take on kvq's own spelling, so `torch.bfloat16` and "BF16" both become "bf16".
     """
 
     preset: str | Format | None

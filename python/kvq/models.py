@@ -152,6 +152,18 @@ def boundary_layers(layers: int, format: Format | str, *, hybrid: bool = False) 
     return [index for index, layer in enumerate(planned.layers) if layer.skipped]
 
 
+def context_of(config: Any) -> int:
+    """The most tokens that a Transformers config of a decoder allows, or a usual number."""
+    return int(getattr(config, "max_position_embeddings", None) or 4096)
+
+
+def rope_share_of(config: Any) -> float:
+    """The share of a key's channels that RoPE turns, by such a config."""
+    name = "partial_rotary_factor"
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return float(getattr(config, name, None) or parameters.get(name) or 1)
+
+
 def _spell_layers(layers: Iterable[int | str] | int | str) -> str:
     """As --skip-layers takes them. Text is that flag's value, and not a list of characters."""
     if isinstance(layers, bytes | bytearray):

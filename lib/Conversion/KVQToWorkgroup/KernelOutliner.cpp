@@ -54,7 +54,7 @@ Value KernelOutliner::loadRows(Value ofOp, Value rows, const RowPart &part) {
   int64_t columns = rankOf(ofOp) == 3 ? paddedChannels(part.channels) : 1;
   return LoadRowsOp::create(
       *this, tileType({countOf(rows), columns}, getF32Type()), tensor(ofOp),
-      rows, part.channels, part.firstChannel);
+      rows, part.channels, part.firstChannel, /*swap=*/IntegerAttr());
 }
 
 void KernelOutliner::storeRows(Value tile, Value ofOp, Value rows,
@@ -67,9 +67,9 @@ Value KernelOutliner::loadParameter(Value ofOp, Value rows, const RowPart &part,
                                     Value tile) {
   if (rankOf(ofOp) == 2)
     return LoadParameterOp::create(*this, tile.getType(), tensor(ofOp), rows,
-                                   part.channels, part.firstChannel);
+                                   part.channels, part.firstChannel, /*swap=*/IntegerAttr());
   Type column = tileType(perRow(shapeOf(tile)), getF32Type());
-  return expand(LoadParameterOp::create(*this, column, tensor(ofOp), rows, 1),
+  return expand(LoadParameterOp::create(*this, column, tensor(ofOp), rows, 1, 0, /*swap=*/IntegerAttr()),
                 tile);
 }
 
@@ -79,7 +79,7 @@ SmallVector<Value> KernelOutliner::loadCentroids(Value ofOp, Value rows) {
   for (int64_t code : llvm::seq(count))
     columns.push_back(LoadParameterOp::create(
         *this, tileType({countOf(rows), 1}, getF32Type()), tensor(ofOp), rows,
-        1, code));
+        1, code, /*swap=*/IntegerAttr()));
   return columns;
 }
 

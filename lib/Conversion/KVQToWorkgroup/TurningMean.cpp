@@ -1,7 +1,5 @@
 #include "TurningMean.h"
 
-#include "kvq/Dialect/Workgroup/Transforms/Visibility.h"
-
 namespace mlir::kvq::wg {
 
 namespace {
@@ -11,7 +9,7 @@ struct Pairs {
         int64_t firstChannel) {
     int64_t channels = cache.getRopeChannels();
     bool halves = cache.getFormat().getFields().rope == RopePairs::Halves;
-    int64_t distance = halves ? channels / 2 : 1;
+    distance = halves ? channels / 2 : 1;
     Value channel = b.add(b.iota(shape, Axis::Column), firstChannel);
     if (firstChannel + shape.columns > channels) {
       turns = b.less(channel, channels);
@@ -23,6 +21,7 @@ struct Pairs {
     partner = b.select(isFirst, y, x);
   }
 
+  int64_t distance;
   Value x, y, partner, isFirst;
   /// Null if all do.
   Value turns;
@@ -40,7 +39,7 @@ static Value lookUpFloats(KernelOutliner &b, Value ofOp, ValueRange indices) {
   return b.resize(lookUp(b, ofOp, indices).getElement(), b.getF32Type());
 }
 
-/// A column with each row's head, or else its token or its row of the segment.
+/// A column with each row's head, or else its token.
 static Value indexOf(TileBuilder &b, Value rows, bool isHead) {
   int64_t count = cast<RowsType>(rows.getType()).getCount();
   return b.transpose(RowIndexOp::create(b, tileType({1, count}, b.getI32Type()),
@@ -79,17 +78,10 @@ Value foldMeanIntoQueries(KernelOutliner &b, PagedAttentionOp op,
   Value query = b.loadRows(op.getQuery(), queries, turning);
   Value mean = b.loadParameter(means, queries, turning, query);
   Pairs pairs(b, cache, shapeOf(query), /*firstChannel=*/0);
-
-  Segment segment =
-      Segment::of(b, queries.getDefiningOp<QueriesOp>().getSplit());
-  Value row = indexOf(b, queries, /*isHead=*/false);
-  row = b.expand(b.add(row, b.expand(segment.firstRow, row)), query);
-  Value head = indexOf(b, queries, /*isHead=*/true);
-  int64_t group = op.getQuery().getType().getDimSize(1) / cache.getKvHeads();
-  Value kvHead = b.expand(b.div(head, group), query);
-  Value otherQuery = lookUpFloats(b, op.getQuery(),
-                                  {row, b.expand(head, query), pairs.partner});
-  Value otherMean = lookUpFloats(b, means, {kvHead, pairs.partner});
+  Value otherQuery = b.loadRows(op.getQuery(), queries, turning);
+  Value otherMean = b.loadParameter(means, queries, turning, query);
+  otherQuery.getDefiningOp<LoadRowsOp>().setSwap(pairs.distance);
+  otherMean.getDefiningOp<LoadParameterOp>().setSwap(pairs.distance);
   Value ofOwn = b.select(pairs.isFirst, mean, otherMean);
   Value ofOther = b.select(pairs.isFirst, otherMean, b.mul(mean, -1));
   return b.fma(query, ofOwn, b.mul(otherQuery, ofOther));

@@ -82,6 +82,7 @@ static Value baseOfRow(LaneBuilder &b, ValueRange bases, const Layout &layout,
 
 static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   Runs runs(b, op.getType(), op.getAlignment(), op.getColumns());
+  auto swap = static_cast<int64_t>(op.getSwap().value_or(0));
   SmallVector<Pick> picks(runs.layout.registerCount());
   if (op.getColumns())
     llvm::fill(picks, Pick{b.materialize(laneType(1, runs.element), 0)});
@@ -93,6 +94,12 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
                                         op.getType().getDimSize(0), row));
     for (int64_t column : columns) {
       Value within = b.i32(column * runs.width);
+      if (swap >= runs.length) {
+        Value isFirst =
+            b.less(b.rem(b.add(runs.laneColumn, column), 2 * swap), swap);
+        within = b.add(within, b.select(isFirst, b.i32(swap * runs.width),
+                                        -swap * runs.width));
+      }
       // A lane beyond the row's end reads the row's first run instead, and in
       // order: kvq_tile.realign would otherwise bring in a neighbour's bytes.
       if (Value exists = runs.exists(b, column)) {
@@ -103,7 +110,7 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
       Value run = b.loadRun(b.offsetBy(start, within), runs.length,
                             runs.element, op.getAlignment());
       for (int64_t i : llvm::seq(runs.length))
-        picks[runs.registerOf(row, column + i)] = {run, i};
+        picks[runs.registerOf(row, column + i)] = {run, swap < runs.length ? i ^ swap : i};
     }
   }
   return {b.gather(picks, runs.element)};

@@ -110,19 +110,19 @@ static int64_t startOf(Channels channels, Value tensor) {
 
 Value KernelBuilder::loadHeads(Value tensor, Value token, Value head,
                                Channels channels, const Layout &layout,
-                               Type element) {
+                               Type element, IntegerAttr swap) {
   int64_t alignment = rowAlignment(tensor);
   int64_t skipped = startOf(channels, tensor);
   Value start = pointer(tensor, alignment);
   Value offsets = offsetOf(tensor, token, head);
   return load(start, i64(skipped), offsets, std::gcd(alignment, skipped),
-              layout, element, channels.count);
+              layout, element, channels.count, swap);
 }
 
 Value KernelBuilder::loadRows(LoadRowsOp op, Value token, Value head) {
   Value tensor = op.getTensor();
   return resize(loadHeads(tensor, token, head, Channels::of(op), layoutOf(op),
-                          getElementTypeOrSelf(tensor)),
+                          getElementTypeOrSelf(tensor), op.getSwapAttr()),
                 getF32Type());
 }
 
@@ -130,13 +130,17 @@ Value KernelBuilder::loadParameter(LoadParameterOp op, Value head,
                                    int64_t heads) {
   auto tensor = op.getTensor();
   Channels channels = Channels::of(op);
-  Value start = pointer(tensor, sizeof(float));
+  int64_t alignment = sizeof(float);
+  if (tensor.getType().getRank() == 2 && !target.unalignedAccess)
+    alignment = std::gcd(widestAccess, 4 * tensor.getType().getDimSize(1));
+  Value start = pointer(tensor, alignment);
   Value index = div(head, heads / tensor.getType().getDimSize(0));
   Value bytes =
       tensor.getType().getRank() == 1 ? i32(sizeof(float)) : stride(tensor, 0);
   Value offsets = wideMul(index, expand(bytes, index));
-  return load(start, i64(startOf(channels, tensor)), offsets, sizeof(float),
-              layoutOf(op), getF32Type(), channels.count);
+  int64_t skipped = startOf(channels, tensor);
+  return load(start, i64(skipped), offsets, std::gcd(alignment, skipped),
+              layoutOf(op), getF32Type(), channels.count, op.getSwapAttr());
 }
 
 void KernelBuilder::lookUp(LookUpOp op) {

@@ -56,7 +56,7 @@ public:
   int64_t rowAlignment(Value tensor) const;
   /// Loads channels of the rows `[token, head]`, with their bits as `element`.
   Value loadHeads(Value tensor, Value token, Value head, Channels channels,
-                  const Layout &layout, Type element);
+                  const Layout &layout, Type element, IntegerAttr swap = {});
 
   /// These give the op's result. `head` is one of `heads`.
   Value loadRows(LoadRowsOp op, Value token, Value head);

@@ -94,7 +94,7 @@ class Format:
     def parameter_shapes(
         self, kv_heads: int, head_dim: int, value_dim: int | None = None
     ) -> dict[str, tuple[int, ...]]:
-        """The f32 tensors that every op takes. Those for `rope` and raw tokens are not among them."""
+        """The f32 tensors that every op takes, which leaves out those of `rope` and raw tokens."""
         shapes: dict[str, tuple[int, ...] | None] = {}
         for side, channels in zip(_SIDES, (head_dim, value_dim or head_dim), strict=True):
             row, encoding = (kv_heads, channels), getattr(self, side)

@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, logging
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kvq.torch import key_bias
+from kvq.torch.weights import AttentionWeights
 from kvq.transformers.blocks import Step
 from kvq.transformers.layer import PagedLayer
 from kvq.transformers.masks import CausalMask, Pattern, as_bias, describe_mask, pattern_of
@@ -88,7 +88,7 @@ def attend(
                 "kvq: this model is decoding from Transformers' own cache, which is not quantized. "
                 "Pass cache=PagedCache(model.config, ...) if you did not"
             )
-        return _attend_raw(module, query, key, value, attention_mask, options)
+        return attend_raw(module, query, key, value, attention_mask, options)
     if not isinstance(value, CachedStates) or value.update is not key.update:
         raise ValueError("expected the keys and values of one layer, got values from elsewhere")
     _check_options(module, options)
@@ -137,11 +137,11 @@ def _attend_cached(
         mask = mask.as_tensor("position_bias")
     # Later layers that share this one's keys, as in Gemma 3n and 4, find them stored.
     if update.stored is None:
-        update.stored = _store(module, update.layer, *rows, mask)
+        update.stored = _store(module, update.layer, *rows, mask, options.get("position_ids"))
     step, pattern = update.stored
     is_plain = pattern.is_causal and position_bias is None
     if not is_plain and _is_all_raw(update.layer, pattern, query.shape[2]):
-        output, _ = _attend_raw(module, *rows, mask, options)
+        output, _ = attend_raw(module, *rows, mask, options)
     else:
         bias = None if is_plain else _bias_of(mask, position_bias).to(device)
         sinks = options.get("s_aux")
@@ -172,6 +172,7 @@ def _store(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: object,
+    position_ids: torch.Tensor | None,
 ) -> tuple[Step, Pattern]:
     batch, kv_heads, count, head_dim = key.shape
     if value.shape[:3] != key.shape[:3]:
@@ -189,14 +190,16 @@ def _store(
             "that does, which only the first pass can have, with raw_prefill=True"
         )
     if not layer.is_initialized:
-        size = key_bias.key_bias_size(module, query.shape[1], kv_heads, head_dim)
-        layer.start(key, value, has_large_key_bias=size > key_bias.LIMIT)
+        heads = query.shape[1], kv_heads
+        layer.start(AttentionWeights(module, *heads, head_dim, value.shape[3]), key)
+    if layer.turns_mean and position_ids is not None:
+        allocator.check_positions(pattern.is_token, past, position_ids)
     step = allocator.step(pattern.is_token, past, key.device)
     layer.store(key, value, step)
     return step, pattern
 
 
-def _attend_raw(
+def attend_raw(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvq.transformers.raw_tokens import Growth, RawStep, plan_raw_tokens
+
 _NO_BLOCK = -1
 Indices = NDArray[np.integer]
 
@@ -20,16 +22,13 @@ class Ranges:
     """Positions that each see a range of cached tokens which the kernels' own rule does not give.
 
     They are padding that follows a token, and tokens whose sliding window holds padding.
-    A range is some single tokens at the end of one block, and then whole blocks.
     """
 
-    # Each one's index among the batch's positions.
+    # Each one's index among the batch's positions, its sequence, and its range.
     rows: torch.Tensor
-    # [rows, 1], and [single tokens, rows]: the token's offset in that block plus 1, or 0 for none.
-    first_block: torch.Tensor
-    single_ends: torch.Tensor
-    block_table: torch.Tensor
-    seq_lens: torch.Tensor
+    sequences: torch.Tensor
+    first: torch.Tensor
+    end: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class Step:
     block_table: torch.Tensor
     seq_lens: torch.Tensor
     query_start_loc: torch.Tensor
+    # Each row's index among its sequence's tokens.
+    positions: torch.Tensor
     # Each row's index among the batch's positions, or None if there is no padding.
     rows: torch.Tensor | None = None
     ranges: Ranges | None = None
@@ -47,6 +48,9 @@ class Step:
 
 class BlockAllocator:
     """Layers with the same window use the same block numbers, so they share this."""
+
+    # Those of the latest pass, once they are known to be right.
+    _position_ids: torch.Tensor | None = None
 
     def __init__(self, block_size: int, window: int | None, raw_prefill: bool) -> None:
         self.block_size = block_size
@@ -60,6 +64,7 @@ class BlockAllocator:
         self._table = np.zeros((0, 0), np.int32)
         self._free: list[int] = []
         self._steps: dict[torch.device, Step] = {}
+        self._raw_steps: dict[tuple[int, int, torch.device], RawStep] = {}
         self._step_arrays: dict[str, Indices] = {}
         self._range_arrays: dict[str, Indices] = {}
 
@@ -94,8 +99,31 @@ class BlockAllocator:
             self._steps[device] = Step(**_to(device, self._step_arrays), ranges=ranges)
         return self._steps[device]
 
+    def raw_step(self, first: int, last: int, device: torch.device) -> RawStep:
+        """The latest pass, for layers that keep that many of a sequence's tokens raw."""
+        if (key := (first, last, device)) not in self._raw_steps:
+            arrays = plan_raw_tokens(first, last, self._growth, self._table, self.block_size)
+            self._raw_steps[key] = RawStep(**_to(device, arrays))
+        return self._raw_steps[key]
+
+    def check_positions(
+        self, is_token: NDArray[np.bool_], past: int, position_ids: torch.Tensor
+    ) -> None:
+        """A key's mean turns with its index among the tokens, so RoPE must do so too."""
+        if position_ids is self._position_ids and past != self._is_token.shape[1]:
+            return
+        expected = is_token.cumsum(1)[:, past:] - 1
+        actual = np.broadcast_to(position_ids.cpu().numpy(), expected.shape)
+        for at in map(tuple, np.argwhere((actual != expected) & is_token[:, past:])[:1]):
+            raise ValueError(
+                "expected position_ids that count each sequence's tokens from 0, as generate's do, "
+                f"for a calibrated cache: {expected[at]} at [{at[0]}, {at[1]}], got {actual[at]}"
+            )
+        self._position_ids = position_ids
+
     def _plan(self, is_token: NDArray[np.bool_], past: int) -> None:
         batch, positions = is_token.shape
+        before = self.cached(batch, past).sum(1)
         if past:
             self._check_kept(is_token[:, :past])
         else:
@@ -127,10 +155,18 @@ class BlockAllocator:
             "block_table": table,
             "seq_lens": lengths.astype(np.int32),
             "query_start_loc": np.append(0, is_row.sum(1).cumsum()).astype(np.int32),
+            "positions": tokens.astype(np.int32),
             **({} if is_row.all() else {"rows": np.flatnonzero(is_row)}),
         }
-        self._range_arrays = self._ranges(is_range, first, end, table) if is_range.any() else {}
-        self._steps = {}
+        ranges = {
+            "rows": np.flatnonzero(is_range),
+            "sequences": is_range.nonzero()[0],
+            "first": first[is_range],
+            "end": end[is_range].astype(np.int32),
+        }
+        self._range_arrays = ranges if is_range.any() else {}
+        self._growth = Growth(before, tokens_before[:, past], lengths, sequences, tokens)
+        self._steps, self._raw_steps = {}, {}
         self._is_token = is_token
 
     def _check_kept(self, kept: NDArray[np.bool_]) -> None:
@@ -147,22 +183,6 @@ class BlockAllocator:
                     "expected attention_mask to keep the cached tokens, or to hide only the last "
                     f"ones of a sequence, got one that {fault.format(position, sequence)}"
                 )
-
-    def _ranges(
-        self, is_range: NDArray[np.bool_], first: Indices, end: Indices, table: Indices
-    ) -> dict[str, Indices]:
-        sequences, first, end = is_range.nonzero()[0][:, None], first[is_range], end[is_range]
-        entry, offset = np.divmod(first, self.block_size)
-        singles = np.minimum(-first % self.block_size, end - first)
-        single = np.arange(singles.max())[:, None]
-        whole = (entry + (offset > 0))[:, None] + np.arange(table.shape[1])
-        return {
-            "rows": np.flatnonzero(is_range),
-            "first_block": table[sequences, entry[:, None]],
-            "single_ends": np.where(single < singles, offset + single + 1, 0).astype(np.int32),
-            "block_table": table[sequences, np.minimum(whole, table.shape[1] - 1)],
-            "seq_lens": (end - first - singles).astype(np.int32),
-        }
 
     def _release(self, first_visible: Indices) -> None:
         behind = np.arange(self._table.shape[1]) < (first_visible // self.block_size)[:, None]

@@ -1,5 +1,8 @@
 """The cache object that a Transformers model takes."""
 
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -11,10 +14,11 @@ from transformers.cache_utils import (
 )
 
 from kvq import models
-from kvq.formats import Format
+from kvq.calibration import Calibration
+from kvq.formats import Format, resolve
 from kvq.transformers.attention import IMPLEMENTATION, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
-from kvq.transformers.layer import HybridPagedLayer, PagedLayer
+from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
 from kvq.transformers.support import (
     ATTENTION_TYPES,
     HYBRID_TYPES,
@@ -30,16 +34,15 @@ class PagedCache(Cache):  # type: ignore[misc]
     def __init__(
         self,
         config: PreTrainedConfig,
-        format: Format | str,
+        format: Format | str | Sequence[Format | str | None],
         *,
+        calibration: Calibration | str | os.PathLike[str] | None = None,
         block_size: int = 16,
         boundary_layers: int | None = None,
         raw_prefill: bool = True,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"expected a model's config, got {type(config).__name__}")
-        if not isinstance(format, Format):
-            format = Format.preset(format, "soa")
         if block_size < 1:
             raise ValueError(f"expected a block_size of at least 1, got {block_size}")
         if boundary_layers is not None and boundary_layers < 0:
@@ -48,7 +51,11 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._config = config.get_text_config(decoder=True)
         types, options = get_layer_types_and_kwargs(self._config)
         check_layers(types)
-        unquantized = _boundary_of(types, format, boundary_layers)
+        formats = _format_of_each(types, format, boundary_layers)
+        facts = ModelFacts(0, models.context_of(self._config), models.rope_share_of(self._config))
+        if calibration is not None:
+            calibration = Calibration.load(calibration)
+            calibration.check_model(self._config)
         allocators: dict[int | None, BlockAllocator] = {}
         layers = []
         for index, (kind, option) in enumerate(zip(types, options, strict=True)):
@@ -59,8 +66,8 @@ class PagedCache(Cache):  # type: ignore[misc]
             if window not in allocators:
                 allocators[window] = BlockAllocator(block_size, window, raw_prefill)
             layer_class = HybridPagedLayer if kind in HYBRID_TYPES else PagedLayer
-            layer_format = None if index in unquantized else format
-            layers.append(layer_class(layer_format, allocators[window], **option))
+            own = replace(facts, index=index, calibration=calibration)
+            layers.append(layer_class(formats[index], allocators[window], own, **option))
         super().__init__(layers=layers)
 
     def __bool__(self) -> bool:
@@ -69,8 +76,8 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     @property
     def nbytes(self) -> int:
-        """The size of every layer's blocks, used or not."""
-        return sum(layer.blocks.nbytes for layer in self.layers if isinstance(layer, PagedLayer))
+        """The size of every layer's blocks, used or not, and of its raw tokens."""
+        return sum(layer.nbytes for layer in self.layers if isinstance(layer, PagedLayer))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
@@ -116,8 +123,26 @@ class PagedCache(Cache):  # type: ignore[misc]
         raise NotImplementedError("a PagedCache cannot drop sequences from its batch")
 
 
-def _boundary_of(types: list[str], cache_format: Format, count: int | None) -> list[int]:
-    if count is None:
+def _checked(given: Format | str) -> Format | str:
+    """Octave's presets stay names until a layer knows its head size."""
+    found = resolve(given, "soa", head_dim=64)
+    return given if found != resolve(given, "soa", head_dim=128) else found
+
+
+def _format_of_each(
+    types: list[str], given: Format | str | Sequence[Format | str | None], boundary: int | None
+) -> list[Format | str | None]:
+    """None for a layer that stays unquantized."""
+    count = len(types)
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        if len(given) != count:
+            raise ValueError(f"expected a format for each of {count} layers, got {len(given)}")
+        formats, boundary = [None if each is None else _checked(each) for each in given], boundary or 0
+    else:
+        formats = [_checked(given)] * count
+    if boundary is None:
         hybrid = any(kind not in ATTENTION_TYPES for kind in types)
-        return models.boundary_layers(len(types), cache_format, hybrid=hybrid)
-    return [index for index in range(len(types)) if not count <= index < len(types) - count]
+        skipped = models.boundary_layers(count, formats[0] or "bf16", hybrid=hybrid)
+    else:
+        skipped = [index for index in range(count) if not boundary <= index < count - boundary]
+    return [None if index in skipped else each for index, each in enumerate(formats)]

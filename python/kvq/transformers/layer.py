@@ -1,38 +1,69 @@
 """One layer's packed blocks, and the ops that write and read them."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 import kvq.torch
-from kvq.formats import Float, Format
+from kvq.calibration import Calibration
+from kvq.formats import Format, resolve
+from kvq.torch.tuning import LargeKeyBiasError, LayerFormat, settle
+from kvq.torch.weights import AttentionWeights
 from kvq.transformers.blocks import BlockAllocator, Ranges, Step
 
 # kvq has one set of kernels for a few query tokens a sequence, and one for any number.
 _QUERY_BOUNDS = (16, 2**20)
-_UNQUANTIZED = (Float("bf16"), Float("f16"))
+# Each has a mask as long as its sequence.
+_RANGES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a layer needs of its model to settle a format."""
+
+    index: int = 0
+    context: int = 1
+    # The share of a key's channels that RoPE turns.
+    rope_share: float = 1
+    calibration: Calibration | None = None
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """`blocks` is the only tensor that this keeps: uint8 `[blocks, BS, Hk, slot]`."""
+    """`blocks` holds its tokens, as uint8 `[blocks, BS, Hk, slot]`, and `raw` some of them again."""
 
     supports_early_init = False
+    raw: torch.Tensor | None = None
+    _facts = ModelFacts()
+    # Until `start`, and in what release 0.1 pickled.
+    _settled: LayerFormat | None = None
 
-    def __init__(self, cache_format: Format | None, allocator: BlockAllocator) -> None:
+    def __init__(
+        self, cache_format: Format | str | None, allocator: BlockAllocator, facts: ModelFacts
+    ) -> None:
         """Without a format, the layer is unquantized."""
         CacheLayerMixin.__init__(self)
         self.allocator = allocator
         self.is_sliding = allocator.window is not None
-        self._chosen_format = cache_format
+        self._chosen_format, self._facts = cache_format, facts
         PagedLayer.reset(self)
 
     def reset(self) -> None:
-        self.format = self._chosen_format
+        self.format: Any = self._chosen_format
         self.blocks = torch.empty(0, dtype=torch.uint8)
+        self.raw = self._settled = None
         self.is_initialized = False
         self._positions = 0
         self.allocator.reset()
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.blocks.nbytes + (0 if self.raw is None else self.raw.nbytes))
+
+    @property
+    def turns_mean(self) -> bool:
+        return bool(self._settled and self._settled.frequencies)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A label belongs to memory, so a copy of the blocks has none yet."""
@@ -46,14 +77,36 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def update(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError("a paged layer takes its keys through PagedCache.update")
 
-    def start(self, key: torch.Tensor, value: torch.Tensor, has_large_key_bias: bool) -> None:
-        if self.format is None or (has_large_key_bias and self.format.key not in _UNQUANTIZED):
-            self.format = Format.preset("f16" if key.dtype == torch.float16 else "bf16", "aos")
-        self._format_text = str(self.format)
-        slot_bytes = self.format.slot_bytes(key.shape[3], value.shape[3])
-        shape = (0, self.allocator.block_size, key.shape[1], slot_bytes)
-        self.blocks = key.new_empty(shape, dtype=torch.uint8)
+    def start(self, weights: AttentionWeights, key: torch.Tensor) -> None:
+        plain = Format.preset("f16" if key.dtype == torch.float16 else "bf16", "aos")
+        facts, sizes = self._facts, (weights.head_dim, weights.value_dim)
+        wanted = resolve(self.format or plain, "soa", sizes[0], int(sizes[0] * facts.rope_share))
+        try:
+            place = facts.calibration, facts.index
+            self._settled = settle(wanted, weights, key.device, facts.context, *place)
+        except LargeKeyBiasError:
+            self._settled = LayerFormat(plain)
+        self.format = self._settled.format
+        self._format_text, self._raw_text = str(self.format), str(plain)
+
+        def new_cache(blocks: int, block_size: int, held: Format) -> torch.Tensor:
+            shape = blocks, block_size, weights.kv_heads, held.slot_bytes(*sizes)
+            return key.new_zeros(shape, dtype=torch.uint8)
+
+        self.blocks = new_cache(0, self.allocator.block_size, self.format)
+        if self.format.raw_tokens:
+            self.raw = new_cache(len(key) * self.format.raw_tokens, 1, plain)
         self.is_initialized = True
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        return self._settled.tensors_for(self._positions, self.blocks.device) if self._settled else {}
+
+    def _parameters_at(self, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        return self._parameters() | ({"positions": positions} if self.turns_mean else {})
+
+    def _raw_step(self) -> Any:
+        counts = self.format.raw_first, self.format.raw_last
+        return self.allocator.raw_step(*counts, self.blocks.device)
 
     def store(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
         """Takes `[batch, heads, positions, D]`."""
@@ -62,10 +115,27 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         if (lacking := self.allocator.blocks - len(self.blocks)) > 0:
             added = self.blocks.new_zeros(lacking, *self.blocks.shape[1:])
             self.blocks = kvq.label_cache(torch.cat([self.blocks, added]), self._format_text)
-        if len(step.slot_mapping):
-            rows = (_rows_of(states, step.rows) for states in (key, value))
-            torch.ops.kvq.store_(self.blocks, *rows, step.slot_mapping, self._format_text)
         self._positions += count
+        rows = [_rows_of(states, step.rows) for states in (key, value)]
+        if len(step.slot_mapping):
+            inputs = self.blocks, *rows, step.slot_mapping, self._format_text
+            torch.ops.kvq.store_(*inputs, **self._parameters_at(step.positions))
+        if self.raw is None:
+            return
+        raw = self._raw_step()
+        if len(raw.lost_slots):
+            lost = self.load(raw.lost_slots, raw.lost_positions, key.shape[3], value.shape[3])
+            torch.ops.kvq.store_(self.raw, *lost, raw.lost_raw_slots, self._raw_text)
+        if len(raw.slot_mapping):
+            torch.ops.kvq.store_(self.raw, *rows, raw.slot_mapping, self._raw_text)
+
+    def load(
+        self, slots: torch.Tensor, positions: torch.Tensor, head_dim: int, value_dim: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the slots decode to, as float32 `[tokens, heads, D]`."""
+        inputs = self.blocks, slots, self._format_text, head_dim
+        key, value = torch.ops.kvq.load(*inputs, value_dim=value_dim, **self._parameters_at(positions))
+        return key, value
 
     def attend(
         self,
@@ -81,7 +151,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         A `bias` has a column for each position so far, and says alone which of them a row sees.
         """
         batch, heads, count, _ = query.shape
-        options["value_dim"] = value.shape[3]
+        options |= {"value_dim": value.shape[3], **self._parameters()}
         if bias is not None:
             bias = self._by_token(bias.expand(batch, -1, count, -1))
         if step.rows is None:
@@ -91,15 +161,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             if len(step.rows):
                 output[step.rows] = self._attend_tokens(query, key, value, step, bias, options)
         if ranges := step.ranges:
-            rows = _rows_of(query, ranges.rows)
-            if bias is None:
-                output[ranges.rows] = self._attend_ranges(rows, ranges, options)
-            else:
-                sequences = ranges.rows // count
-                inputs = rows, self.blocks, step.block_table[sequences], step.seq_lens[sequences]
-                output[ranges.rows] = torch.ops.kvq.paged_attention(
-                    *inputs, self._format_text, bias=_rows_of(bias, ranges.rows), **options
-                )
+            for first in range(0, len(ranges.rows), _RANGES_AT_ONCE):
+                some = Ranges(*(each[first:][:_RANGES_AT_ONCE] for each in vars(ranges).values()))
+                output[some.rows] = self._attend_ranges(query, step, some, bias, options)
         return output.unflatten(0, (batch, count))
 
     def _by_token(self, bias: torch.Tensor) -> torch.Tensor:
@@ -128,24 +192,29 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         if count > 1 and self.allocator.raw_prefill:
             options["chunk_key"] = _rows_of(key, step.rows)
             options["chunk_value"] = _rows_of(value, step.rows)
+        if self.raw is not None:
+            options |= {"raw_cache": self.raw, "raw_slots": self._raw_step().raw_slots}
         inputs = (_rows_of(query, step.rows), self.blocks, step.block_table, step.seq_lens)
         return torch.ops.kvq.paged_attention(*inputs, self._format_text, **options)
 
     def _attend_ranges(
-        self, query: torch.Tensor, ranges: Ranges, options: dict[str, Any]
+        self,
+        query: torch.Tensor,
+        step: Step,
+        ranges: Ranges,
+        bias: torch.Tensor | None,
+        options: dict[str, Any],
     ) -> torch.Tensor:
-        def part(table: torch.Tensor, lengths: torch.Tensor, **named: Any) -> Any:
-            inputs = (query, self.blocks, table, lengths, self._format_text)
-            return torch.ops.kvq.paged_attention_with_lse(*inputs, out_dtype=torch.float32, **named)
-
-        merged = part(ranges.block_table, ranges.seq_lens, **options)
-        # A window of 1 picks out one token. A sink counts once, in the part above.
-        single = options | {"window": 1, "sinks": None}
-        for ends in ranges.single_ends:
-            merged = torch.ops.kvq.merge_attention(
-                *merged, *part(ranges.first_block, ends, **single)
-            )
-        return merged[0].to(query.dtype)
+        """Each row is a sequence of its own. The raw cache does not hold its last tokens."""
+        lengths, window = ranges.end, self.allocator.window
+        if bias is not None:
+            bias, lengths, window = _rows_of(bias, ranges.rows), step.seq_lens[ranges.sequences], None
+        elif window:
+            tokens = torch.arange(self._positions, device=query.device)
+            bias = torch.where(tokens < ranges.first[:, None, None], -torch.inf, 0)
+        inputs = _rows_of(query, ranges.rows), self.blocks, step.block_table[ranges.sequences], lengths
+        quantized = str(replace(self.format, raw_first=0, raw_last=0))
+        return torch.ops.kvq.paged_attention(*inputs, quantized, bias=bias, window=window, **options)
 
     def get_seq_length(self) -> int:
         """Counts padding, as Transformers does."""
@@ -163,11 +232,9 @@ class HybridPagedLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]
 
     lazy_initialization = LinearAttentionLayer.lazy_initialization
 
-    def __init__(
-        self, cache_format: Format | None, allocator: BlockAllocator, number_of_states: int
-    ) -> None:
+    def __init__(self, *arguments: Any, number_of_states: int) -> None:
         LinearAttentionLayer.__init__(self, number_of_states)
-        PagedLayer.__init__(self, cache_format, allocator)
+        PagedLayer.__init__(self, *arguments)
 
     def reset(self) -> None:
         LinearAttentionLayer.reset(self)

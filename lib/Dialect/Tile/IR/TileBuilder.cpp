@@ -106,9 +106,9 @@ static IntegerAttr ifFewer(Builder &b, int64_t columns,
 
 Value TileBuilder::load(Value pointer, ValueRange bases, Value offsets,
                         int64_t alignment, const TileShape &shape, Type element,
-                        int64_t columns) {
+                        int64_t columns, IntegerAttr swap) {
   return LoadOp::create(*this, tileType(shape, element), pointer, bases,
-                        offsets, alignment, ifFewer(*this, columns, shape));
+                        offsets, alignment, ifFewer(*this, columns, shape), swap);
 }
 
 void TileBuilder::store(Value tile, Value pointer, Value offsets, Value mask,

@@ -12,7 +12,7 @@ namespace mlir::kvq::tile {
 
 static bool isInWholeRuns(LoadOp load, LdsType buffer) {
   constexpr int64_t run = widestAccess / 2;
-  return hasLayout(load.getType()) && buffer.getSwizzled() &&
+  return hasLayout(load.getType()) && buffer.getSwizzled() && !load.getSwap() &&
          buffer == getOperandType(buffer.getRows(), shapeOf(load).columns,
                                   buffer.getElement(), Axis::Column,
                                   buffer.getRows()) &&

@@ -116,11 +116,12 @@ def Tile_LoadOp : Tile_Op<"load"> {
     The rows fall into equal bands, one for each of `bases`. Row `r` starts
     `bases[band of r] + offsets[r]` bytes after `pointer`, at a multiple of
     `alignment`. With `columns`, a row has only that many, and each later column
-    gets zero or a copy of one of them.
+    gets zero or a copy of one of them. With `swap`, which is 1 or a multiple of 8,
+    each two neighbouring runs of that many columns trade places.
   }];
   let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
                        Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
-                       Alignment:$alignment, Columns:$columns);
+                       Alignment:$alignment, Columns:$columns, Columns:$swap);
   let results = (outs MemoryTile:$result);
   let assemblyFormat = [{
     $pointer `[` $bases `]` `+` $offsets `align` $alignment attr-dict

@@ -221,9 +221,12 @@ def Wg_CheckPagesOp : Wg_NamingOp<"check_pages", ["bad_page"], [NoMemoryEffect]>
 
 def Wg_LoadRowsOp : Wg_Op<"load_rows"> {
   let summary = "Loads `channels` floats of each row, from `first_channel` on";
-  let description = "A tensor of two dimensions has one channel.";
+  let description = [{
+    A tensor of two dimensions has one channel. `swap` is that of `kvq_tile.load`.
+  }];
   let arguments = (ins Read<Wg_Floats>:$tensor, Wg_RowsType:$rows,
-                       Wg_Count:$channels, Wg_Index:$first_channel);
+                       Wg_Count:$channels, Wg_Index:$first_channel,
+                       OptionalAttr<Wg_Count>:$swap);
   let results = (outs FloatTile:$result);
   let assemblyFormat = [{
     $tensor `[` $rows `]` `channels` `(` $channels (`from` $first_channel^)? `)`
@@ -252,7 +255,7 @@ def Wg_LoadParameterOp : Wg_Op<"load_parameter"> {
   let description = "A tensor of one dimension has one channel. So may a tile.";
   let arguments = (ins Read<TensorRankOf<[F32], [1, 2]>>:$tensor,
                        Wg_RowsType:$rows, Wg_Count:$channels,
-                       Wg_Index:$first_channel);
+                       Wg_Index:$first_channel, OptionalAttr<Wg_Count>:$swap);
   let results = (outs FloatTile:$result);
   let assemblyFormat = [{
     $tensor `[` $rows `]` `channels` `(` $channels (`from` $first_channel^)? `)`

@@ -1,0 +1,109 @@
+"""Runs a model on passages, and sums up each layer's rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from kvq.calibrate.turning import find_ropes, turn
+from kvq.calibration import Calibration, LayerStatistics, Rope, SideStatistics
+from kvq.calibration.tuning import channel_scales
+from kvq.reference.encodings.centroids import default_centroids
+from kvq.reference.rotations import hadamard_matrix
+from kvq.tensors import Array
+from kvq.torch.weights import AttentionWeights
+from kvq.transformers.observing import observing
+from kvq.transformers.support import check_model
+
+# A sequence's first tokens are attention sinks, which are like no others and are kept raw.
+_SKIPPED_TOKENS = 4
+# The elements of each head that its centroids are fitted to, and the rounds of that.
+_FITTED_ELEMENTS, _LLOYD_ROUNDS = 1 << 16, 20
+
+
+@dataclass
+class _Rows:
+    """One layer's, each [tokens, Hk, D] for a passage."""
+
+    weights: AttentionWeights | None = None
+    keys: list[Array] = field(default_factory=list)
+    values: list[Array] = field(default_factory=list)
+    query_squares: list[Array] = field(default_factory=list)
+
+    def add(self, module: torch.nn.Module, *rows: torch.Tensor) -> None:
+        query, key, value = (
+            each[0, :, _SKIPPED_TOKENS:].transpose(0, 1).float().cpu().numpy() for each in rows
+        )
+        self.weights = AttentionWeights(module, query.shape[1], *key.shape[1:], value.shape[2])
+        self.keys.append(key.copy())
+        self.values.append(value.copy())
+        self.query_squares.append((query**2).mean(0).reshape(key.shape[1], -1, key.shape[2]).mean(1))
+
+
+def _fit_centroids(elements: Array, start: Array) -> Array:
+    """Lloyd's algorithm, on sorted elements."""
+    sums, centroids = np.r_[0, elements.cumsum()], start.astype(np.float64)
+    for _ in range(_LLOYD_ROUNDS):
+        middles = np.searchsorted(elements, (centroids[:-1] + centroids[1:]) / 2)
+        edges = np.r_[0, middles, len(elements)]
+        # One element more at the old centroid keeps an empty cell where it is.
+        centroids = (np.diff(sums[edges]) + centroids) / (np.diff(edges) + 1)
+    return centroids
+
+
+def _summarize(unturned: Array, cached: Array, weight: Array) -> SideStatistics:
+    """`cached` are the rows as they are cached, less their mean."""
+    heads = cached.swapaxes(0, 1)
+    covariance = heads.swapaxes(1, 2) @ heads / len(cached)
+    side = SideStatistics(unturned.mean(0), unturned.var(0), weight, covariance)
+    size = cached.shape[2]
+    some = heads[:, :: max(1, cached[:, 0].size // _FITTED_ELEMENTS)]
+    rotated = some / channel_scales(side)[:, None] @ hadamard_matrix(size)
+    unit = rotated / (np.linalg.norm(rotated, axis=-1, keepdims=True) + 1e-8)
+    elements = np.sort(unit.reshape(len(unit), -1))
+    centroids = {
+        bits: np.stack([_fit_centroids(head, default_centroids(bits, size)) for head in elements])
+        for bits in (2, 3, 4)
+    }
+    return replace(side, centroids=centroids)
+
+
+def _layer(rows: _Rows, rope: Rope | None, knows_turn: bool) -> LayerStatistics:
+    assert rows.weights
+    keys, values = (np.concatenate(each, dtype=np.float64) for each in (rows.keys, rows.values))
+    positions = np.concatenate([np.arange(len(each)) for each in rows.keys]) + _SKIPPED_TOKENS
+    unturned = turn(keys, rope, -positions) if rope else keys
+    cached = unturned - unturned.mean(0)
+    cached = turn(cached, rope, positions) if rope else cached
+    key = _summarize(unturned, cached, np.mean(rows.query_squares, axis=0))
+    if not knows_turn:
+        key = replace(key, mean=None, variance=(keys**2).mean(0))
+    value = _summarize(values, values - values.mean(0), rows.weights.output_weight())
+    return LayerStatistics(key, value, rope, rows.weights.sample())
+
+
+@torch.inference_mode()  # type: ignore[untyped-decorator]
+def calibrate(model: PreTrainedModel, passages: Iterable[torch.Tensor]) -> Calibration:
+    """Each passage is a vector of token ids, which starts a sequence."""
+    check_model(model.config)
+    layers: dict[int, _Rows] = defaultdict(_Rows)
+    token = None
+    with observing(model, lambda module, *rows: layers[module.layer_idx].add(module, *rows)):
+        for passage in passages:
+            if len(passage) <= _SKIPPED_TOKENS + 1:
+                raise ValueError(
+                    f"expected passages of over {_SKIPPED_TOKENS + 1} tokens, got {len(passage)}"
+                )
+            model.get_decoder()(passage[None].to(model.device), use_cache=False)
+            token = int(passage[-1])
+    if token is None:
+        raise ValueError("expected at least one passage, got none")
+    for index, rows in layers.items():
+        if not all(np.isfinite(each).all() for each in rows.keys + rows.values + rows.query_squares):
+            raise ValueError(f"expected finite queries, keys and values in layer {index}, got others")
+    ropes = find_ropes(model, token)
+    found = {index: _layer(rows, ropes.get(index), index in ropes) for index, rows in layers.items()}
+    return Calibration(Calibration.identify(model.config.get_text_config(decoder=True)), found)

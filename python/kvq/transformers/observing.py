@@ -1,0 +1,39 @@
+"""Shows a caller the queries, keys and values of a model's own attention."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from kvq.transformers.attention import attend_raw
+from kvq.transformers.masks import describe_mask
+
+# It gets the attention module, and rows of `[batch, heads, positions, D]`.
+Observer = Callable[[torch.nn.Module, torch.Tensor, torch.Tensor, torch.Tensor], None]
+_IMPLEMENTATION = "kvq_observed"
+_observer: ContextVar[Observer] = ContextVar("observer")
+
+
+def _attend(module: torch.nn.Module, *rows_and_mask: Any, **options: Any) -> Any:
+    query, key, value, mask = rows_and_mask
+    _observer.get()(module, query, key, value)
+    given = {name: option for name, option in options.items() if option is not None}
+    return attend_raw(module, query, key, value, mask, given)
+
+
+@contextlib.contextmanager
+def observing(model: PreTrainedModel, observer: Observer) -> Iterator[None]:
+    before, token = model.config._attn_implementation, _observer.set(observer)
+    model.set_attn_implementation(_IMPLEMENTATION)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(before)
+        _observer.reset(token)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, describe_mask)

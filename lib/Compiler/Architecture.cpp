@@ -315,13 +315,16 @@ static void refuseConflicts(const DecoderConfig &decoder,
 }
 
 /// A value that is no share is the model's to refuse: only some presets use it.
-static double readRopeShare(const ConfigObject &config) {
+static double readRopeShare(const DecoderConfig &decoder) {
+  const ConfigObject &config = decoder.fields;
   constexpr StringLiteral name = "partial_rotary_factor";
   const llvm::json::Value *share =
       config.get(config.pickKey({name, "rotary_pct"}));
   if (const llvm::json::Value *rope = config.get("rope_parameters");
       !share && rope && rope->getAsObject())
     share = rope->getAsObject()->get(name);
+  if (!share)
+    share = decoder.type.defaults.get(name);
   return std::clamp(share ? share->getAsNumber().value_or(1) : 1, 0.0, 1.0);
 }
 
@@ -354,7 +357,7 @@ FailureOr<Architecture> readArchitecture(const DecoderConfig &decoder) {
   model.hasKeyBias = type.has("key_bias");
   for (const StringRef key : spellings::keyBias)
     model.hasKeyBias |= config.getBoolean(key) == true;
-  model.ropeShare = readRopeShare(decoder.fields);
+  model.ropeShare = readRopeShare(decoder);
   model.longestContext =
       config.getInteger(config.pickKey(spellings::context), 1, largestField);
   refuseConflicts(decoder, spellings::layers);

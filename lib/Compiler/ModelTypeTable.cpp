@@ -29,6 +29,7 @@ apertus1p5_text      32  4096 32  null null -    65536  full attention_bias
 arcee                32  2560 32  null null -    4096   full attention_bias
 aria_text            32  4096 32  null null -    2048   full attention_bias
 bamba                32  4096 32  8    null -    262144 indices attn_layer_indices attention_bias
+                     partial_rotary_factor=0.5
 beam                 52  5120 48  8    128  512  8192   (sssssf)f attention_bias
 bert                 12  768  12  -    -    -    512    full is_decoder +key_bias
 bert-generation      24  1024 16  -    -    -    512    full is_decoder +key_bias
@@ -83,9 +84,13 @@ gemma4_unified_text  30  2304 8   4    256  1024 262144 (sssssf) global_head_dim
                      num_kv_shared_layers=0 attention_bias +unscaled +last_is_full
 git                  6   768  12  -    -    -    1024   full +key_bias
 glm                  40  4096 32  2    128  -    131072 full attention_bias=true
+                     partial_rotary_factor=0.5
 glm4                 40  4096 32  2    128  -    131072 full attention_bias=true
+                     partial_rotary_factor=0.5
 glm4_moe             46  4096 96  8    null -    131072 full attention_bias
+                     partial_rotary_factor=0.5
 glm4v_moe_text       46  4096 96  8    null -    65536  full attention_bias=true
+                     partial_rotary_factor=0.5
 glm4v_text           40  4096 32  2    null -    32768  full +key_bias
 gpt-sw3              n_layer=12 n_embd=768 n_head=12 - - - n_positions=1024 full
                      scale_attn_weights=true scale_attn_by_inverse_layer_idx +key_bias
@@ -96,6 +101,7 @@ gpt_bigcode          n_layer=12 n_embd=768 n_head=12 - - - n_positions=1024 full
 gpt_neo              num_layers=24 2048 num_heads=16 - - - 2048 repeats window_size=256
                      attention_types=[[["global","local"],12]] +unscaled
 gpt_neox             44  6144 64  -    -    -    2048   full attention_bias=true
+                     partial_rotary_factor=0.25
 gpt_neox_japanese    32  2560 32  -    -    -    2048   full
 gpt_oss              36  2880 64  8    64   128  131072 (sf) attention_bias=true +sinks
 gptj                 n_layer=28 n_embd=4096 n_head=16 - - - n_positions=2048 full
@@ -148,6 +154,7 @@ modernbert-decoder   22  768  12  -    -    null 8192   first_of_n layer_types
 moshi                32  4096 32  null null 3000 3000   window
 nanochat             12  768  6   null null -    2048   full attention_bias
 nemotron             32  6144 48  null null -    4096   full attention_bias
+                     partial_rotary_factor=0.5
 nemotron_h           null 4096 32 8    128  -    4096   letters layer_types layers_block_type
                      hybrid_override_pattern="ME*-"
 olmo                 32  4096 32  null null -    2048   full attention_bias
@@ -157,8 +164,8 @@ olmo_hybrid          32  3840 30  null null -    65536  (nnnf) attention_bias
 olmoe                16  2048 16  null -    -    4096   full attention_bias
 opt                  12  768  12  -    -    -    2048   full enable_bias=true
 param2moe            21  2048 32  8    64   -    32768  full attention_bias use_qkv_bias
-persimmon            36  4096 64  -    -    -    16384  full +key_bias
-phi                  24  2048 32  null null -    2048   full +key_bias
+persimmon            36  4096 64  -    -    -    16384  full +key_bias partial_rotary_factor=0.5
+phi                  24  2048 32  null null -    2048   full +key_bias partial_rotary_factor=0.5
 phi3                 32  3072 32  null null null 4096   window
 phi4_multimodal      32  3072 32  8    null null 131072 window
 phimoe               32  4096 32  8    null null 131072 window attention_bias
@@ -173,16 +180,17 @@ qwen2_vl_text        80  8192 64  8    null 4096 32768  upper_window use_sliding
 qwen3                32  4096 32  32   128  4096 32768  upper_window use_sliding_window
                      max_window_layers=28 layer_types attention_bias
 qwen3_5_moe_text     40  2048 16  2    256  -    32768  interval layer_types
-                     full_attention_interval=4 attention_bias
+                     full_attention_interval=4 attention_bias partial_rotary_factor=0.25
 qwen3_5_text         32  4096 16  4    256  -    32768  interval layer_types
-                     full_attention_interval=4 attention_bias
+                     full_attention_interval=4 attention_bias partial_rotary_factor=0.25
 qwen3_moe            24  2048 32  4    null 4096 32768  window use_sliding_window attention_bias
 qwen3_next           48  2048 16  2    256  -    32768  interval layer_types
-                     full_attention_interval=4 attention_bias
+                     full_attention_interval=4 attention_bias partial_rotary_factor=0.25
 qwen3_vl_moe_text    24  2048 16  16   null -    128000 full attention_bias
 qwen3_vl_text        32  4096 32  32   128  -    128000 full attention_bias
 recurrent_gemma      26  2560 10  null -    attention_window_size=2048 - blocks
                      block_types=["recurrent","recurrent","attention"] attention_bias
+                     partial_rotary_factor=0.5
 rembert              32  1152 18  -    -    -    512    full is_decoder +key_bias
 roberta              12  768  12  -    -    -    512    full is_decoder +key_bias
 roberta-prelayernorm 12  768  12  -    -    -    512    full is_decoder +key_bias
@@ -193,7 +201,7 @@ seed_oss             64  4096 80  8    128  -    524288 full attention_bias=true
 smollm3              36  2048 16  4    null null 32768  window_without_rope layer_types
                      use_sliding_window no_rope_layers no_rope_layer_interval=4 attention_bias
 solar_open           48  4096 64  8    128  -    131072 full attention_bias
-stablelm             32  2560 32  32   -    -    4096   full use_qkv_bias
+stablelm             32  2560 32  32   -    -    4096   full use_qkv_bias partial_rotary_factor=0.25
 starcoder2           30  3072 24  2    null null 4096   window use_bias=true
 step3p5              45  4096 64  num_attention_groups=8 128 null 128000 (f)
                      num_nextn_predict_layers attention_other_setting num_sliding_attention_heads

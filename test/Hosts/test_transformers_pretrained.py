@@ -14,10 +14,12 @@ import kvq.torch
 from batch_checks import assert_stored, assert_within, expected_attention
 from Hosts.host_testing import load_example
 from kvq import Config
-from kvq.accuracy.measure import Predictions, spread_windows
+from kvq.accuracy.measure import Predictions
 from kvq.accuracy.scores import STOCK, Score
+from kvq.formats import resolve
 from kvq.paths import ROOT
 from kvq.transformers import PagedCache
+from kvq.transformers.commands import spread_windows
 from kvq.transformers.layer import PagedLayer
 
 example = load_example("generate")
@@ -110,12 +112,13 @@ def test_a_score_by_hand():
 
 
 def test_the_findings_are_paired_by_window(monkeypatch, tmp_path, capsys):
-    def measure(_, window, cases):
+    def measure(_, window, cases, prompt_tokens):
         yield STOCK, Score(window, 0, 1)
         for case in cases:
-            yield case.name, Score(window, window * case.format.slot_bytes(64) / 100, 0.5)
+            slot_bytes = resolve(case.format, "soa").slot_bytes(64)
+            yield case.name, Score(window, window * slot_bytes / 100, 0.5)
 
-    monkeypatch.setattr(command, "_load", lambda _: (None, [1, 3]))
+    monkeypatch.setattr(command, "_load", lambda _: (None, [1, 3], []))
     monkeypatch.setattr(command, "measure", measure)
     command.main(["model", "text", "--findings", f"--output={tmp_path}"])
     printed = capsys.readouterr()
@@ -130,11 +133,11 @@ def test_the_findings_are_paired_by_window(monkeypatch, tmp_path, capsys):
 def study(monkeypatch, tmp_path):
     """Runs the command on made-up scores, into `tmp_path`."""
 
-    def measure(_, window, cases):
+    def measure(_, window, cases, prompt_tokens):
         for name in (STOCK, *(case.name for case in cases)):
             yield name, Score(window, 0.1, 1)
 
-    monkeypatch.setattr(command, "_load", lambda _: (None, [1, 3]))
+    monkeypatch.setattr(command, "_load", lambda _: (None, [1, 3], []))
     monkeypatch.setattr(command, "measure", measure)
     return lambda *arguments: command.main([*map(str, arguments), f"--output={tmp_path}"])
 

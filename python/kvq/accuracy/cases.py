@@ -1,7 +1,11 @@
 """The caches that a study measures, and the pairs of them that it compares."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from kvq.accuracy.scores import STOCK
+from kvq.calibration import Calibration
 from kvq.formats import (
     QJL,
     Codebook,
@@ -13,6 +17,7 @@ from kvq.formats import (
     Orthogonal,
     Rotation,
     Uniform,
+    resolve,
 )
 
 PLAIN_BITS = 16
@@ -24,8 +29,10 @@ _PLAIN = Float("bf16")
 @dataclass(frozen=True)
 class Case:
     name: str
-    format: Format
+    # As `PagedCache` takes it.
+    format: Format | str | tuple[str | None, ...]
     boundary_layers: int = 0
+    calibration: Calibration | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,46 @@ class Comparison:
 
 
 def preset(name: str) -> Case:
-    return Case(name, Format.preset(name, _LAYOUT))
+    return Case(name, name)
+
+
+def read(path: Path) -> list[Case]:
+    """From a JSON object that maps each name to a format, or to a list with one for each layer."""
+    try:
+        named = json.loads(path.read_bytes(), object_pairs_hook=tuple)
+        if not isinstance(named, tuple) or not named:
+            raise ValueError(f"expected an object of names and formats, got {json.dumps(named):.40}")
+        return [_own(name, given) for name, given in named]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _own(name: str, given: object) -> Case:
+    is_list = isinstance(given, list)
+    for index, each in enumerate(given if isinstance(given, list) else [given]):
+        place = f"{name!r}, layer {index}" if is_list else repr(name)
+        try:
+            if not isinstance(each, str | None if is_list else str):
+                raise ValueError(f"expected a preset or a #kvq.format, got {json.dumps(each):.40}")
+            if isinstance(each, str):
+                resolve(each, _LAYOUT, head_dim=64)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    return Case(name, tuple(given) if isinstance(given, list) else str(given))
+
+
+def settled(chosen: list[Case], calibration: Calibration | None) -> list[Case]:
+    """Each case once. A preset that uses the calibration is also measured without it."""
+    cases = []
+    for case in dict.fromkeys(chosen):
+        cases.append(replace(case, calibration=calibration))
+        is_preset = case.format == case.name
+        if calibration and is_preset and resolve(case.name, _LAYOUT, 64).parameter_shapes(1, 64):
+            cases.append(replace(case, name=f"{case.name}, uncalibrated"))
+    names = [STOCK, *(case.name for case in cases)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"expected a name of its own for each cache, got {twice[0]!r} twice")
+    return cases
 
 
 def cell(key_bits: int, value_bits: int) -> Case:

@@ -7,9 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from kvq.accuracy.cases import Case
+from kvq.accuracy.prompt import Prompt
 from kvq.accuracy.scores import STOCK, Score
-from kvq.transformers import PagedCache
-from kvq.transformers.attention import IMPLEMENTATION
 
 
 @dataclass(frozen=True)
@@ -27,35 +26,15 @@ class Predictions:
         )
 
 
-def spread_windows(tokens: Sequence[int], count: int, length: int) -> torch.Tensor:
-    """The middle of each of `count` equal parts. One more token is the last one's target."""
-    part = len(tokens) // count
-    if part <= length:
-        raise ValueError(
-            f"expected a text of at least {count * (length + 1)} tokens for {count} windows "
-            f"of {length}, got {len(tokens)}"
-        )
-    starts = (index * part + (part - length - 1) // 2 for index in range(count))
-    return torch.tensor([tokens[start : start + length + 1] for start in starts])
-
-
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def _predict(model: PreTrainedModel, window: torch.Tensor, cache: PagedCache | None) -> Predictions:
-    # Only eager attention applies every model's soft cap and sinks.
-    model.set_attn_implementation("eager" if cache is None else IMPLEMENTATION)
-    window = window.to(model.device)
-    logits = model(window[None, :-1], cache=cache, use_cache=cache is not None).logits[0]
-    return Predictions(logits.float().log_softmax(-1), window[1:])
-
-
 def measure(
-    model: PreTrainedModel, window: torch.Tensor, cases: Sequence[Case]
+    model: PreTrainedModel, window: torch.Tensor, cases: Sequence[Case], prompt_tokens: int = 0
 ) -> Iterator[tuple[str, Score]]:
-    """Every token reads every key and value from the cache, as if decoded one at a time."""
-    stock = _predict(model, window, None)
+    """Scores the window's tokens after the prompt."""
+    prompt = Prompt(model, window[:prompt_tokens])
+    tokens, targets = window[prompt_tokens:-1], window[prompt_tokens + 1 :].to(model.device)
+    stock = Predictions(prompt.stock_logits(tokens).float().log_softmax(-1), targets)
     yield STOCK, stock.score(stock)
     for case in cases:
-        cache = PagedCache(
-            model.config, case.format, boundary_layers=case.boundary_layers, raw_prefill=False
-        )
-        yield case.name, _predict(model, window, cache).score(stock)
+        logits = prompt.logits(tokens, prompt.cached_as(case))
+        yield case.name, Predictions(logits.float().log_softmax(-1), targets).score(stock)

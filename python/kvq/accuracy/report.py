@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from kvq.accuracy.cases import GRID_BITS, Comparison, cell
-from kvq.accuracy.scores import STOCK, Scores, mean_and_error, paired_difference
+from kvq.accuracy.scores import STOCK, Z_95, Recalls, Scores, mean_and_error, paired_difference, wilson_interval
 
 # The colour scale ends here, or plain BF16 would take most of it.
 _LEAST_COLOURED = 1e-3
@@ -26,6 +26,12 @@ def code_span(name: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", name)), default=0))
     padding = " " if "`" in name else ""
     return f"{fence}{padding}{_printable(name)}{padding}{fence}"
+
+
+def _cell(name: str) -> str:
+    """A case's name, which may be the user's own."""
+    is_plain = re.fullmatch(r"[A-Za-z0-9]+([ ,._/-]{1,2}(?<! _)(?<!__)[A-Za-z0-9]+)*", name)
+    return name if is_plain else code_span(name).replace("|", "\\|")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -45,7 +51,7 @@ def _perplexity_change(scores: Scores, name: str, baseline: str) -> str:
 def case_table(scores: Scores) -> str:
     def row(name: str) -> list[str]:
         return [
-            name,
+            _cell(name),
             f"{np.exp(np.mean([score.loss for score in scores[name]])):.2f}",
             _perplexity_change(scores, name, STOCK),
             "{:.4f} ± {:.4f}".format(*_divergence(scores, name)),
@@ -54,6 +60,23 @@ def case_table(scores: Scores) -> str:
 
     header = ["Cache", "Perplexity", "Change, %", "KL, nats", "Top-1 agreement, %"]
     return _table(header, map(row, scores))
+
+
+def recall_table(recalls: Recalls) -> str:
+    def row(name: str) -> list[str]:
+        facts = recalls[name]
+        error, spread = mean_and_error([100 * fact.far_error for fact in facts])
+        found = sum(fact.found for fact in facts)
+        low, high = wilson_interval(found, len(facts))
+        return [
+            _cell(name),
+            f"{np.mean([fact.bits for fact in facts]):.2f}",
+            f"{error:.1f} ({error - Z_95 * spread:.1f} to {error + Z_95 * spread:.1f})",
+            f"{100 * found / len(facts):.0f} ({100 * low:.0f} to {100 * high:.0f})",
+        ]
+
+    header = ["Cache", "Bits an element", "Error on far tokens, %", "Facts found, %"]
+    return _table(header, map(row, recalls))
 
 
 def comparison_table(scores: Scores, comparisons: Sequence[Comparison]) -> str:

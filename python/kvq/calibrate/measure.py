@@ -20,6 +20,7 @@ from kvq.transformers.support import check_model
 
 # A sequence's first tokens are attention sinks, which are like no others and are kept raw.
 _SKIPPED_TOKENS = 4
+_RECENT_TOKENS, _SHORTEST_PASSAGE = 32, 32
 # The elements of each head that its centroids are fitted to, and the rounds of that.
 _FITTED_ELEMENTS, _LLOYD_ROUNDS = 1 << 16, 20
 
@@ -32,15 +33,39 @@ class _Rows:
     keys: list[Array] = field(default_factory=list)
     values: list[Array] = field(default_factory=list)
     query_squares: list[Array] = field(default_factory=list)
+    importances: list[Array] = field(default_factory=list)
 
     def add(self, module: torch.nn.Module, *rows: torch.Tensor) -> None:
         query, key, value = (
             each[0, :, _SKIPPED_TOKENS:].transpose(0, 1).float().cpu().numpy() for each in rows
         )
         self.weights = AttentionWeights(module, query.shape[1], *key.shape[1:], value.shape[2])
+        self.importances.append(_importance(rows[0][0], rows[1][0], getattr(module, "scaling", None)))
         self.keys.append(key.copy())
         self.values.append(value.copy())
         self.query_squares.append((query**2).mean(0).reshape(key.shape[1], -1, key.shape[2]).mean(1))
+
+
+def _importance(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> Array:
+    """How much each token's error counts, as [tokens, Hk, 1]: its squared weight in later rows.
+
+    Tokens that draw attention from afar, such as line ends, lie far from the plain mean. Removing
+    that would lengthen just those rows, and their error with them.
+    """
+    kv_heads, count, head_dim = key.shape
+    tokens = torch.arange(_SKIPPED_TOKENS, count, device=key.device)
+    rows = torch.arange(count // 4, count, 4, device=key.device)
+    groups = query[:, rows].float().unflatten(0, (kv_heads, -1))
+    logits = groups @ key[:, None, tokens].float().mT * (scale or head_dim**-0.5)
+
+    def shares_from(distance: int) -> torch.Tensor:
+        weights = logits.masked_fill(tokens > rows[:, None] - distance, -torch.inf).softmax(-1)
+        squares = weights.square().sum((1, 2))
+        return squares / squares.sum(-1, keepdim=True)
+
+    # Near tokens count less, as they may be raw, and a long context has more far ones.
+    shares = 2 * shares_from(min(_RECENT_TOKENS, count // 8)) + shares_from(0)
+    return np.array(shares.T[..., None].cpu().numpy())
 
 
 def _fit_centroids(elements: Array, start: Array) -> Array:
@@ -54,11 +79,11 @@ def _fit_centroids(elements: Array, start: Array) -> Array:
     return centroids
 
 
-def _summarize(unturned: Array, cached: Array, weight: Array) -> SideStatistics:
-    """`cached` are the rows as they are cached, less their mean."""
-    heads = cached.swapaxes(0, 1)
-    covariance = heads.swapaxes(1, 2) @ heads / len(cached)
-    side = SideStatistics(unturned.mean(0), unturned.var(0), weight, covariance)
+def _summarize(unturned: Array, cached: Array, shares: Array, weight: Array) -> SideStatistics:
+    """`cached` are the rows as they are cached, less their mean. A head's `shares` sum to 1."""
+    heads, mean = cached.swapaxes(0, 1), (shares * unturned).sum(0)
+    covariance = heads.swapaxes(1, 2) @ (shares * cached).swapaxes(0, 1)
+    side = SideStatistics(mean, (shares * (unturned - mean) ** 2).sum(0), weight, covariance)
     size = cached.shape[2]
     some = heads[:, :: max(1, cached[:, 0].size // _FITTED_ELEMENTS)]
     rotated = some / channel_scales(side)[:, None] @ hadamard_matrix(size)
@@ -76,12 +101,15 @@ def _layer(rows: _Rows, rope: Rope | None, knows_turn: bool) -> LayerStatistics:
     keys, values = (np.concatenate(each, dtype=np.float64) for each in (rows.keys, rows.values))
     positions = np.concatenate([np.arange(len(each)) for each in rows.keys]) + _SKIPPED_TOKENS
     unturned = turn(keys, rope, -positions) if rope else keys
-    cached = unturned - unturned.mean(0)
+    shares = np.concatenate(rows.importances, dtype=np.float64)
+    shares /= shares.sum(0)
+    cached = unturned - (shares * unturned).sum(0)
     cached = turn(cached, rope, positions) if rope else cached
-    key = _summarize(unturned, cached, np.mean(rows.query_squares, axis=0))
+    key = _summarize(unturned, cached, shares, np.mean(rows.query_squares, axis=0))
     if not knows_turn:
-        key = replace(key, mean=None, variance=(keys**2).mean(0))
-    value = _summarize(values, values - values.mean(0), rows.weights.output_weight())
+        key = replace(key, mean=None, variance=(shares * keys**2).sum(0))
+    cached = values - (shares * values).sum(0)
+    value = _summarize(values, cached, shares, rows.weights.output_weight())
     return LayerStatistics(key, value, rope, rows.weights.sample())
 
 
@@ -93,9 +121,9 @@ def calibrate(model: PreTrainedModel, passages: Iterable[torch.Tensor]) -> Calib
     token = None
     with observing(model, lambda module, *rows: layers[module.layer_idx].add(module, *rows)):
         for passage in passages:
-            if len(passage) <= _SKIPPED_TOKENS + 1:
+            if len(passage) < _SHORTEST_PASSAGE:
                 raise ValueError(
-                    f"expected passages of over {_SKIPPED_TOKENS + 1} tokens, got {len(passage)}"
+                    f"expected passages of at least {_SHORTEST_PASSAGE} tokens, got {len(passage)}"
                 )
             model.get_decoder()(passage[None].to(model.device), use_cache=False)
             token = int(passage[-1])

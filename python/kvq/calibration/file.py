@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from kvq.calibration.layer import LayerStatistics, Rope, SideStatistics
 from kvq.saving import replacing
@@ -86,7 +86,7 @@ class Calibration:
         header = json.dumps({"version": VERSION, "model": self.model, "rope": ropes})
         kept = {n: np.ascontiguousarray(t, np.float32) for n, t in tensors.items() if t is not None}
         with replacing(Path(path)) as draft:
-            save_file(kept, draft, {_METADATA: header})
+            draft.write_bytes(save(kept, {_METADATA: header}))
 
     @classmethod
     def load(cls, source: "Calibration | str | os.PathLike[str]") -> "Calibration":

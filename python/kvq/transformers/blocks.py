@@ -73,7 +73,8 @@ class BlockAllocator:
             # Release 0.1 pickled only each sequence's length. Its padding was mostly on the left,
             # and a mask that says otherwise is refused.
             state["_is_token"] = np.arange(state["_positions"], 0, -1) <= state["_lengths"][:, None]
-        vars(self).update(state)
+        # The next pass plans its own steps.
+        vars(self).update({"_raw_steps": {}} | state)
 
     def cached(self, batch: int, past: int) -> NDArray[np.bool_]:
         """Which of the first `past` positions hold a token."""
@@ -105,6 +106,11 @@ class BlockAllocator:
             arrays = plan_raw_tokens(first, last, self._growth, self._table, self.block_size)
             self._raw_steps[key] = RawStep(**_to(device, arrays))
         return self._raw_steps[key]
+
+    def slots_of(self, sequence: int, tokens: torch.Tensor) -> torch.Tensor:
+        """Where those of its tokens lie."""
+        blocks = torch.tensor(self._table[sequence], dtype=torch.int64, device=tokens.device)
+        return blocks[tokens // self.block_size] * self.block_size + tokens % self.block_size
 
     def check_positions(
         self, is_token: NDArray[np.bool_], past: int, position_ids: torch.Tensor

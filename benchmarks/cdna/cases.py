@@ -8,7 +8,7 @@ from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 TURBOQUANT = "turboquant_4bit_nc"
 ULTRAQUANT = "ultraquant_4bit"
-PRESET_NAMES = {TURBOQUANT: "TurboQuant", ULTRAQUANT: "UltraQuant", "fp8": "FP8"}
+PRESET_NAMES = {TURBOQUANT: "TurboQuant", ULTRAQUANT: "UltraQuant", "fp8": "FP8", "kvq_4bit": "kvq_4bit"}
 SPECULATIVE_TOKENS = 3
 # Whole tiles of query tokens, whatever size the compiler gives them.
 PREFILL_TOKENS = 128
@@ -84,7 +84,12 @@ LOW_BITS = [
 PREFILLS = [replace(case, group=6, kv_heads=1, query_tokens=PREFILL_TOKENS) for case in FORMATS]
 FP8 = Case("gfx950", "fp8", "aos").with_heads_of("G")
 AGAINST_FP8 = [replace(FP8, preset=ULTRAQUANT, layout=layout) for layout in ("soa", "aos")]
-VARIANTS = [*SPECULATIVE, *LOW_BITS, *PREFILLS, FP8]
+CALIBRATED = [
+    replace(case, preset="kvq_4bit")
+    for case in DECODES
+    if (case.preset, case.layout) == (TURBOQUANT, "soa")
+]
+VARIANTS = [*SPECULATIVE, *LOW_BITS, *CALIBRATED, *PREFILLS, FP8]
 
 BATCHES = {name: Batch(name, (SHAPES[name].context,) * SHAPES[name].batch) for name in "AEF"}
 BATCHES["skewed"] = Batch("G", (1 << 10,) * 31 + (128 << 10,) + (1 << 10,) * 32)

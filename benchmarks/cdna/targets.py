@@ -82,6 +82,11 @@ def low_bit_slots(case: Case, decode: Decode, four_bits: Decode) -> Verdict:
     return Verdict(name, case, decode.token.slots / four_bits.token.slots, 1.25)
 
 
+def calibrated_slots(case: Case, decode: Decode, turboquant: Decode) -> Verdict:
+    name = "Issue slots of `kvq_4bit` over TurboQuant `soa`'s"
+    return Verdict(name, case, decode.token.slots / turboquant.token.slots, 1.08)
+
+
 def prefill_on_matrix_cores(case: Case, prefill: Decode) -> Verdict:
     share = matrix_share(case, prefill.token)
     return Verdict("MFMA's share of a prefill's issue slots", case, share, 0.6, at_least=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvq import reference
 from kvq.config import Config
+from kvq.formats import Format
 from kvq.tensors import Array, aligned_full
 from kvq.workload import random_batch
 
@@ -19,18 +20,29 @@ class WrongResultError(RuntimeError):
 
 
 @functools.lru_cache(maxsize=4)
-def _period(config: Config) -> tuple[Array, Array, Array]:
-    """The repeated blocks, and the keys and values that they decode to."""
+def _period(config: Config) -> tuple[Array, Array, Array, dict[str, Array]]:
+    """The repeated blocks, the keys and values that they decode to, and the format's parameters."""
     batch = random_batch(config, [PERIOD])
     cache, slots = batch["cache"], batch["slot_mapping"]
-    reference.store(config.format, batch["key"], batch["value"], slots, cache)
-    keys, values = reference.load(config.format, config.head_dim, cache, slots)
-    return cache[batch["block_table"][0]], keys, values
+    reference.store_of(config, batch)
+    parameters = reference.parameters_of(config, batch)
+    keys, values = reference.load(config.format, config.head_dim, cache, slots, **parameters)
+    return cache[batch["block_table"][0]], keys, values, parameters
+
+
+def _raw_tokens(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
+    """They hold what their slots decode to, so the output is that of the period too."""
+    _, keys, values, _ = _period(config)
+    raw_cache = config.new_raw_cache(PERIOD)
+    reference.store(Format.preset(config.dtype, "aos"), keys, values, np.arange(PERIOD), raw_cache)
+    slots = aligned_full((len(lengths), config.format.raw_tokens), np.int32)
+    slots[:] = [np.r_[: config.format.raw_first, n - config.format.raw_last : n] for n in lengths]
+    return {"raw_cache": raw_cache, "raw_slots": slots}
 
 
 def decode_step(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
     """No two table entries share a block, and the blocks are shuffled."""
-    period = _period(config)[0]
+    period, _, _, parameters = _period(config)
     counts = [-(-length // config.block_size) for length in lengths]
     cache = aligned_full(config.cache_shape(sum(counts)), np.uint8)
     table = aligned_full((len(lengths), max(counts)), np.int32)
@@ -41,7 +53,8 @@ def decode_step(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
     step = random_batch(config, [0] * len(lengths), 0, [config.max_query_len or 1] * len(lengths))
     step["seq_lens"][:] = lengths
     kept = {name: step[name] for name in ("query", "seq_lens", "query_start_loc") if name in step}
-    return kept | {"cache": cache, "block_table": table}
+    kept |= _raw_tokens(config, lengths) if config.format.raw_tokens else {}
+    return kept | parameters | {"cache": cache, "block_table": table}
 
 
 def scale_logits(config: Config, step: dict[str, Array], largest: float) -> None:
@@ -55,7 +68,7 @@ def scale_logits(config: Config, step: dict[str, Array], largest: float) -> None
 
 def attention_error(config: Config, step: dict[str, Array], output: Array) -> float:
     """The worst query token's. Whole periods give the output of one, as softmax is normalised."""
-    _, keys, values = _period(config)
+    _, keys, values, _ = _period(config)
     errors = []
     later_rows = np.arange(config.max_query_len or 1)[::-1]
     visible = (step["seq_lens"][:, None] - later_rows).ravel()

@@ -19,6 +19,8 @@ FORMATS = {
     "UltraQuant soa": (ULTRAQUANT, "soa"),
     "UltraQuant aos": (ULTRAQUANT, "aos"),
 }
+# Timed on these workloads alone.
+CALIBRATED, CALIBRATED_WORKLOADS = ("kvq_4bit", "kvq_3bit"), ("L1", "L2", "L3", "L4", "V1", "P1")
 # The format that vLLM serves on this card.
 VLLM_FORMAT = "TurboQuant aos"
 PEERS = FA3_BF16, FA3_FP8, XQA_FP8 = "FA3 BF16", "FA3 FP8", "XQA FP8"
@@ -117,6 +119,8 @@ def _attentions() -> Iterator[tuple[str, str, Case]]:
     for label, workload in WORKLOADS.items():
         for name, cache_format in FORMATS.items():
             yield label, name, Attention(workload.config(*cache_format), workload)
+        for name in CALIBRATED * (label in CALIBRATED_WORKLOADS):
+            yield label, name, Attention(workload.config(name, "soa"), workload)
         for name in (FA3_BF16, FA3_FP8, *[XQA_FP8] * workload.is_decode):
             yield label, name, Peer(name, workload)
 

@@ -14,6 +14,7 @@ from h100.cases import BLOCK_SIZE, Workload
 from h100.workloads import Tensors
 from kvq import reference
 from kvq.config import Config
+from kvq.reference.parameters import declared_names
 from kvq.tensors import Array
 
 # Gives a description of each fault.
@@ -59,9 +60,17 @@ def paged_attention(config: Config, workload: Workload, step: Tensors, bound: fl
     cache = _to_numpy(step["cache"][_last_blocks(workload, step)])
     names = ("chunk_key", "chunk_value") if config.raw_chunk else ()
     chunks = [_to_numpy(step[name][-rows:]) for name in names]
+    step = step | {"positions": torch.arange(length, dtype=torch.int32)}
+    parameters = {name: _to_numpy(step[name]) for name in declared_names(config.format)}
+    kept = np.r_[: config.format.raw_first, length - config.format.raw_last : length]
+    raw = np.empty((0, config.kv_heads, 2 * config.head_dim))
+    if len(kept):
+        raw = _to_numpy(step["raw_cache"][step["raw_slots"][-1], 0].view(torch.bfloat16))
 
     def tokens() -> tuple[Array, Array]:
-        sides = reference.load(config.format, config.head_dim, cache, np.arange(length))
+        slots = np.arange(length)
+        sides = reference.load(config.format, config.head_dim, cache, slots, **parameters)
+        sides[0][kept], sides[1][kept] = np.split(raw, 2, axis=2)
         for side, chunk in zip(sides, chunks, strict=False):
             side[-rows:] = chunk
         return sides

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from h100 import targets
+from h100 import cases, targets
 from h100.cases import BASE, FORMATS, OTHER_KERNELS, PEERS, VLLM, WORKLOADS, K, Workload, named
 from h100.targets import Target, Times
 from pages import table
@@ -73,10 +73,17 @@ def tables(machine: str, times: Times) -> dict[str, str]:
         for label, cells in _by_workload(targets.STORES, times).items()
     ]
     others = [[name, *_times_of(BASE, [name], times)] for name in OTHER_KERNELS]
+    calibrated = ("TurboQuant soa", *cases.CALIBRATED)
+    ratios = {each.workload: _judged(each, times) for each in targets.CALIBRATED}
+    by_workload = [
+        [label, *_times_of(label, calibrated, times), ratios.get(label, "")]
+        for label in cases.CALIBRATED_WORKLOADS
+    ]
     shape = ("Hq / Hk × D", "Batch × context", "Query tokens")
     return {
         "machine": measured,
         "attention": table(["Shape", *shape, *PEERS, "Target", *FORMATS], attention),
+        "calibrated": table(["Shape", *calibrated, "kvq_4bit's ratio"], by_workload),
         "others": table([f"Shape {BASE}", "Measured µs"], others),
         "stores": table(["Tokens", VLLM, "Target", *FORMATS], stores),
     }

@@ -71,4 +71,9 @@ LAYOUTS = [
     Target(cases.BASE, f"{preset} aos", f"{preset} soa", _ALLOWANCE)
     for preset in ("TurboQuant", "UltraQuant")
 ]
-TARGETS = [*ATTENTION, *STORES, *LAYOUTS]
+CALIBRATED = [
+    Target(label, "kvq_4bit", "TurboQuant soa", 1.08)
+    for label in cases.CALIBRATED_WORKLOADS
+    if WORKLOADS[label].is_decode
+]
+TARGETS = [*ATTENTION, *STORES, *LAYOUTS, *CALIBRATED]

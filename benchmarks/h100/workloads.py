@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from h100.cases import BLOCK_SIZE, Workload
 from h100.timing import L2_BYTES, Call, copies_needed
 from kvq import Bundle, Entry
 from kvq.config import Config
+from kvq.workload import random_parameters
 
 Tensors = dict[str, torch.Tensor]
 _STORED_AT_ONCE = 1 << 18
@@ -64,13 +66,26 @@ def copy_cache(cache: torch.Tensor, step: Tensors) -> list[torch.Tensor]:
     return [cache, *(cache.clone() for _ in range(count - 1))]
 
 
+def _format_tensors(config: Config, workload: Workload) -> Tensors:
+    drawn = random_parameters(config, max(workload.lengths), np.random.default_rng(0))
+    tensors = {name: torch.from_numpy(array).cuda() for name, array in drawn.items()}
+    if count := config.format.raw_tokens * len(workload.lengths):
+        raw = random_heads(count, 1, config.kv_heads, 2 * config.head_dim)
+        slots = torch.randperm(count, dtype=torch.int32).view(len(workload.lengths), -1)
+        tensors |= {"raw_cache": raw.view(torch.uint8), "raw_slots": slots.cuda()}
+    return tensors
+
+
 def attention_step(bundle: Bundle, config: Config, workload: Workload) -> list[Tensors]:
     """One step, once for each copy of the cache to rotate among."""
     blocks = count_blocks(workload)
-    cache = empty_cache(config, blocks)
+    cache, of_format = empty_cache(config, blocks), _format_tensors(config, workload)
     for slots in torch.arange(blocks * BLOCK_SIZE).cuda().split(_STORED_AT_ONCE):
-        launchers(bundle["store"], [tokens_to_store(config, cache, slots)])[0]()
-    step = batch_of(workload)
+        # Any codes will do, so the tokens need neither their own positions nor raw slots.
+        places = {"positions": torch.zeros_like(slots).int(), "raw_slot_mapping": slots * 0 - 1}
+        tokens = tokens_to_store(config, cache, slots) | of_format | places
+        launchers(bundle["store"], [tokens])[0]()
+    step = batch_of(workload) | of_format
     if config.raw_chunk:
         for name in ("chunk_key", "chunk_value"):
             step[name] = random_heads(len(step["query"]), config.kv_heads, config.head_dim)

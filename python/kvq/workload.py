@@ -67,13 +67,16 @@ def random_batch(
     if config.sinks:
         # Large enough to take a visible share from hundreds of tokens.
         batch["sinks"] = _cast(rng.normal(3, 2, config.q_heads), "f32")
-    batch |= _parameters(config, rng) | _variants(config, lengths, queries, rng)
+    batch |= random_parameters(config, max([1, *lengths]), rng)
+    batch |= _variants(config, lengths, queries, rng)
     if config.format.rope != "none":
-        batch |= _rope(config, lengths)
+        batch["positions"] = _cast(np.concatenate([np.arange(n) for n in (0, *lengths)]), "i32")
     return batch | _raw_tokens(config, lengths, rng) if config.format.raw_tokens else batch
 
 
-def _parameters(config: Config, rng: np.random.Generator) -> dict[str, Array]:
+def random_parameters(config: Config, tokens: int, rng: np.random.Generator) -> dict[str, Array]:
+    """Those of the format, for sequences of up to that many tokens."""
+
     def draw(name: str, shape: tuple[int, ...]) -> Array:
         match name.partition("_")[2]:
             case "scale":
@@ -86,17 +89,12 @@ def _parameters(config: Config, rng: np.random.Generator) -> dict[str, Array]:
         return rng.standard_normal(shape)
 
     shapes = config.format.parameter_shapes(config.kv_heads, config.head_dim, config.value_dim)
-    return {name: _cast(draw(name, shape), "f32") for name, shape in shapes.items()}
-
-
-def _rope(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
-    pairs = (config.format.rope_channels or config.head_dim) // 2
-    frequencies = 1e4 ** (-np.arange(pairs) / pairs)
-    positions = np.concatenate([np.arange(length) for length in (0, *lengths)])
-    return {
-        "rope_table": rope_table(config.format.rope, frequencies, max([1, *lengths])),
-        "positions": _cast(positions, "i32"),
-    }
+    parameters = {name: _cast(draw(name, shape), "f32") for name, shape in shapes.items()}
+    if config.format.rope != "none":
+        pairs = (config.format.rope_channels or config.head_dim) // 2
+        frequencies = 1e4 ** (-np.arange(pairs) / pairs)
+        parameters["rope_table"] = rope_table(config.format.rope, frequencies, tokens)
+    return parameters
 
 
 def _raw_tokens(

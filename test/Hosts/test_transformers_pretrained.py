@@ -1,5 +1,6 @@
 """A trained model from the Hugging Face hub: its logits, its rows on the emulator, its accuracy."""
 
+import copy
 import json
 import math
 
@@ -8,14 +9,18 @@ import pytest
 import torch
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama import modeling_llama
 
 import kvq.accuracy.__main__ as command
+import kvq.calibrate.__main__ as calibration_command
 import kvq.torch
 from batch_checks import assert_stored, assert_within, expected_attention
 from Hosts.host_testing import load_example
 from kvq import Config
-from kvq.accuracy.measure import Predictions
+from kvq.accuracy.cases import Case
+from kvq.accuracy.measure import Predictions, measure
 from kvq.accuracy.scores import STOCK, Score
+from kvq.calibrate import calibrate
 from kvq.formats import resolve
 from kvq.paths import ROOT
 from kvq.transformers import PagedCache
@@ -100,6 +105,64 @@ def test_accuracy_of_presets(model, tokens, tmp_path):
     assert f"| {STOCK} | {math.exp(np.mean(losses)):.2f} |" in (tmp_path / "report.md").read_text()
     for plain, packed in zip(scores["bf16"], scores["turboquant_4bit_nc"], strict=True):
         assert 0 < plain["divergence"] < 1e-3 < packed["divergence"] < 1
+
+
+def test_the_commands_calibrate_and_test_long_range(tmp_path):
+    file = tmp_path / "calibration"
+    calibration_command.main([example.MODEL, "--tokens=512", f"--output={file}"])
+    presets = [f"--preset={name}" for name in ("fp8", "turboquant_4bit_nc", "kvq_4bit")]
+    sizes = ["--windows=2", "--window-tokens=16", "--prompt-tokens=200", "--long-range=1200"]
+    files = [f"--calibration={file}", f"--output={tmp_path}"]
+    command.main([example.MODEL, str(TEXT), *presets, *sizes, "--haystacks=1", *files])
+
+    def means(name, field):
+        results = json.loads((tmp_path / name).read_text())
+        return {case: np.mean([each[field] for each in results[case]]) for case in results}
+
+    divergence, far = means("scores.json", "divergence"), means("facts.json", "far_error")
+    assert divergence["kvq_4bit"] < divergence["fp8"]
+    assert divergence["kvq_4bit, uncalibrated"] < divergence["turboquant_4bit_nc"]
+    assert 0 < far["fp8"] < far["kvq_4bit"] < 0.7 * far["turboquant_4bit_nc"]
+    assert means("facts.json", "found")[STOCK] > 0
+    assert "16 facts in texts of 1200 tokens" in (tmp_path / "report.md").read_text()
+
+
+def test_calibrating_replaces_only_a_calibration(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(SystemExit, match="cannot replace"):
+        calibration_command.main([example.MODEL, f"--output={tmp_path / 'notes'}"])
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def with_key_bias(model, norm):
+    """On the slowest pair of channels, as in Qwen2.5."""
+    planted = copy.deepcopy(model)
+    for layer in planted.model.layers:
+        attention = layer.self_attn
+        bias = torch.zeros(3, 64)
+        bias[:, [31, 63]] = norm / 2**0.5
+        attention.k_proj.bias = torch.nn.Parameter(bias.flatten(), requires_grad=False)
+    return planted
+
+
+def test_a_planted_key_bias_costs_little(model, tokens, monkeypatch):
+    text, turn = torch.tensor(tokens), modeling_llama.apply_rotary_pos_emb
+
+    # As in a bfloat16 model. Otherwise even an unquantized cache would round such keys.
+    def turn_and_round(*arguments):
+        query, key = turn(*arguments)
+        return query, key.bfloat16().float()
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", turn_and_round)
+
+    def divergence(norm):
+        planted = with_key_bias(model, norm)
+        case = Case("own", "kvq_4bit", calibration=calibrate(planted, [text[1500:1800]]))
+        scores = dict(measure(planted, text[:300], [case, Case("bf16", "bf16")], 235))
+        # Beside such a bias, any change at all moves the model by rounding its keys another way.
+        return scores["own"].divergence - scores["bf16"].divergence
+
+    assert divergence(900) <= 1.5 * divergence(0)
 
 
 def test_a_score_by_hand():

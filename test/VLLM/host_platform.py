@@ -30,7 +30,8 @@ class HostPlatform(CpuPlatform):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         family = attn_selector_config.kv_cache_dtype.partition("_")[0].upper()
-        return AttentionBackendEnum["TRITON_ATTN" if family == "AUTO" else family].get_path()
+        names = {"AUTO": "TRITON_ATTN", "ULTRAQUANT": "ULTRAQUANT"}
+        return AttentionBackendEnum[names.get(family, "TURBOQUANT")].get_path()
 
 
 def name():

@@ -12,7 +12,6 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.workspace import current_workspace_manager, init_workspace_manager
 
-from kvq.formats import Format
 from VLLM import vllm_testing as testing
 
 Q_HEADS, KV_HEADS, BLOCK_SIZE = 4, 2, 16
@@ -66,7 +65,7 @@ class Runner:
 
     @property
     def format(self):
-        return Format.preset(self.preset, self.layer.impl.layout)
+        return self.layer.impl.settled.format
 
     def add_layer(self, name, **options):
         with set_current_vllm_config(self.config), set_default_torch_dtype(self.dtype):

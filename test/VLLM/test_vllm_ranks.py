@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.utils.network_utils import get_open_port
 
 import kvq.torch
+from kvq.calibration import Calibration, LayerStatistics, Rope, SideStatistics
 from kvq.vllm.shard import Shard
 from VLLM import vllm_testing as testing
 
@@ -132,3 +134,52 @@ def test_an_engine_continues_from_the_blocks_of_another(tmp_path):
     assert len(list(Path(tmp_path, "blocks").glob("*/*"))) == 2
     # Alone, a first chunk of 32 tokens leaves the same blocks.
     assert_alike(received, on_ranks(1, options | {"kv_transfer_config": None}, PROMPTS[:1]))
+
+
+def calibrated(folder, kv_heads):
+    """Each head has statistics of its own, so a rank that took another's would store other codes."""
+    rng = np.random.default_rng(0)
+    options = checkpoint(folder, kv_heads, FULL)
+    key, value = (SideStatistics(*rng.uniform(0.2, 2, (3, kv_heads, 64))) for _ in "kv")
+    layer = LayerStatistics(key, value, Rope("halves", tuple(1e4 ** (-np.arange(32) / 32))))
+    model = Calibration.identify(AutoConfig.from_pretrained(folder))
+    Calibration(model, {0: layer, 1: layer}).save(folder / "calibration")
+    kvq_options = {"kvq": {"calibration": str(folder / "calibration")}}
+    choices = {"kv_cache_dtype": "kvq_4bit", "block_size": 128, "additional_config": kvq_options}
+    return options | choices
+
+
+def test_each_rank_takes_its_own_heads_of_a_calibration(tmp_path):
+    options = calibrated(tmp_path, 2)
+    assert_alike(on_ranks(2, options), on_ranks(1, options))
+
+
+def test_each_rank_of_a_divided_context_keeps_its_first_token_raw(tmp_path):
+    options = calibrated(tmp_path, 1) | {"max_num_batched_tokens": 8}
+    stock = on_ranks(1, options | {"kv_cache_dtype": "auto"}, PROMPTS[1:])
+    fine = "#kvq.uniform<bits = 8>"
+    given = f"#kvq.format<preset = kvq_4bit, key = {fine}, value = {fine}, layout = soa>"
+    options["additional_config"]["kvq"]["formats"] = given
+    options |= {"kv_cache_dtype": "kvq_custom", "decode_context_parallel_size": 2}
+    errors = np.sqrt(((on_ranks(2, options, PROMPTS[1:])[0] - stock[0]) ** 2).mean(axis=1))
+    # In the first two steps, each rank has at most one token.
+    assert errors[:2].max() < TOLERANCE / 4
+    assert errors.max() < 4 * TOLERANCE
+
+
+def test_a_raw_token_is_sent_with_its_block(tmp_path, monkeypatch):
+    options = calibrated(tmp_path, 2) | {"max_num_batched_tokens": 128}
+    (tmp_path / "config.json").write_text(
+        (tmp_path / "config.json").read_text().replace('embeddings": 128', 'embeddings": 256')
+    )
+    transfer = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path / "blocks")},
+    }
+    prompts = [PROMPTS[0] * 3]
+    monkeypatch.setenv("KVQ_VLLM_LAYOUT", "soa")
+    on_ranks(1, options | {"kv_transfer_config": transfer, "max_num_batched_tokens": 256}, prompts)
+    received = on_ranks(1, options | {"kv_transfer_config": transfer}, prompts)
+    assert received[1] == 128
+    np.testing.assert_allclose(received[0], on_ranks(1, options, prompts)[0], atol=1e-4)

@@ -1,6 +1,7 @@
 """What the tests of the vLLM backend share."""
 
 import json
+import math
 from unittest import mock
 
 import torch
@@ -110,13 +111,25 @@ def copy_of(tensor):
     return host_array("tensor", tensor.detach().contiguous()).copy()
 
 
+def _part_of_pages(layer, first, tokens, slot_bytes):
+    pages = copy_of(layer.kv_cache.transpose(1, 2))
+    shape = tokens, layer.num_kv_heads, slot_bytes
+    return pages.reshape(len(pages), -1)[:, first:][:, : math.prod(shape)].reshape(-1, *shape).copy()
+
+
 def cache_of(layer):
-    return copy_of(layer.kv_cache.transpose(1, 2))
+    slot_bytes = layer.impl.settled.format.slot_bytes(layer.head_size, layer.head_size_v)
+    return _part_of_pages(layer, 0, layer.kv_cache.shape[2], slot_bytes)
 
 
-def assert_stored(cache_format, key, value, slots, before, after):
+def raw_cache_of(layer):
+    return _part_of_pages(layer, cache_of(layer)[0].size, 1, 4 * layer.head_size)
+
+
+def assert_stored(cache_format, key, value, slots, before, after, **parameters):
     tokens = map(copy_of, (key, value, slots))
-    assert reference.store_mismatches(cache_format, *tokens, before=before, after=after) == []
+    caches = {"before": before, "after": after}
+    assert reference.store_mismatches(cache_format, *tokens, **caches, **parameters) == []
 
 
 def assert_attended(cache_format, layer, batch, query, key, value, output, raw, **options):
@@ -126,6 +139,8 @@ def assert_attended(cache_format, layer, batch, query, key, value, output, raw, 
     )
     sinks = layer.impl.sinks
     for request in range(batch.num_reqs):
+        if cache_format.raw_tokens:
+            options |= {"raw_cache": raw_cache_of(layer), "raw_slots": table[request, None, :1]}
         chunk = {"chunk_key": copy_of(key), "chunk_value": copy_of(value)}
         expected = reference.attention(
             cache_format,

@@ -42,7 +42,9 @@ class Calibration:
     @staticmethod
     def identify(config: Any) -> dict[str, Any]:
         """`model`, from a Transformers config of a decoder."""
-        return {name: getattr(config, name, None) for name in _IDENTITY}
+        rope = getattr(config, "rope_parameters", None) or {}
+        fields = {name: getattr(config, name, None) for name in _IDENTITY}
+        return fields | {name: rope.get(name) for name in ("rope_theta", "rope_type", "factor")}
 
     def check_model(self, config: Any) -> None:
         for field, actual in self.identify(config).items():

@@ -39,24 +39,17 @@ class AttentionWeights:
     def statistics(self) -> LayerStatistics:
         """For inputs whose channels are independent, of mean 0 and of one size.
 
-        How the keys turn is not among the weights, so their mean stays unknown.
+        RoPE mixes a key's channels in a way that the weights do not tell, so keys stay flat.
         """
-        bias = self._projection("v", "bias")
-        value = SideStatistics(
-            None if bias is None else _to_numpy(bias),
-            self._row_squares("v", self.value_dim),
-            self.output_weight(),
-        )
-        query = self._row_squares("q", self.head_dim)
-        return LayerStatistics(SideStatistics(None, self._row_squares("k", self.head_dim), query), value)
-
-    def _row_squares(self, name: str, channels: int) -> Array:
-        weight = self._projection(name, "weight")
+        weight, bias = self._projection("v", "weight"), self._projection("v", "bias")
+        variance = np.ones((self.kv_heads, self.value_dim), np.float32)
         # A norm's own weights would count too, and models differ in what they mean.
-        if weight is None or hasattr(self.module, f"{name}_norm"):
-            return np.ones((self.kv_heads, channels), np.float32)
-        squares = weight.float().square().sum(-1)
-        return _to_numpy(squares.view(self.kv_heads, -1, channels).mean(1))
+        if weight is not None and not hasattr(self.module, "v_norm"):
+            variance = _to_numpy(weight.float().square().sum(-1))
+        mean = None if bias is None else _to_numpy(bias)
+        flat = np.ones((self.kv_heads, self.head_dim), np.float32)
+        value = SideStatistics(mean, variance, self.output_weight())
+        return LayerStatistics(SideStatistics(None, flat, flat), value)
 
     def _projection(self, name: str, kind: str) -> torch.Tensor | None:
         """The weight or the bias of the projection q, k or v, as [heads, channels, ...]."""

@@ -7,20 +7,24 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
+from vllm.compilation import backends
 from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 from vllm.v1.worker.workspace import current_workspace_manager
 
 import kvq
 from kvq.config import Config
-from kvq.formats import PRESETS
-from kvq.torch import key_bias
+from kvq.formats import PRESETS, Format
 from kvq.torch.binding import ELEMENT_TYPES
 from kvq.torch.devices import launch
+from kvq.torch.tuning import LargeKeyBiasError, LayerFormat
 from kvq.vllm.hand_back import Obstacle, hand_back, is_bidirectional, worst_of_all_ranks
 from kvq.vllm.kernels import LayerKernels, LayerKind, kernels_for
+from kvq.vllm.layer_format import UnquantizedError, adopt, settle_layer
 from kvq.vllm.layout import layout_for
 from kvq.vllm.metadata import KvqMetadata
+from kvq.vllm.page import RAW_BLOCK_SIZE, raw_slots_of, split_pages
+from kvq.vllm.plugin import OWN_CACHE_TYPES
 from kvq.vllm.shard import Shard
 from kvq.vllm.step import Bidirectional, Step
 from kvq.vllm.trial import Mismatch
@@ -28,6 +32,11 @@ from kvq.vllm.trial import Mismatch
 # vLLM's own. Under soa the block size decides where bytes lie, so it must be split alike.
 BLOCK_SIZES = (16, 32, 64, 128)
 DTYPES = [torch.bfloat16, torch.float16]
+CACHE_TYPES = (
+    *(name for name in PRESETS if name.startswith(("turboquant", "octave"))),
+    "ultraquant_4bit",
+    *OWN_CACHE_TYPES,
+)
 
 
 class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
@@ -82,6 +91,9 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
         if alibi_slopes is not None:
             device = self._vllm_config.device_config.device
             self._alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device)
+        self._is_drafter = backends.model_tag != "backbone"
+        self.settled: LayerFormat | None = None
+        self._positions: torch.Tensor | None = None
         self._kernels: LayerKernels | None = None
         self._workspace_bytes = 1
 
@@ -89,27 +101,43 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
     def is_prepared(self) -> bool:
         return self._kernels is not None
 
+    @property
+    def turns_mean(self) -> bool:
+        return bool(self.settled and self.settled.frequencies)
+
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         layer = next(each for each in layers if getattr(each, "impl", None) is self)
-        if obstacle := worst_of_all_ranks(self._large_key_bias() or self._obstacle(layer)):
+        if obstacle := worst_of_all_ranks(self._settle(layer) or self._obstacle(layer)):
             hand_back(layer, self._vllm_config, obstacle)
 
-    def _large_key_bias(self) -> Obstacle | None:
-        if self.parent is None or self.kv_sharing_target_layer_name:
-            return None
-        size = key_bias.key_bias_size(
-            self.parent, self.num_heads, self.num_kv_heads, self.head_size
-        )
-        if size <= key_bias.LIMIT:
-            return None
-        reason = f"a head's key bias has a root mean square of {size:.3g}, above {key_bias.LIMIT:g}"
-        return Obstacle(reason, rules_out_quantizing=True)
+    def _settle(self, layer: Any) -> Obstacle | None:
+        # A model that is given this backend by name uses it for its unquantized layers too.
+        if self.kv_cache_dtype not in CACHE_TYPES:
+            return Obstacle(f"its cache type is {self.kv_cache_dtype}", rules_out_quantizing=True)
+        try:
+            settled = self._owners_format(layer) or settle_layer(
+                layer, self._vllm_config, is_drafter=self._is_drafter
+            )
+        except (LargeKeyBiasError, UnquantizedError) as error:
+            return Obstacle(str(error), rules_out_quantizing=True)
+        # With weights that are loaded again, captured graphs still hold the first parameters.
+        if not self.is_prepared:
+            self.settled = settled
+            adopt(layer, settled)
+        return None
+
+    def _owners_format(self, layer: Any) -> LayerFormat | None:
+        layers = self._vllm_config.compilation_config.static_forward_context
+        owner = _cache_owner_of(layer)
+        return getattr(layers[owner].impl, "settled", None) if owner else None
+
+    @property
+    def _format(self) -> Format:
+        assert self.settled
+        return self.settled.format
 
     def _obstacle(self, layer: Any) -> Obstacle | None:
-        # A model that is given this backend by name uses it for its unquantized layers too.
-        if self.kv_cache_dtype not in PRESETS:
-            return Obstacle(f"its cache type is {self.kv_cache_dtype}", rules_out_quantizing=True)
         if unknown := sorted(self.options.keys() - {"sinks", "logits_soft_cap", "alibi_slopes"}):
             return Obstacle(f"kvq has no kernel for {unknown[0]}")
         shard = Shard.of(self._vllm_config)
@@ -127,15 +155,17 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
             return Obstacle(f"expected activations in {DTYPES}, got {layer.dtype}")
         try:
             # vLLM settles on one only after the last moment at which a layer can change hands.
-            for block_size in BLOCK_SIZES:
+            for block_size in (RAW_BLOCK_SIZE,) if self._format.raw_first else BLOCK_SIZES:
                 self._load_kernels(layer, block_size, shard)
         except (kvq.CompileError, kvq.KvqError, Mismatch) as error:
             return Obstacle(str(error).partition("\n")[0])
         return None
 
-    def prepare(self, layer: Any, kv_cache_spec: Any) -> None:
+    def prepare(self, layer: Any, kv_cache_spec: Any, positions: torch.Tensor | None) -> None:
         """Settles on the kernels for the cache that vLLM has planned, and reserves workspace."""
         _check_sharers(layer, self._vllm_config.compilation_config.static_forward_context)
+        self.settled = self._owners_format(layer) or self.settled
+        self._positions = positions if self.turns_mean and not _cache_owner_of(layer) else None
         shard = Shard.of(self._vllm_config) if kv_cache_spec.dcp_sharded else Shard()
         self._kernels = self._load_kernels(layer, kv_cache_spec.block_size, shard)
         self._workspace()
@@ -148,8 +178,8 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
         rows = vllm_config.scheduler_config.max_num_batched_tokens + requests * (decode_len - 1)
         captured_rows = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         config = Config(
-            self.kv_cache_dtype,
-            self.layout,
+            self._format,
+            self._format.layout,
             self.head_size,
             self.num_heads,
             self.num_kv_heads,
@@ -198,9 +228,17 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
             "key": key[:rows],
             "value": value[:rows],
             "slot_mapping": slot_mapping[:rows],
-            "cache": kv_cache.transpose(1, 2),
+            **self._cached(kv_cache),
         }
+        if self._positions is not None:
+            tensors["positions"] = self._positions[:rows]
+        if self._format.raw_first:
+            tensors["raw_slot_mapping"] = raw_slots_of(slot_mapping[:rows], RAW_BLOCK_SIZE)
         launch(self._prepared_kernels().store, tensors)
+
+    def _cached(self, kv_cache: torch.Tensor) -> dict[str, torch.Tensor]:
+        assert self.settled
+        return split_pages(kv_cache, self._prepared_kernels().config) | self.settled.parameters
 
     def forward(
         self,
@@ -225,8 +263,10 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
         if self.sinks is not None and self._f32_sinks is not None:
             # At every step, and so in a captured graph too: a trainer writes weights in place.
             self._f32_sinks.copy_(self.sinks.detach())
-        cache = kv_cache.transpose(1, 2)
-        step = Step(query, key, value, output, cache, self._f32_sinks, self._alibi_slopes)
+        if self._positions is not None and attn_metadata.positions is not self._positions:
+            raise RuntimeError("kvq expected metadata of this layer's latest builder, got another's")
+        cached = self._cached(kv_cache)
+        step = Step(query, key, value, output, self._f32_sinks, self._alibi_slopes, cached)
         if (batch := attn_metadata.bidirectional) and (batch := self._as_seen_by(layer, batch)):
             if kernels.bidirectional is None:
                 raise ValueError(

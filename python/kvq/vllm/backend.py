@@ -5,14 +5,30 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import platforms
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, get_kv_quant_mode
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
 
-from kvq.formats import PRESETS, Format
-from kvq.vllm.attention import BLOCK_SIZES, DTYPES, KvqAttentionImpl
+from kvq.formats import Format
+from kvq.vllm.attention import BLOCK_SIZES, CACHE_TYPES, DTYPES, KvqAttentionImpl
 from kvq.vllm.metadata import KvqMetadataBuilder
-from kvq.vllm.plugin import chip_with
+from kvq.vllm.options import Options
+from kvq.vllm.page import RAW_BLOCK_SIZE, bytes_per_slot
+from kvq.vllm.plugin import OWN_CACHE_TYPES, chip_with
+
+
+def _engine_config() -> Any:
+    return get_current_vllm_config_or_none() or KvqAttentionImpl.engine_config()
+
+
+def _formats_of(mode: KVQuantMode, head_size: int) -> list[Format]:
+    """vLLM's own types each have a mode. The others share one, and only the engine tells."""
+    name = mode.name.lower()
+    if mode != KVQuantMode.CUSTOM and not mode.is_octave:
+        return [Format.preset(name, "aos")] if name in CACHE_TYPES else []
+    config = _engine_config()
+    cache_type = name if mode.is_octave else config.cache_config.cache_dtype
+    return Options.of(config, cache_type).all_formats(head_size)
 
 
 def _packs_better(config: VllmConfig) -> bool:
@@ -42,7 +58,16 @@ class _KvqBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        config = _engine_config()
+        if config and config.cache_config.cache_dtype in OWN_CACHE_TYPES:
+            formats = _formats_of(KVQuantMode.CUSTOM, config.model_config.get_head_size())
+            if any(each.raw_first for each in formats):
+                return [RAW_BLOCK_SIZE]
         return list(BLOCK_SIZES)
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return max(default_block_size, min(cls.get_supported_kernel_block_sizes()))
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
@@ -84,16 +109,18 @@ class _KvqBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        presets = {get_kv_quant_mode(n): n for n in PRESETS if cls.supports_kv_cache_dtype(n)}
-        if spec.state_content_bytes is not None or spec.kv_quant_mode not in presets:
+        """vLLM names no layer here, so this fits the largest of the engine's formats."""
+        if spec.state_content_bytes is not None:
             return spec
-        cache_format = Format.preset(presets[spec.kv_quant_mode], "aos")
-        slot_bytes = cache_format.slot_bytes(spec.head_size, spec.head_size_v)
-        return replace(spec, state_content_bytes=slot_bytes)
+        formats = _formats_of(spec.kv_quant_mode, spec.head_size)
+        sizes = (bytes_per_slot(each, spec.head_size, spec.head_size_v) for each in formats)
+        return replace(spec, state_content_bytes=max(sizes, default=None))
 
 
 class KvqTurboQuantBackend(_KvqBackend):
-    supported_kv_cache_dtypes: ClassVar = [name for name in PRESETS if "turboquant" in name]
+    """vLLM asks it on every GPU, and before its Octave backend, so it takes those types too."""
+
+    supported_kv_cache_dtypes: ClassVar = [name for name in CACHE_TYPES if "ultra" not in name]
 
     @staticmethod
     def get_name() -> str:
@@ -109,7 +136,7 @@ class KvqTurboQuantBackend(_KvqBackend):
 
 
 class KvqUltraQuantBackend(_KvqBackend):
-    supported_kv_cache_dtypes: ClassVar = [name for name in PRESETS if "ultraquant" in name]
+    supported_kv_cache_dtypes: ClassVar = ["ultraquant_4bit"]
 
     @staticmethod
     def get_name() -> str:

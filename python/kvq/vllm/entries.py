@@ -24,6 +24,15 @@ def _cache(config: Config) -> TensorType:
     return TensorType((None, *config.cache_shape(0)[1:]), "i8")
 
 
+def _parameters(config: Config) -> dict[str, TensorType]:
+    shapes = config.format.parameter_shapes(config.kv_heads, config.head_dim, config.value_dim)
+    types = {name: TensorType(shape, "f32") for name, shape in shapes.items()}
+    if config.format.rope != "none":
+        channels = config.format.rope_channels or config.head_dim
+        types["rope_table"] = TensorType((None, channels), "f16")
+    return types
+
+
 def _entry(
     op: str,
     arguments: dict[str, Any],
@@ -38,6 +47,9 @@ def _entry(
 def load_entry(config: Config, device: torch.device) -> kvq.Entry:
     slots = TensorType((None,), "i64")
     arguments = {"cache": _cache(config), "slot_mapping": slots, "format": str(config.format)}
+    arguments |= _parameters(config)
+    if config.format.rope != "none":
+        arguments["positions"] = TensorType((None,), "i32")
     return _entry("load", arguments, [_rows(config.kv_heads, config)] * 2, device)
 
 
@@ -57,7 +69,11 @@ def decode_entry_with_lse(config: Config, device: torch.device) -> kvq.Entry:
         "format": str(config.format),
         **{name: getattr(config, name) for name in ("scale", "window", "soft_cap")},
         "alibi_slopes": TensorType((config.q_heads,), "f32") if config.alibi else None,
+        **_parameters(config),
     }
+    if config.format.raw_tokens:
+        arguments["raw_cache"] = TensorType((None, *config.new_raw_cache(1).shape[1:]), "i8")
+        arguments["raw_slots"] = TensorType((None, config.format.raw_tokens), "i32")
     output = TensorType((None, config.q_heads, config.value_dim or config.head_dim), "f32")
     results = [output, _lse(config)]
     return _entry("paged_attention_with_lse", arguments, results, device, config.splits)

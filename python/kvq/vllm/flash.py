@@ -126,11 +126,25 @@ class FlashRoute:
         if keys.slots is None:
             return own
         sides = list(decoded[:, : len(keys.slots)])
-        tensors = {"cache": step.cache, "slot_mapping": keys.slots}
+        tensors = {**step.cached, "slot_mapping": keys.slots, "positions": keys.positions}
         launch(self._load, tensors | {"key": sides[0], "value": sides[1]})
+        if (raw_cache := step.cached.get("raw_cache")) is not None:
+            self._restore_first_tokens(keys, raw_cache, decoded[:, : len(keys.slots)])
         for index, side in enumerate(sides):
             self._planner.shard.gather_tokens(side)
             if keys.own_places is not None:
                 # PyTorch copies an element at a time, so wider ones are faster.
                 side.view(torch.int64).index_copy_(0, keys.own_places, own[index].view(torch.int64))
         return sides
+
+    def _restore_first_tokens(self, keys: Keys, raw_cache: torch.Tensor, sides: torch.Tensor) -> None:
+        assert keys.slots is not None
+        assert keys.positions is not None
+        # A rank's first token is among the first of its request, as the ranks take turns.
+        shard = self._planner.shard
+        places = keys.starts[:-1].long() + shard.rank * shard.interleave
+        places.clamp_(max=len(keys.slots) - 1)
+        blocks = keys.slots[places] // self._config.block_size
+        is_first = (keys.positions[places] == 0) & (blocks < len(raw_cache))
+        raw = raw_cache[blocks * is_first, 0].view(sides.dtype).unflatten(-1, (2, -1)).movedim(2, 0)
+        sides[:, places] = torch.where(is_first[:, None, None], raw, sides[:, places])

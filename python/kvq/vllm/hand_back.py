@@ -64,6 +64,8 @@ def hand_back(layer: Attention, config: VllmConfig, obstacle: Obstacle) -> None:
 def _stock_is_right_for(layer: Attention, config: VllmConfig) -> bool:
     """vLLM's quantized backends ignore what they do not implement, such as ALiBi or a soft cap."""
     preset, stock = layer.kv_cache_dtype, stock_backend(layer.backend.name)
+    if not stock.supports_kv_cache_dtype(preset) or not stock.supports_dtype(layer.dtype):
+        return False
     is_plain = (
         not layer.impl.options
         and layer.sliding_window is None
@@ -80,8 +82,7 @@ def _stock_is_right_for(layer: Attention, config: VllmConfig) -> bool:
     )
     # Another engine may have kept this layer.
     writes_alike = not exchanges_blocks(config) or layer.impl.layout == stock_layout(preset)
-    is_offered = stock.supports_kv_cache_dtype(preset) and stock.supports_dtype(layer.dtype)
-    return bool(is_plain and can_rotate and writes_alike and is_offered)
+    return bool(is_plain and can_rotate and writes_alike)
 
 
 def _replace_backend(layer: Attention, config: VllmConfig, is_quantized: bool, reason: str) -> None:
@@ -121,6 +122,7 @@ def _replace_backend(layer: Attention, config: VllmConfig, is_quantized: bool, r
     twin.impl.kv_sharing_target_layer_name = layer.kv_sharing_target_layer_name
     for field in _FIELDS:
         setattr(layer, field, getattr(twin, field))
+    vars(layer).pop("get_kv_cache_config", None)
     layer.impl.process_weights_after_loading(layer.dtype)
     if not is_quantized:
         # vLLM aligns its pages, and names its compiled graphs, by this list.

@@ -42,6 +42,7 @@ class LayerKernels:
 
     def __init__(self, kind: LayerKind) -> None:
         config, device = kind.config, kind.device
+        self.config = config
         one_token = replace(config, raw_chunk=False, max_query_len=1)
         self.store = load_bundle(one_token, device)["store"]
         Trial(one_token, device).try_store(self.store)

@@ -20,20 +20,25 @@ def layout_for(preset: str, kv_heads: int, config: VllmConfig) -> str:
     if chosen and chosen not in LAYOUTS:
         raise ValueError(f"expected {VARIABLE} to be one of {LAYOUTS}, got {chosen!r}")
     if not exchanges_blocks(config):
-        return chosen or ("soa" if preset.startswith("turboquant") else "aos")
+        return chosen or ("soa" if preset.startswith(("turboquant", "kvq")) else "aos")
     if not chosen and stock_layout(preset) == "soa":
         raise ValueError(
             f"kvq expected {VARIABLE} beside a KV connector, got none. vLLM alone writes soa on "
             "this machine, which has FlyDSL, and aos on others, and a block does not say which. "
             "Set it alike in all engines: soa to share with vLLM alone here, and otherwise aos"
         )
-    cutting = [name for name, options in _connectors(config) if _cuts_by_head(name, options)]
-    if chosen == "soa" and cutting and kv_heads > 1:
+    if chosen == "soa" and (cutting := connector_that_cuts(kv_heads, config)):
         raise ValueError(
-            f"kvq expected {VARIABLE}=aos beside {cutting[0]}, got soa. That connector may cut a "
+            f"kvq expected {VARIABLE}=aos beside {cutting}, got soa. That connector may cut a "
             "block by head, and soa keeps all heads' scales together"
         )
     return chosen or "aos"
+
+
+def connector_that_cuts(kv_heads: int, config: VllmConfig) -> str | None:
+    """The name of one that may take only some of a block's heads."""
+    cutting = (name for name, options in _connectors(config) if _cuts_by_head(name, options))
+    return next(cutting, None) if kv_heads > 1 else None
 
 
 def stock_layout(preset: str) -> str:

@@ -24,6 +24,9 @@ class KvqMetadata(AttentionMetadata):
     decodes: Requests | None
     prefills: Prefills | None
     bidirectional: Bidirectional | None
+    # Each row's position, if a layer's mean turns with it. A store is not given the metadata, so
+    # the layers hold this buffer too.
+    positions: torch.Tensor | None
 
 
 class KvqMetadataBuilder(AttentionMetadataBuilder[KvqMetadata]):
@@ -42,8 +45,16 @@ class KvqMetadataBuilder(AttentionMetadataBuilder[KvqMetadata]):
         self.reorder_batch_threshold: int = max_decode_query_len(vllm_config)
         # The block size is final only now, and no graph has been captured yet.
         layers = vllm_config.compilation_config.static_forward_context
-        for name in layer_names:
-            layers[name].impl.prepare(layers[name], kv_cache_spec)
+        impls = [layers[name].impl for name in layer_names]
+        self._positions = None
+        if any(impl.turns_mean for impl in impls):
+            captured = vllm_config.compilation_config.max_cudagraph_capture_size or 0
+            scheduler = vllm_config.scheduler_config
+            drafts = scheduler.max_num_seqs * self.reorder_batch_threshold
+            rows = max(scheduler.max_num_batched_tokens + drafts, captured)
+            self._positions = torch.zeros(rows, dtype=torch.int32, device=device)
+        for name, impl in zip(layer_names, impls, strict=True):
+            impl.prepare(layers[name], kv_cache_spec, self._positions)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
@@ -57,11 +68,14 @@ class KvqMetadataBuilder(AttentionMetadataBuilder[KvqMetadata]):
     ) -> KvqMetadata:
         batch = common_attn_metadata
         decodes, _, decode_rows, _ = split_decodes_and_prefills(batch, self.reorder_batch_threshold)
+        if self._positions is not None:
+            _write_positions(batch, self._positions)
         return KvqMetadata(
             batch.num_actual_tokens,
             self._decodes(batch, decodes, decode_rows),
             _prefills(batch, decodes) if decodes < batch.num_reqs else None,
             _bidirectional(batch),
+            self._positions,
         )
 
     def update_draft_decode_metadata(self, metadata: KvqMetadata) -> None:
@@ -76,6 +90,13 @@ class KvqMetadataBuilder(AttentionMetadataBuilder[KvqMetadata]):
             count = rows = min(count, rows)
         table, lengths = batch.block_table_tensor[:count], batch.seq_lens[:count]
         return Requests(0, rows, table, lengths, starts) if count and rows else None
+
+
+def _write_positions(batch: CommonAttentionMetadata, positions: torch.Tensor) -> None:
+    rows, count = batch.num_actual_tokens, batch.num_reqs
+    indices = batch.block_table_tensor, batch.seq_lens[:count], batch.query_start_loc[: count + 1]
+    _, lengths = Requests(0, rows, *indices).locate(slice(0, rows))
+    torch.sub(lengths, 1, out=positions[:rows])
 
 
 def _bidirectional(batch: CommonAttentionMetadata) -> Bidirectional | None:

@@ -9,6 +9,9 @@ BACKENDS = {
     "TURBOQUANT": "kvq.vllm.backend.KvqTurboQuantBackend",
     "ULTRAQUANT": "kvq.vllm.backend.KvqUltraQuantBackend",
 }
+# The cache types that kvq adds to vLLM's. The last takes its formats from the user.
+CUSTOM = "kvq_custom"
+OWN_CACHE_TYPES = ("kvq_4bit", "kvq_3bit", CUSTOM)
 _CHIPS = {("cuda", 9, 0): "sm_90", ("rocm", 9, 4): "gfx942", ("rocm", 9, 5): "gfx950"}
 
 # vLLM shows only the loggers under its own.
@@ -47,6 +50,7 @@ def register() -> None:
         logger.info("kvq leaves vLLM's attention backends as they are: %s", obstacle)
         return
     try:
+        from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
         from vllm.engine.arg_utils import EngineArgs
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -60,7 +64,20 @@ def register() -> None:
             logger.warning("kvq leaves the %s backend to %s", member.name, member.get_path())
             continue
         register_backend(member, path)
+    for name in OWN_CACHE_TYPES:
+        if not is_known_kv_cache_dtype(name):
+            register_kv_cache_dtype(name)(type(name, (_CacheType,), {"name": name}))
     _keep_flash_attention_version(EngineArgs)
+
+
+class _CacheType:
+    """What vLLM asks of a cache type that is not its own."""
+
+    def torch_dtype(self) -> Any:
+        return resolve_name("torch:uint8")
+
+    def quant_mode(self) -> Any:
+        return resolve_name("vllm.v1.kv_cache_interface:KVQuantMode.CUSTOM")
 
 
 def __getattr__(name: str) -> Any:
@@ -83,7 +100,7 @@ def fits_this_vllm() -> bool:
     if mismatch := first_mismatch():
         logger.warning("kvq leaves this vLLM its own backends, as it has changed: %s", mismatch)
     else:
-        logger.info("kvq serves TurboQuant and UltraQuant; omit it from VLLM_PLUGINS to undo that")
+        logger.info("kvq serves the packed KV caches; omit it from VLLM_PLUGINS to undo that")
     return mismatch is None
 
 

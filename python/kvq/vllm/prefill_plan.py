@@ -21,6 +21,8 @@ class Keys(NamedTuple):
     longest: int
     # The cache's slots to decode. None if the rows' own keys are all that they see.
     slots: torch.Tensor | None
+    # Each slot's position among this rank's tokens of its request, or −1.
+    positions: torch.Tensor | None
     # Where the rows' own keys go among the decoded ones, unquantized.
     own_places: torch.Tensor | None
 
@@ -72,7 +74,7 @@ class Planner:
         query_starts = prefills.query_start_loc[bounds] - rows.start
         total = sum(seen)
         if self.is_raw and total == rows.stop - rows.start:
-            keys = Keys(query_starts, longest_query, None, None)
+            keys = Keys(query_starts, longest_query, None, None, None)
             return Group(rows, query_starts, longest_query, [keys])
 
         table, lengths = prefills.block_table[requests], prefills.seq_lens[requests]
@@ -87,22 +89,23 @@ class Planner:
                 counts = counts.minimum(query_lengths + (self.window - 1))
             key_starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
             request, position = _spread(key_starts, stops, min(total - skipped, self.capacity))
-            slots = self._slots(table, request, position, position < cached.minimum(stops)[request])
+            is_unwanted = position >= cached.minimum(stops)[request]
+            position = self.shard.own_positions(position.masked_fill(is_unwanted, -1))
+            slots = self._slots(table, request, position)
             own_places = None
             if self.is_raw and not skipped:
                 _, own_places = _spread(query_starts, key_starts[1:], rows.stop - rows.start)
-            calls.append(Keys(key_starts, min(max(seen), len(slots)), slots, own_places))
+            longest = min(max(seen), len(slots))
+            calls.append(Keys(key_starts, longest, slots, position.int(), own_places))
         return Group(rows, query_starts, longest_query, calls)
 
     def _slots(
         self,
         table: torch.Tensor,
         request: torch.Tensor,
-        position: torch.Tensor,
-        is_wanted: torch.Tensor,
+        position: torch.Tensor
     ) -> torch.Tensor:
         """A bad block or length gives a slot past the cache, which `kvq.load` makes NaN."""
-        position = self.shard.own_positions(position.masked_fill(~is_wanted, -1))
         column = position // self.block_size
         block = table[request, column.clamp(0, table.shape[1] - 1)].long()
         slots = block * self.block_size + position % self.block_size

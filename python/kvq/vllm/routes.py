@@ -39,10 +39,8 @@ class DirectRoute:
         tensors = {
             "query": step.query[:end],
             "output": step.output[:end],
-            "cache": step.cache,
+            **step.reading(requests.block_table),
             "sinks": step.sinks,
-            "alibi_slopes": step.alibi_slopes,
-            "block_table": requests.block_table,
             "seq_lens": requests.seq_lens,
             "query_start_loc": requests.query_start_loc,
         }
@@ -103,9 +101,7 @@ class RowRoute:
             query = self._shard.gather_heads(step.query[rows])
             output = query.new_empty(*query.shape[:2], step.output.shape[2], dtype=torch.float32)
             lse = output.new_empty(query.shape[:2])
-            indices = {"block_table": table, "seq_lens": self._shard.own_lengths(lengths)}
-            tensors = {"query": query, "cache": step.cache, "output": output, "lse": lse}
-            tensors["alibi_slopes"] = step.alibi_slopes
-            launch(self._entry, tensors | indices, workspace)
+            tensors = {"query": query, "output": output, "lse": lse, **step.reading(table)}
+            launch(self._entry, tensors | {"seq_lens": self._shard.own_lengths(lengths)}, workspace)
             step.output[rows], lse = self._shard.merge(output, lse)
             step.apply_sinks(rows, lse)

@@ -1,5 +1,6 @@
 """What the routes are given at each of a layer's steps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,9 +64,16 @@ class Step(NamedTuple):
     key: torch.Tensor | None
     value: torch.Tensor | None
     output: torch.Tensor
-    cache: torch.Tensor
     sinks: torch.Tensor | None
     alibi_slopes: torch.Tensor | None
+    # The cache, with the raw cache and the parameters that its format takes.
+    cached: Mapping[str, torch.Tensor]
+
+    def reading(self, block_table: torch.Tensor) -> dict[str, torch.Tensor | None]:
+        """What every attention entry takes of the layer and of those sequences' blocks."""
+        raw_slots = block_table[:, :1] if "raw_cache" in self.cached else None
+        blocks = {"block_table": block_table, "raw_slots": raw_slots}
+        return {**self.cached, **blocks, "alibi_slopes": self.alibi_slopes}
 
     def apply_sinks(self, rows: slice, lse: torch.Tensor) -> None:
         """Corrects those rows of the output, which were computed without the sinks."""

@@ -10,6 +10,7 @@ from kvq import reference
 from kvq.config import Config
 from kvq.tensors import Array, host_array
 from kvq.torch import devices
+from kvq.vllm.page import raw_slots_of
 from kvq.vllm.step import Prefills, Step
 from kvq.workload import random_batch
 
@@ -30,7 +31,12 @@ class Trial:
         self._config, self._device = config, device
         self._batch = batch = random_batch(config, LENGTHS, query_lengths=query_lengths)
         self._tokens = batch["key"], batch["value"], batch["slot_mapping"]
-        reference.store(config.format, *self._tokens, batch["cache"])
+        if config.format.raw_tokens:
+            slots = torch.tensor(batch["slot_mapping"])
+            batch["raw_cache"] = config.new_raw_cache(len(batch["cache"]))
+            batch["raw_slots"] = batch["block_table"][:, :1].copy()
+            batch["raw_slot_mapping"] = raw_slots_of(slots, config.block_size).numpy()
+        reference.store_of(config, batch)
         self._tensors = {name: _on(device, array) for name, array in batch.items()}
         query = self._tensors["query"]
         shape = *query.shape[:2], config.value_dim or config.head_dim
@@ -41,7 +47,8 @@ class Trial:
         self._launch(entry, {"cache": cache})
         after = host_array("cache", cache.cpu())
         if wrong := reference.store_mismatches(
-            self._config.format, *self._tokens, before=np.zeros_like(after), after=after
+            self._config.format, *self._tokens, before=np.zeros_like(after), after=after,
+            **reference.parameters_of(self._config, self._batch),
         ):
             raise Mismatch(f"a store differs from the reference: {wrong[0]}")
 
@@ -60,8 +67,10 @@ class Trial:
         prefills = Prefills(
             0, starts[-1], indices[0], indices[1], indices[2], starts, list(LENGTHS)
         )
-        names = "query", "chunk_key", "chunk_value", "output", "cache", "sinks", "alibi_slopes"
-        return prefills, Step._make(map(self._tensors.get, names))
+        names = "query", "chunk_key", "chunk_value", "output", "sinks", "alibi_slopes"
+        of_format = {"cache", "raw_cache", *reference.parameters_of(self._config, self._batch)}
+        cached = {name: self._tensors[name] for name in of_format & self._tensors.keys()}
+        return prefills, Step._make([*map(self._tensors.get, names), cached])
 
     def judge_output(self) -> None:
         expected = reference.attention_of(self._config, self._batch)

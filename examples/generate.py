@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Generate text from a quantized KV cache.")
     parser.add_argument("questions", nargs="*", default=QUESTIONS)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--preset", choices=PRESETS, default="turboquant_4bit_nc")
+    parser.add_argument("--preset", choices=PRESETS, default="kvq_4bit")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--new-tokens", type=int, default=24)
     options = parser.parse_args(arguments)

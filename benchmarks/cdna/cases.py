@@ -8,7 +8,12 @@ from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 TURBOQUANT = "turboquant_4bit_nc"
 ULTRAQUANT = "ultraquant_4bit"
-PRESET_NAMES = {TURBOQUANT: "TurboQuant", ULTRAQUANT: "UltraQuant", "fp8": "FP8", "kvq_4bit": "kvq_4bit"}
+PRESET_NAMES = {
+    TURBOQUANT: "TurboQuant",
+    ULTRAQUANT: "UltraQuant",
+    "fp8": "FP8",
+    "kvq_4bit": "kvq_4bit",
+}
 SPECULATIVE_TOKENS = 3
 # Whole tiles of query tokens, whatever size the compiler gives them.
 PREFILL_TOKENS = 128
@@ -36,8 +41,9 @@ class Case:
 
     @property
     def plain(self) -> "Case":
-        """The preset's decode of one token, with the same heads."""
-        return replace(self, query_tokens=1, bits=None)
+        """The usual decode of one token, with the same heads."""
+        preset = TURBOQUANT if self.preset == "kvq_4bit" else self.preset
+        return replace(self, preset=preset, query_tokens=1, bits=None)
 
     def with_heads_of(self, shape_name: str) -> "Case":
         shape = SHAPES[shape_name]

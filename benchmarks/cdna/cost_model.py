@@ -64,7 +64,7 @@ def count_token(
     step = workloads.decode_step(case.config, [max(CONTEXTS)] * sequences)
     runs = []
     for context in CONTEXTS:
-        step["seq_lens"][:] = context
+        workloads.set_lengths(case.config, step, [context] * sequences)
         runs.append(attend(step))
     short, long = runs
     tokens = (CONTEXTS[1] - CONTEXTS[0]) * case.kv_heads * sequences

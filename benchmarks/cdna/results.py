@@ -10,6 +10,7 @@ from cdna import ablation, baseline, count_kvq, count_peers, targets
 from cdna.cases import (
     AGAINST_FP8,
     BATCHES,
+    CALIBRATED,
     DECODES,
     FORMATS,
     FP8,
@@ -36,6 +37,7 @@ def variant_verdicts(counts: Mapping[Case, Decode]) -> list[targets.Verdict]:
             (targets.speculative_slots, SPECULATIVE),
             (targets.speculative_reads, SPECULATIVE),
             (targets.low_bit_slots, LOW_BITS),
+            (targets.calibrated_slots, CALIBRATED),
         )
         for case in cases
     ]
@@ -104,7 +106,7 @@ def count_baseline(pool: Executor) -> dict[Case, dict[str, float]]:
 
 
 def count_variants(pool: Executor) -> dict[Case, Decode]:
-    plain = [*(case.plain for case in SPECULATIVE + LOW_BITS), *AGAINST_FP8]
+    plain = [*(case.plain for case in SPECULATIVE + LOW_BITS + CALIBRATED), *AGAINST_FP8]
     return _count(pool, count_kvq.decode, plain + VARIANTS)
 
 

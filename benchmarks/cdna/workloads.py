@@ -26,17 +26,16 @@ def _period(config: Config) -> tuple[Array, Array, Array, dict[str, Array]]:
     cache, slots = batch["cache"], batch["slot_mapping"]
     reference.store_of(config, batch)
     parameters = reference.parameters_of(config, batch)
-    keys, values = reference.load(config.format, config.head_dim, cache, slots, **parameters)
+    keys, values = reference.load(config.format, config.head_dim, cache, slots, None, **parameters)
     return cache[batch["block_table"][0]], keys, values, parameters
 
 
-def _raw_tokens(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
+def _raw_tokens(config: Config, sequences: int) -> dict[str, Array]:
     """They hold what their slots decode to, so the output is that of the period too."""
     _, keys, values, _ = _period(config)
     raw_cache = config.new_raw_cache(PERIOD)
     reference.store(Format.preset(config.dtype, "aos"), keys, values, np.arange(PERIOD), raw_cache)
-    slots = aligned_full((len(lengths), config.format.raw_tokens), np.int32)
-    slots[:] = [np.r_[: config.format.raw_first, n - config.format.raw_last : n] for n in lengths]
+    slots = aligned_full((sequences, config.format.raw_tokens), np.int32)
     return {"raw_cache": raw_cache, "raw_slots": slots}
 
 
@@ -51,10 +50,17 @@ def decode_step(config: Config, lengths: Sequence[int]) -> dict[str, Array]:
         table[row, : len(blocks)] = blocks
         cache[blocks] = period[np.arange(len(blocks)) % len(period)]
     step = random_batch(config, [0] * len(lengths), 0, [config.max_query_len or 1] * len(lengths))
-    step["seq_lens"][:] = lengths
-    kept = {name: step[name] for name in ("query", "seq_lens", "query_start_loc") if name in step}
-    kept |= _raw_tokens(config, lengths) if config.format.raw_tokens else {}
+    kept = {name: step[name] for name in step.keys() & {"query", "seq_lens", "query_start_loc"}}
+    kept |= _raw_tokens(config, len(lengths)) if config.format.raw_tokens else {}
+    set_lengths(config, kept, lengths)
     return kept | parameters | {"cache": cache, "block_table": table}
+
+
+def set_lengths(config: Config, step: dict[str, Array], lengths: Sequence[int]) -> None:
+    step["seq_lens"][:] = lengths
+    if config.format.raw_tokens:
+        first, last = config.format.raw_first, config.format.raw_last
+        step["raw_slots"][:] = [np.r_[:first, length - last : length] for length in lengths]
 
 
 def scale_logits(config: Config, step: dict[str, Array], largest: float) -> None:

@@ -69,7 +69,7 @@ def paged_attention(config: Config, workload: Workload, step: Tensors, bound: fl
 
     def tokens() -> tuple[Array, Array]:
         slots = np.arange(length)
-        sides = reference.load(config.format, config.head_dim, cache, slots, **parameters)
+        sides = reference.load(config.format, config.head_dim, cache, slots, None, **parameters)
         sides[0][kept], sides[1][kept] = np.split(raw, 2, axis=2)
         for side, chunk in zip(sides, chunks, strict=False):
             side[-rows:] = chunk

@@ -106,7 +106,8 @@ static void refuseForeignKeys(ConfigObject &config, const ModelType &type) {
            llvm::is_contained(spellings::context, key) ||
            llvm::is_contained({"layer_types", "first_k_dense_replace",
                                "is_decoder", "max_window_layers",
-                               "num_nextn_predict_layers", "partial_rotary_factor"},
+                               "num_nextn_predict_layers",
+                               "partial_rotary_factor"},
                               key);
   };
   for (const StringRef key : config.getKeys()) {

@@ -24,7 +24,9 @@ def average_turn(frequencies: ArrayLike, tokens: int) -> Array:
 def rope_table(pairs: str, frequencies: ArrayLike, tokens: int) -> Array:
     """For sequences of up to `tokens`. `frequencies` are in radians a token, one for each pair."""
     starts = np.arange(0, tokens, ROPE_PERIOD)
-    turns = np.exp(1j * np.outer(starts, frequencies)) * average_turn(frequencies, ROPE_PERIOD)
+    turns = np.exp(1j * np.outer(starts, np.asarray(frequencies))) * average_turn(
+        frequencies, ROPE_PERIOD
+    )
     table = aligned_full((len(turns), 2 * turns.shape[1]), np.float16)
     first, second = pair_channels(pairs, table.shape[1])
     table[:, first], table[:, second] = turns.real - 1, turns.imag

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from kvq import reference
+from kvq.calibration import Calibration, tune
+from kvq.formats import Format
 from kvq_testing import load_file
 
 SAMPLES = Path(__file__).with_name("Inputs")
@@ -21,6 +23,11 @@ def find(pattern):
 
 def sample_name(path):
     return str(path.relative_to(SAMPLES))
+
+
+def parameters_from(calibration):
+    layer = Calibration.load(calibration).layers[0]
+    return tune(Format.preset("kvq_4bit", "soa"), layer, 4096).parameters
 
 
 def check_cache(bundle, path):

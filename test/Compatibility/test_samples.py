@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvq
-from Compatibility.samples import SAMPLES, check_cache, find, sample_name
+from Compatibility.samples import SAMPLES, check_cache, find, parameters_from, sample_name
 from kvq.paths import KVQ_OPT, ROOT
 from kvq_testing import aligned_copy, load_file
 
@@ -65,6 +65,16 @@ def test_program_gives_its_stored_results(path, tmp_path):
         np.testing.assert_allclose(array, tensors[name], 1e-5, 1e-5, equal_nan=False, err_msg=name)
 
 
+@pytest.mark.parametrize("path", find("calibration.safetensors"), ids=sample_name)
+def test_calibration_gives_its_stored_parameters(path):
+    """A cache can be read only with the parameters that it was written with."""
+    expected = load_file(path.with_name("parameters.safetensors"))[0]
+    actual = parameters_from(path)
+    assert actual.keys() == expected.keys()
+    for name, array in actual.items():
+        np.testing.assert_allclose(array, expected[name], 1e-6, err_msg=name)
+
+
 def declared(file, pattern):
     names = re.findall(pattern, (ROOT / "include/kvq/Dialect/KVQ/IR" / file).read_text())
     assert names, pattern
@@ -77,9 +87,9 @@ def test_samples_hold_all_that_the_dialect_declares():
     formats = "".join(load_file(path)[1]["cache.format"] for path in find("caches/*"))
     stored = declared("KVQAttrs.td", r'KVQ_(?:Encoding|Rotation)<"\w+", "(\w+)"')
     stored |= declared("KVQAttrs.td", r'I32EnumCase<"\w+", \d+, "(\w+)"')
-    # A scale is an operand, so its cache is among a program's stored results. None is not printed.
-    scales = re.findall(r"_scale = (\w+)", text)
-    assert stored - {*re.findall(r"\w+", formats), *scales, "none"} == set()
+    # These take operands or larger heads, so their caches are among a program's stored results.
+    of_programs = re.findall(r"(?:_scale = |rope = |#kvq\.(?=octave))(\w+)", text)
+    assert stored - {*re.findall(r"\w+", formats), *of_programs, "none"} == set()
 
     names = declared("KVQOps.td", r'KVQ_Op<"(\w+)"')
     names |= declared("KVQTypes.td", r'KVQ_Type<"\w+", "(\w+)"')

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import kvq
-from Compatibility.samples import BUNDLED_CACHE
+from Compatibility.samples import BUNDLED_CACHE, parameters_from
 from kvq import reference
+from kvq.calibration import Calibration, LayerStatistics, Rope, SideStatistics
 from kvq.compiler import compile_bundle
 from kvq.formats import LAYOUTS, PRESETS, QJL, Codebook, Float, Hadamard, Orthogonal, Uniform
 from kvq.paths import KVQ_OPT
@@ -30,7 +31,8 @@ MIXES = {
 
 def configs():
     for layout in LAYOUTS:
-        for preset in PRESETS:
+        # The others take parameters or larger heads, so a program's results hold their bytes.
+        for preset in (name for name in PRESETS if not name.startswith(("kvq", "octave"))):
             # Without fields, both layouts have the same bytes.
             if layout == "aos" or preset not in ("bf16", "f16", "fp8", "fp8_fnuz"):
                 yield f"{preset}-{layout}", replace(LAYER, preset=preset, layout=layout)
@@ -84,6 +86,18 @@ def write_dialect(folder, workspace):
         "parted": np.zeros((3, 4, 1, 22), np.uint8),
         "short_rows": rng.standard_normal((10, 1, 2), np.float32),
         "key_scale": rng.uniform(0.5, 2, (1, 32)).astype(np.float32),
+        "mean": rng.standard_normal((1, 32), np.float32),
+        "matrix": np.linalg.qr(rng.standard_normal((1, 32, 32))).Q.astype(np.float32),
+        "centroids": np.array([[-0.3, -0.1, 0.05, 0.25]], np.float32),
+        "rope_table": kvq.rope_table("halves", 0.5 ** np.arange(8), 32),
+        "positions": np.r_[0:7, 0:3].astype(np.int32),
+        "raw_slots": np.array([[8, 1, 2], [4, 5, 6]], np.int32),
+        "raw_cache": np.zeros((3, 4, 1, 128), np.uint8),
+        "calibrated": np.zeros((3, 4, 1, 50), np.uint8),
+        "octave": np.zeros((3, 4, 1, 64), np.uint8),
+        "wide_rows": rng.standard_normal((10, 1, 64), np.float32),
+        "wide_query": rng.standard_normal((3, 1, 64), np.float32),
+        "wide_mean": rng.standard_normal((1, 64), np.float32),
     }
     bundle = kvq.Bundle(kvq.compile(folder / "dialect.mlir", "cpu", cache=workspace))
     results = {}
@@ -91,6 +105,20 @@ def write_dialect(folder, workspace):
         written = bundle[entry].run({name: aligned_copy(each) for name, each in inputs.items()})
         results |= {f"{entry}.{name}": array for name, array in written.items()}
     save_file(folder / "dialect.safetensors", inputs | results)
+
+
+def write_calibration(folder):
+    rng = np.random.default_rng(0)
+    key, value = (
+        SideStatistics(
+            *rng.uniform(0.1, 2, (3, 2, 16)), np.stack([np.eye(16)] * 2), {2: np.eye(2, 4)}
+        )
+        for _ in "kv"
+    )
+    layer = LayerStatistics(key, value, Rope("halves", tuple(0.3 ** np.arange(8))), np.ones((2, 4)))
+    path = folder / "calibration.safetensors"
+    Calibration({"model_type": "llama"}, {0: layer}).save(path)
+    save_file(folder / "parameters.safetensors", parameters_from(path))
 
 
 if __name__ == "__main__":
@@ -103,5 +131,6 @@ if __name__ == "__main__":
         parser.error(f"samples never change; expected only dialect.mlir in {folder}, got {names}")
     with tempfile.TemporaryDirectory() as workspace:
         write_dialect(folder, Path(workspace))
+        write_calibration(folder)
         if not options.only_dialect:
             write_caches(folder, Path(workspace))

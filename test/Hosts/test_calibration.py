@@ -8,7 +8,15 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from Hosts.paged_testing import LENGTHS, generate, on_kvq, prompts, small_model, stock_logits, worst_error
+from Hosts.paged_testing import (
+    LENGTHS,
+    generate,
+    on_kvq,
+    prompts,
+    small_model,
+    stock_logits,
+    worst_error,
+)
 from kvq.accuracy import cases
 from kvq.accuracy.cases import Case
 from kvq.accuracy.measure import measure
@@ -20,7 +28,9 @@ from kvq.transformers import PagedCache
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 FINE = "#kvq.uniform<bits = 8>"
-EIGHT_BITS = f"#kvq.format<preset = kvq_4bit, key = {FINE}, value = {FINE}, raw_last = 5, layout = soa>"
+EIGHT_BITS = (
+    f"#kvq.format<preset = kvq_4bit, key = {FINE}, value = {FINE}, raw_last = 5, layout = soa>"
+)
 
 
 @pytest.fixture
@@ -54,7 +64,9 @@ def test_keys_whose_turn_depends_on_the_length_keep_their_mean():
     model = on_kvq(small_model(rope_parameters=rope))
     cache = PagedCache(model.config, "kvq_4bit", calibration=calibrate(model, tokens(1, 64)))
     model(tokens(1, 8), cache=cache)
-    assert [(each.format.key_mean, each.format.value_mean) for each in cache.layers] == [(False, True)] * 2
+    assert [(each.format.key_mean, each.format.value_mean) for each in cache.layers] == [
+        (False, True)
+    ] * 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
@@ -90,7 +102,9 @@ def test_hiding_the_last_tokens_and_pickling_keep_the_raw_ones_right():
 def test_positions_that_do_not_count_tokens_are_refused():
     model = on_kvq(small_model())
     cache = PagedCache(model.config, "kvq_4bit", calibration=calibrate(model, tokens(1, 64)))
-    with pytest.raises(ValueError, match=r"expected position_ids that count .*: 0 at \[0, 0\], got 5"):
+    with pytest.raises(
+        ValueError, match=r"expected position_ids that count .*: 0 at \[0, 0\], got 5"
+    ):
         model(tokens(1, 4), cache=cache, position_ids=torch.arange(5, 9)[None])
 
 

@@ -95,7 +95,9 @@ SPECULATION = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_look
 
 
 @pytest.mark.parametrize("chip", ["gfx950", "cpu"])
-def test_raw_tokens_survive_prefix_caching_rollback_and_preemption(tmp_path, request, triton_on_the_cpu, chip):
+def test_raw_tokens_survive_prefix_caching_rollback_and_preemption(
+    tmp_path, request, triton_on_the_cpu, chip
+):
     if chip == "cpu":
         request.getfixturevalue("flash")
     # One block is vLLM's null block. The other three cannot hold two sequences of two.
@@ -112,7 +114,9 @@ def test_raw_tokens_survive_prefix_caching_rollback_and_preemption(tmp_path, req
             (again,) = generate(engine, [long], 2)
             assert again.num_cached_tokens == 128
             scheduler = engine.llm_engine.engine_core.engine_core.scheduler
-            with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as preempt:
+            with mock.patch.object(
+                scheduler, "_preempt_request", wraps=scheduler._preempt_request
+            ) as preempt:
                 generate(engine, [long[1:121], long[2:122]], 50)
     runs = [run for step in steps for run in step]
     assert any(len(run) == DRAFTS + 1 for run in runs), "nothing was drafted"

@@ -122,7 +122,9 @@ def test_it_yields_to_another_plugin(log):
     assert "other.Backend" in log[0]
 
 
-@pytest.mark.parametrize("preset", ["turboquant_3bit_nc", "ultraquant_4bit", "octave_k3v4", "kvq_4bit"])
+@pytest.mark.parametrize(
+    "preset", ["turboquant_3bit_nc", "ultraquant_4bit", "octave_k3v4", "kvq_4bit"]
+)
 def test_the_cuda_platform_selects_it_on_an_h100(preset, monkeypatch):
     # The selection needs none of the CUDA kernels that its module loads.
     monkeypatch.setitem(sys.modules, "vllm._C_stable_libtorch", mock.Mock())

@@ -137,7 +137,7 @@ def test_an_engine_continues_from_the_blocks_of_another(tmp_path):
 
 
 def calibrated(folder, kv_heads):
-    """Each head has statistics of its own, so a rank that took another's would store other codes."""
+    """Each head has its own statistics, so a rank that took another's would store other codes."""
     rng = np.random.default_rng(0)
     options = checkpoint(folder, kv_heads, FULL)
     key, value = (SideStatistics(*rng.uniform(0.2, 2, (3, kv_heads, 64))) for _ in "kv")

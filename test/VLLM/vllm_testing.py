@@ -114,7 +114,9 @@ def copy_of(tensor):
 def _part_of_pages(layer, first, tokens, slot_bytes):
     pages = copy_of(layer.kv_cache.transpose(1, 2))
     shape = tokens, layer.num_kv_heads, slot_bytes
-    return pages.reshape(len(pages), -1)[:, first:][:, : math.prod(shape)].reshape(-1, *shape).copy()
+    return (
+        pages.reshape(len(pages), -1)[:, first:][:, : math.prod(shape)].reshape(-1, *shape).copy()
+    )
 
 
 def cache_of(layer):

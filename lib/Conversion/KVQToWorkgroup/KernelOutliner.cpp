@@ -67,9 +67,11 @@ Value KernelOutliner::loadParameter(Value ofOp, Value rows, const RowPart &part,
                                     Value tile) {
   if (rankOf(ofOp) == 2)
     return LoadParameterOp::create(*this, tile.getType(), tensor(ofOp), rows,
-                                   part.channels, part.firstChannel, /*swap=*/IntegerAttr());
+                                   part.channels, part.firstChannel,
+                                   /*swap=*/IntegerAttr());
   Type column = tileType(perRow(shapeOf(tile)), getF32Type());
-  return expand(LoadParameterOp::create(*this, column, tensor(ofOp), rows, 1, 0, /*swap=*/IntegerAttr()),
+  return expand(LoadParameterOp::create(*this, column, tensor(ofOp), rows, 1, 0,
+                                        /*swap=*/IntegerAttr()),
                 tile);
 }
 

@@ -110,7 +110,8 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
       Value run = b.loadRun(b.offsetBy(start, within), runs.length,
                             runs.element, op.getAlignment());
       for (int64_t i : llvm::seq(runs.length))
-        picks[runs.registerOf(row, column + i)] = {run, swap < runs.length ? i ^ swap : i};
+        picks[runs.registerOf(row, column + i)] = {
+            run, swap < runs.length ? i ^ swap : i};
     }
   }
   return {b.gather(picks, runs.element)};

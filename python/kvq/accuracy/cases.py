@@ -51,7 +51,9 @@ def read(path: Path) -> list[Case]:
     try:
         named = json.loads(path.read_bytes(), object_pairs_hook=tuple)
         if not isinstance(named, tuple) or not named:
-            raise ValueError(f"expected an object of names and formats, got {json.dumps(named):.40}")
+            raise ValueError(
+                f"expected an object of names and formats, got {json.dumps(named):.40}"
+            )
         return [_own(name, given) for name, given in named]
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -19,7 +19,7 @@ from kvq.transformers.attention import IMPLEMENTATION
 from kvq.transformers.layer import PagedLayer
 from kvq.transformers.observing import observing
 
-# A pass keeps only its own end raw, so each row sees up to this many fewer raw tokens than a decode.
+# A pass keeps only its own end raw, so a row sees up to this many fewer raw tokens than a decode.
 _TOKENS_BESIDE_RAW = 8
 # Keys and values.
 Sides = tuple[torch.Tensor, torch.Tensor]
@@ -45,7 +45,9 @@ class Prompt:
         self._stock = DynamicCache(config=model.config)
         if self.length:
             with observing(model, self._record_rows):
-                model.get_decoder()(tokens[None].to(model.device), cache=self._stock, use_cache=True)
+                model.get_decoder()(
+                    tokens[None].to(model.device), cache=self._stock, use_cache=True
+                )
 
     def _record_rows(self, module: Any, *rows: torch.Tensor) -> None:
         query, key, value = rows

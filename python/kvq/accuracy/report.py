@@ -10,7 +10,15 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from kvq.accuracy.cases import GRID_BITS, Comparison, cell
-from kvq.accuracy.scores import STOCK, Z_95, Recalls, Scores, mean_and_error, paired_difference, wilson_interval
+from kvq.accuracy.scores import (
+    STOCK,
+    Z_95,
+    Recalls,
+    Scores,
+    mean_and_error,
+    paired_difference,
+    wilson_interval,
+)
 
 # The colour scale ends here, or plain BF16 would take most of it.
 _LEAST_COLOURED = 1e-3

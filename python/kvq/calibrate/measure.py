@@ -39,11 +39,16 @@ class _Rows:
         query, key, value = (
             each[0, :, _SKIPPED_TOKENS:].transpose(0, 1).float().cpu().numpy() for each in rows
         )
-        self.weights = AttentionWeights(module, query.shape[1], *key.shape[1:], value.shape[2])
-        self.importances.append(_importance(rows[0][0], rows[1][0], getattr(module, "scaling", None)))
+        sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
+        self.weights = AttentionWeights(module, *sizes)
+        self.importances.append(
+            _importance(rows[0][0], rows[1][0], getattr(module, "scaling", None))
+        )
         self.keys.append(key.copy())
         self.values.append(value.copy())
-        self.query_squares.append((query**2).mean(0).reshape(key.shape[1], -1, key.shape[2]).mean(1))
+        self.query_squares.append(
+            (query**2).mean(0).reshape(key.shape[1], -1, key.shape[2]).mean(1)
+        )
 
 
 def _importance(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> Array:
@@ -130,8 +135,14 @@ def calibrate(model: PreTrainedModel, passages: Iterable[torch.Tensor]) -> Calib
     if token is None:
         raise ValueError("expected at least one passage, got none")
     for index, rows in layers.items():
-        if not all(np.isfinite(each).all() for each in rows.keys + rows.values + rows.query_squares):
-            raise ValueError(f"expected finite queries, keys and values in layer {index}, got others")
+        if not all(
+            np.isfinite(each).all() for each in rows.keys + rows.values + rows.query_squares
+        ):
+            raise ValueError(
+                f"expected finite queries, keys and values in layer {index}, got others"
+            )
     ropes = find_ropes(model, token)
-    found = {index: _layer(rows, ropes.get(index), index in ropes) for index, rows in layers.items()}
+    found = {
+        index: _layer(rows, ropes.get(index), index in ropes) for index, rows in layers.items()
+    }
     return Calibration(Calibration.identify(model.config.get_text_config(decoder=True)), found)

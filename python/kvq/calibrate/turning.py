@@ -63,7 +63,9 @@ def find_ropes(model: PreTrainedModel, token: int) -> dict[int, Rope | None]:
     positions = np.unique(np.r_[0, np.geomspace(1, last, 8).astype(int)])
     keys: dict[int, Array] = {}
 
-    def record(module: torch.nn.Module, _: torch.Tensor, key: torch.Tensor, __: torch.Tensor) -> None:
+    def record(
+        module: torch.nn.Module, _: torch.Tensor, key: torch.Tensor, __: torch.Tensor
+    ) -> None:
         keys[module.layer_idx] = key[:, :, 0].double().cpu().numpy()
 
     position_ids = torch.tensor(positions, device=model.device)[:, None]

@@ -100,7 +100,8 @@ class Calibration:
             with safe_open(Path(source).expanduser(), "numpy") as file:
                 header = json.loads((file.metadata() or {})[_METADATA])
                 if (version := header["version"]) == VERSION:
-                    return cls._read(header, {key: file.get_tensor(key) for key in file.keys()}, name)  # noqa: SIM118
+                    keys = file.keys()
+                    return cls._read(header, {key: file.get_tensor(key) for key in keys}, name)
         except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(

@@ -1,7 +1,7 @@
 """One layer's statistics. Every array has a row for each KV head."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from kvq.tensors import Array
 
@@ -29,11 +29,11 @@ class SideStatistics:
 
     def of_heads(self, heads: slice) -> Self:
         arrays = {name: each for name, each in vars(self).items() if name != "centroids"}
-        return replace(
-            self,
-            **{name: None if each is None else each[heads] for name, each in arrays.items()},
-            centroids={bits: each[heads] for bits, each in self.centroids.items()},
-        )
+        own: dict[str, Any] = {
+            n: None if each is None else each[heads] for n, each in arrays.items()
+        }
+        centroids = {bits: each[heads] for bits, each in self.centroids.items()}
+        return replace(self, **own, centroids=centroids)
 
 
 @dataclass(frozen=True)

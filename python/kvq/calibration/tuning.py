@@ -59,7 +59,9 @@ def _fitted(wanted: Format, layer: LayerStatistics) -> Format:
         return fields
     if (channels := 2 * len(rope.frequencies)) % _ROPE_CHANNELS:
         return fields
-    return replace(fields, rope=rope.pairs, rope_channels=None if channels == head_dim else channels)
+    return replace(
+        fields, rope=rope.pairs, rope_channels=None if channels == head_dim else channels
+    )
 
 
 def _as_cached(

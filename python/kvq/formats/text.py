@@ -19,8 +19,8 @@ _LONGEST_QUOTE = 120
 def _format(**given: Any) -> Format:
     if "preset" not in given:
         return Format(**given)
-    options = [given.pop(name, None) for name in ("preset", "layout", "head_dim")]
-    preset = Format.preset(*options, given.get("rope_channels"))
+    name, layout, head_dim = (given.pop(each, None) for each in ("preset", "layout", "head_dim"))
+    preset = Format.preset(name, layout, head_dim, given.get("rope_channels"))
     if "rope" not in given and preset.rope == "none":
         given.pop("rope_channels", None)
     return replace(preset, **given)

@@ -143,8 +143,8 @@ def store(
 ) -> None:
     """Writes tokens into `cache`, skipping those whose slot lies outside it."""
     tokens = _stored_tokens(slots, cache)
-    sizes = key.shape[-1], value.shape[-1]
-    codec = CacheCodec(cache_format, *sizes, **_of_tokens(parameters, tokens))
+    own = _of_tokens(parameters, tokens)
+    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **own)
     codec.write(cache, slots[tokens], codec.encode(key[tokens], value[tokens]))
 
 
@@ -160,8 +160,8 @@ def store_mismatches(
 ) -> list[str]:
     """Describes each way in which `after` is not `before` with the tokens stored."""
     tokens = _stored_tokens(slots, after)
-    sizes = key.shape[-1], value.shape[-1]
-    codec = CacheCodec(cache_format, *sizes, **_of_tokens(parameters, tokens))
+    own = _of_tokens(parameters, tokens)
+    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **own)
     stored = codec.read(after, slots[tokens])
     mismatches = []
     for name, wrong in codec.faults(key[tokens], value[tokens], stored).items():

@@ -55,7 +55,9 @@ def settle(
             else weights.statistics()
         )
         tuned = tune(wanted, statistics, context)
-        tensors = {name: torch.tensor(each, device=device) for name, each in tuned.parameters.items()}
+        tensors = {
+            name: torch.tensor(each, device=device) for name, each in tuned.parameters.items()
+        }
         settled = LayerFormat(tuned.format, tensors, tuned.frequencies)
         bias = min(bias, tuned.bias_left) if tuned.format.key_mean else bias
     if bias > key_bias.LIMIT:

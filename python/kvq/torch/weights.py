@@ -1,6 +1,7 @@
 """What an attention module's weights say of its keys and values, with no text at all."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,8 +68,10 @@ class AttentionWeights:
         return tensor.unflatten(0, shapes[name])
 
     def _tensor(self, child: str, kind: str) -> torch.Tensor | None:
-        tensor = getattr(getattr(self.module, child, None), kind, None)
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or hasattr(tensor, "weight_loader")
+        tensor: Any = getattr(getattr(self.module, child, None), kind, None)
+        # vLLM's parameters have classes of their own. Other subclasses are quantized.
+        is_vllms = hasattr(tensor, "weight_loader")
+        is_plain = is_vllms or type(tensor) in (torch.Tensor, torch.nn.Parameter)
         if not is_plain or tensor.is_meta or tensor.dtype not in _FLOATS:
             return None
         return tensor.detach() if tensor.dim() == (2 if kind == "weight" else 1) else None

@@ -137,7 +137,10 @@ def _format_of_each(
     if isinstance(given, Sequence) and not isinstance(given, str):
         if len(given) != count:
             raise ValueError(f"expected a format for each of {count} layers, got {len(given)}")
-        formats, boundary = [None if each is None else _checked(each) for each in given], boundary or 0
+        formats, boundary = (
+            [None if each is None else _checked(each) for each in given],
+            boundary or 0,
+        )
     else:
         formats = [_checked(given)] * count
     if boundary is None:

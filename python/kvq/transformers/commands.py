@@ -44,7 +44,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 def spread_windows(
     tokens: Sequence[int], count: int, length: int, first: Sequence[int] = ()
 ) -> torch.Tensor:
-    """The middle of each of `count` equal parts, after `first`. Each has one token over `length`."""
+    """The middle of each of `count` equal parts, after `first`. Each has `length` + 1 tokens."""
     part, length = len(tokens) // count, length - len(first)
     if part <= length:
         raise ValueError(

@@ -31,7 +31,7 @@ class ModelFacts:
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """`blocks` holds its tokens, as uint8 `[blocks, BS, Hk, slot]`, and `raw` some of them again."""
+    """`blocks` holds its tokens, as uint8 `[blocks, BS, Hk, slot]`, and `raw` a few again."""
 
     supports_early_init = False
     raw: torch.Tensor | None = None
@@ -99,7 +99,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         self.is_initialized = True
 
     def _parameters(self) -> dict[str, torch.Tensor]:
-        return self._settled.tensors_for(self._positions, self.blocks.device) if self._settled else {}
+        return (
+            self._settled.tensors_for(self._positions, self.blocks.device) if self._settled else {}
+        )
 
     def _parameters_at(self, positions: torch.Tensor) -> dict[str, torch.Tensor]:
         return self._parameters() | ({"positions": positions} if self.turns_mean else {})
@@ -134,7 +136,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What the slots decode to, as float32 `[tokens, heads, D]`."""
         inputs = self.blocks, slots, self._format_text, head_dim
-        key, value = torch.ops.kvq.load(*inputs, value_dim=value_dim, **self._parameters_at(positions))
+        key, value = torch.ops.kvq.load(
+            *inputs, value_dim=value_dim, **self._parameters_at(positions)
+        )
         return key, value
 
     def attend(
@@ -208,13 +212,24 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         """Each row is a sequence of its own. The raw cache does not hold its last tokens."""
         lengths, window = ranges.end, self.allocator.window
         if bias is not None:
-            bias, lengths, window = _rows_of(bias, ranges.rows), step.seq_lens[ranges.sequences], None
+            bias, lengths, window = (
+                _rows_of(bias, ranges.rows),
+                step.seq_lens[ranges.sequences],
+                None,
+            )
         elif window:
             tokens = torch.arange(self._positions, device=query.device)
             bias = torch.where(tokens < ranges.first[:, None, None], -torch.inf, 0)
-        inputs = _rows_of(query, ranges.rows), self.blocks, step.block_table[ranges.sequences], lengths
+        inputs = (
+            _rows_of(query, ranges.rows),
+            self.blocks,
+            step.block_table[ranges.sequences],
+            lengths,
+        )
         quantized = str(replace(self.format, raw_first=0, raw_last=0))
-        return torch.ops.kvq.paged_attention(*inputs, quantized, bias=bias, window=window, **options)
+        return torch.ops.kvq.paged_attention(
+            *inputs, quantized, bias=bias, window=window, **options
+        )
 
     def get_seq_length(self) -> int:
         """Counts padding, as Transformers does."""

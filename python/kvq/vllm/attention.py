@@ -264,7 +264,9 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
             # At every step, and so in a captured graph too: a trainer writes weights in place.
             self._f32_sinks.copy_(self.sinks.detach())
         if self._positions is not None and attn_metadata.positions is not self._positions:
-            raise RuntimeError("kvq expected metadata of this layer's latest builder, got another's")
+            raise RuntimeError(
+                "kvq expected metadata of this layer's latest builder, got another's"
+            )
         cached = self._cached(kv_cache)
         step = Step(query, key, value, output, self._f32_sinks, self._alibi_slopes, cached)
         if (batch := attn_metadata.bidirectional) and (batch := self._as_seen_by(layer, batch)):

@@ -137,7 +137,9 @@ class FlashRoute:
                 side.view(torch.int64).index_copy_(0, keys.own_places, own[index].view(torch.int64))
         return sides
 
-    def _restore_first_tokens(self, keys: Keys, raw_cache: torch.Tensor, sides: torch.Tensor) -> None:
+    def _restore_first_tokens(
+        self, keys: Keys, raw_cache: torch.Tensor, sides: torch.Tensor
+    ) -> None:
         assert keys.slots is not None
         assert keys.positions is not None
         # A rank's first token is among the first of its request, as the ranks take turns.

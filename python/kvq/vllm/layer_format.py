@@ -64,8 +64,8 @@ def _check_connectors(wanted: Format, kv_heads: int, config: VllmConfig) -> None
     cutting = connector_that_cuts(kv_heads, config)
     if cutting and (wanted.raw_first or wanted.layout == "soa"):
         raise ValueError(
-            f"kvq expected a format with layout = aos and raw_first = 0 beside {cutting}, which may "
-            f"cut a block by head, got {wanted.layout} and {wanted.raw_first}. Give one with "
+            f"kvq expected a format with layout = aos and raw_first = 0 beside {cutting}, which "
+            f"may cut a block by head, got {wanted.layout} and {wanted.raw_first}. Give one with "
             "--kv-cache-dtype kvq_custom"
         )
 

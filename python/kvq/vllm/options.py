@@ -37,7 +37,9 @@ class Options:
             formats = _formats(given.get("formats"), cache_type, model.num_hidden_layers)
             if not isinstance(path := given.get("calibration"), str | None):
                 raise ValueError(f"expected the path of a calibration, got {path!r}")
-            calibration = None if path is None else _load(path, Path(path).expanduser().stat().st_mtime_ns)
+            calibration = (
+                None if path is None else _load(path, Path(path).expanduser().stat().st_mtime_ns)
+            )
             if calibration:
                 calibration.check_model(model)
         except (OSError, ValueError) as error:

@@ -100,10 +100,7 @@ class Planner:
         return Group(rows, query_starts, longest_query, calls)
 
     def _slots(
-        self,
-        table: torch.Tensor,
-        request: torch.Tensor,
-        position: torch.Tensor
+        self, table: torch.Tensor, request: torch.Tensor, position: torch.Tensor
     ) -> torch.Tensor:
         """A bad block or length gives a slot past the cache, which `kvq.load` makes NaN."""
         column = position // self.block_size

@@ -47,7 +47,10 @@ class Trial:
         self._launch(entry, {"cache": cache})
         after = host_array("cache", cache.cpu())
         if wrong := reference.store_mismatches(
-            self._config.format, *self._tokens, before=np.zeros_like(after), after=after,
+            self._config.format,
+            *self._tokens,
+            before=np.zeros_like(after),
+            after=after,
             **reference.parameters_of(self._config, self._batch),
         ):
             raise Mismatch(f"a store differs from the reference: {wrong[0]}")

@@ -5,8 +5,8 @@
 
 // -----
 
-// expected-error @below {{expected 2, 3 or 4 bits, but got 8}}
-#a = #kvq.uniform<bits = 8>
+// expected-error @below {{expected 2, 3, 4 or 8 bits, but got 6}}
+#a = #kvq.uniform<bits = 6>
 
 // -----
 
@@ -20,7 +20,7 @@
 
 // -----
 
-// expected-error @below {{expected one of the presets turboquant_4bit_nc, turboquant_k3v4_nc, turboquant_3bit_nc, turboquant_k8v4, ultraquant_4bit, bf16, f16, fp8, fp8_fnuz, but got 'turbo'}}
+// expected-error @below {{expected one of the presets turboquant_4bit_nc, turboquant_k3v4_nc, turboquant_3bit_nc, turboquant_k8v4, ultraquant_4bit, bf16, f16, fp8, fp8_fnuz, kvq_4bit, kvq_3bit, ultraquant_4bit_wide, octave_k3v4, octave_k3v3, octave_k3v3_compact, but got 'turbo'}}
 #a = #kvq.format<preset = "turbo", layout = aos>
 
 // -----
@@ -50,7 +50,7 @@
 
 // -----
 
-// expected-error @below {{expected preset, key, value, key_rotation, value_rotation, key_scale, value_scale or layout, but got 'keys'}}
+// expected-error @below {{expected preset, head_dim, key, value, key_rotation, value_rotation, key_scale, value_scale, key_mean, value_mean, key_matrix, value_matrix, rope, rope_channels, raw_first, raw_last, fields_last, slot_alignment or layout, but got 'keys'}}
 #a = #kvq.format<keys = #kvq.mxfp4>
 
 // -----
@@ -187,3 +187,18 @@ func.func private @f() -> (tensor<4xf32> {kvq.label = "x"})
 
 // expected-error @below {{expected a head size of at most 1024 for a dense matrix, but got 2048}}
 !a = !kvq.quantized<?x1x2048, #kvq.qjl<bits = 4, projection = gaussian>>
+
+// -----
+
+// expected-error @below {{expected a key_mean for rope to turn, but got none}}
+#a = #kvq.format<preset = "fp8", rope = halves, layout = aos>
+
+// -----
+
+// expected-error @below {{expected raw_last from 0 to}}
+#a = #kvq.format<preset = "kvq_4bit", raw_last = -1, layout = aos>
+
+// -----
+
+// expected-error @below {{expected fields_last and slot_alignment only with the layout aos, but got soa}}
+#a = #kvq.format<preset = "turboquant_4bit_nc", slot_alignment = 8, layout = soa>

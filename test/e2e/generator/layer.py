@@ -13,13 +13,15 @@ from kvq.formats import LAYOUTS, MXFP4, PRESETS, Format, NoRotation
 # These keep the emulator's work small.
 MOST_ELEMENTS = 300_000
 MOST_BLOCK_ELEMENTS = 500_000
+# test_calibrated.py has those that take parameters, or fit only some head sizes.
+PLAIN_PRESETS = [name for name in PRESETS if not name.startswith(("kvq", "octave"))]
 
 
 def _draw_format(rng, head_dim):
     layout = rng.choice(LAYOUTS)
     if rng.random() < 0.45:
         # The 4-bit ones have lowerings of their own.
-        names = (*PRESETS, *("turboquant_4bit_nc", "ultraquant_4bit", "ultraquant_4bit") * 2)
+        names = (*PLAIN_PRESETS, *("turboquant_4bit_nc", "ultraquant_4bit", "ultraquant_4bit") * 2)
         return Format.preset(rng.choice(names), layout)
     key, value = rng.choice(axes.key_encodings(rng)), rng.choice(axes.value_encodings(rng))
     kinds = rng.choices(axes.ROTATIONS, (4, 4, 2, 1, 1), k=2)

@@ -108,7 +108,8 @@ Value TileBuilder::load(Value pointer, ValueRange bases, Value offsets,
                         int64_t alignment, const TileShape &shape, Type element,
                         int64_t columns, IntegerAttr swap) {
   return LoadOp::create(*this, tileType(shape, element), pointer, bases,
-                        offsets, alignment, ifFewer(*this, columns, shape), swap);
+                        offsets, alignment, ifFewer(*this, columns, shape),
+                        swap);
 }
 
 void TileBuilder::store(Value tile, Value pointer, Value offsets, Value mask,

@@ -107,9 +107,9 @@ LogicalResult ForEachSplitOp::verify() {
 LogicalResult LoadOp::verify() {
   uint64_t columns = getColumns().value_or(shapeOf(getResult()).columns);
   if (std::optional<uint64_t> swap = getSwap();
-      swap && ((*swap != 1 && *swap % 8 != 0) || *swap > columns ||
-               columns % (2 * *swap) != 0 ||
-               getType().getElementTypeBitWidth() < 16))
+      swap &&
+      ((*swap != 1 && *swap % 8 != 0) || *swap > columns ||
+       columns % (2 * *swap) != 0 || getType().getElementTypeBitWidth() < 16))
     return emitOpError() << "expected to swap whole pairs of runs of 1 or a "
                          << "multiple of 8 floats, but got " << *swap;
   int64_t rows = getType().getDimSize(0);

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from kvq.formats import QJL
+from kvq.formats import QJL, Hadamard
 from kvq.reference import seeded
 from kvq.reference.bits import Fields, f16_bytes, f16_faults, f16_values, pack, unpack
 from kvq.reference.encodings.centroids import (
@@ -26,7 +26,7 @@ def _projection(encoding: QJL, size: int) -> tuple[Array, float]:
     kappa = math.sqrt(math.pi) * gamma_ratio / size
     if encoding.projection == "orthogonal":
         return seeded.orthogonal_matrix(encoding.seed, size), kappa
-    return HadamardCodec(size, encoding.seed).matrix, kappa
+    return HadamardCodec(size, Hadamard(encoding.seed)).matrix, kappa
 
 
 class QJLCodec:

@@ -40,7 +40,8 @@ public:
   void reportIf(Value condition, Fault fault, function_ref<Value()> index);
 
   Value load(Value pointer, ValueRange bases, Value offsets, int64_t alignment,
-             const TileShape &shape, Type element, int64_t columns = 0, IntegerAttr swap = {});
+             const TileShape &shape, Type element, int64_t columns = 0,
+             IntegerAttr swap = {});
   /// Zero `columns`, here and in `load`, stands for all of the tile's.
   void store(Value tile, Value pointer, Value offsets, Value mask,
              int64_t alignment, int64_t columns = 0,

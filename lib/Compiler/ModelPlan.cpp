@@ -196,6 +196,11 @@ static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
                                config.headDim, config.valueDim)) ||
       failed(divideHeads(loc, attention, plan.ranks, config)))
     return failure();
+  // Layers share a bundle unless their formats differ.
+  LayerConfig turningAll = config;
+  turningAll.ropeChannels.reset();
+  if (getLayerFormat(loc, turningAll) == format)
+    config = turningAll;
   plan.kvHeadCopies =
       std::max(plan.kvHeadCopies, plan.ranks / attention.kvHeads);
 

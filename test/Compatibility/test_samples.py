@@ -96,7 +96,9 @@ def test_samples_hold_all_that_the_dialect_declares():
     names |= declared("KVQAttrs.td", r'KVQ_(?:Attr|Encoding|Rotation)<"\w+", "(\w+)"')
     assert names - set(re.findall(r"kvq\.(\w+)", text)) == set()
     parameters = declared("KVQOps.td", r"Attr(?:Interface)?>?:\$(\w+)")
-    parameters |= declared("KVQAttrs.td", r":\$([a-z_]+)\b") - {"element", "key_parts"}
+    parameters |= declared("KVQAttrs.td", r":\$([a-z_]+)\b") - {"element", "fields"}
+    format_code = (ROOT / "lib/Dialect/KVQ/IR/Format.cpp").read_text()
+    parameters |= set(re.findall(r'\{"([a-z_]+)", &', format_code))
     assert parameters - set(re.findall(r"\w+", text)) == set()
 
 

@@ -11,7 +11,14 @@ from Docs.reader import Reader
 from kvq.paths import ROOT
 
 FOLLOWED_ELSEWHERE = {
-    "Hosts/test_pages.py": ["iree", "models", "pytorch", "torch-mlir", "transformers"],
+    "Hosts/test_pages.py": [
+        "calibration",
+        "iree",
+        "models",
+        "pytorch",
+        "torch-mlir",
+        "transformers",
+    ],
     "Embedding/test_outside_compiler.py": ["embedding"],
 }
 

@@ -61,8 +61,8 @@ FAULTS = [
     Fault(
         "a raw chunk's tokens are also read from the cache",
         *("gfx950", f"{TO_TILE}/Segments.cpp"),
-        ": b.sub(whole.tokens, whole.raw));",
-        ": whole.tokens);",
+        "end = b.sub(whole.tokens, whole.raw);",
+        "end = whole.tokens;",
     ),
     Fault(
         "a query is rounded to one bf16",

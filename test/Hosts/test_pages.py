@@ -29,9 +29,15 @@ def test_transformers(reader):
     tokenizer = names["AutoTokenizer"].from_pretrained(names["name"])
     assert "Paris" in tokenizer.decode(names["output"][0])
     assert "Paris" in reader.output
-    # Blocks of 16 tokens and 3 heads: of 70 bytes in 26 layers, and of 256 in the boundary layers.
+    # In each of 30 layers and 3 heads: 36 raw tokens for two sequences, and blocks of 16 slots.
     cache_bytes = int(re.search(r"([\d,]+) bytes", reader.output)[1].replace(",", ""))
-    assert cache_bytes % (16 * 3 * (26 * 70 + 4 * 256)) == 0
+    assert (cache_bytes - 30 * 3 * 2 * 36 * 256) % (30 * 3 * 16 * 70) == 0
+
+
+def test_calibration(reader):
+    names = reader.follow("calibration").names
+    assert names["tuned"].format.rope == "halves"
+    assert names["table"].shape == (256, 64)
 
 
 def test_models_and_two_ranks(reader, tmp_path):

@@ -62,6 +62,7 @@ class Catalog:
             "value": decoders,
             "only": ["store", "paged_attention", "load"],
             "layout": ["aos", "soa"],
+            "formats": ["fp8", "fp8,bf16", "turboquant_4bit_nc,kvq_4bit"],
             "preset": choices_in_refusal(kvq.run_pipeline, "", "kvq-quantize-cache{layout=aos}"),
         }
 

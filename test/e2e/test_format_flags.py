@@ -36,7 +36,8 @@ def emit_graph(*arguments, program=None):
 
 def format_in(result):
     assert_succeeded(result)
-    return re.search(r"#kvq\.format<.*layout = \w+>", result.stdout)[0]
+    # A raw cache's format is printed first.
+    return max(re.findall(r"#kvq\.format<.*?layout = \w+>", result.stdout), key=len)
 
 
 def as_the_compiler_prints(cache_format):
@@ -76,7 +77,7 @@ def test_short_names(flags, expected):
     [
         ("--value=qjl3", ["qjl", "key"]),
         ("--key=codebook5", ["codebook5"]),
-        ("--key=uniform<bits = 8>", ["8"]),
+        ("--key=uniform<bits = 6>", ["6"]),
         ("--key=hadamard", ["hadamard"]),
         ("--key-rotation=uniform4", ["uniform"]),
         ("--key=codebook<bits = 2, norm = plain, centroids = [0.1, 0.2, 0.3]>", ["4", "3"]),

@@ -217,7 +217,12 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
   // only repeat the loads.
   int64_t warmSteps =
       mostWarmedBytesPerUnit * countSharers(shape) / waves / step / tokenBytes;
-  bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
+  // A wave with no room for a longer step has none for both that and the
+  // shifts, and would spill.
+  bool hasRoom = cooperates || !sweep.shiftsEachToken() ||
+                 step > sweep.shortestStep() ||
+                 fits({shape.queries, 2 * step, shape.registers});
+  bool warms = options.warm && sweep.canWarm() && warmSteps > 1 && hasRoom;
   return ScheduleDraft{
       .waveQueries = shape.queries,
       .stepTokens = step,

@@ -85,6 +85,11 @@ bool Sweep::realigns() const {
   return needsRealigning(*target, geometry.sections(Side::Value).front());
 }
 
+bool Sweep::shiftsEachToken() const {
+  CacheGeometry geometry(batch.cache.getType());
+  return realigns() && geometry.sections(Side::Value).front().tokenStride % 4;
+}
+
 /// A lowering may come from a user's file as well as from the selection pass.
 static LogicalResult adoptLowering(Sweep &sweep) {
   Operation *op = sweep.batch.op;

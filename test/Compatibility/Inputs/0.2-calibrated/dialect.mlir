@@ -58,6 +58,8 @@ func.func @octave(
 }
 
 func.func private @presets(
+    !kvq.cache<#kvq.format<preset = "fp8", value_matrix = true, layout = aos>,
+               block_size = 4, kv_heads = 1, head_dim = 64>,
     !kvq.cache<#kvq.format<preset = "kvq_4bit", layout = aos>,
                block_size = 4, kv_heads = 1, head_dim = 64>,
     !kvq.cache<#kvq.format<preset = "kvq_3bit", layout = aos>,

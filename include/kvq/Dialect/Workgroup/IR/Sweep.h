@@ -96,6 +96,8 @@ struct Sweep {
   Decoding decoding(Side side, size_t part = 0) const;
   /// Whether the cache's rows must be realigned as they are loaded.
   bool realigns() const;
+  /// Whether neighbouring tokens then need different shifts.
+  bool shiftsEachToken() const;
   int64_t valueChannels() const {
     return batch.cache.getType().getChannels(Side::Value);
   }

@@ -30,10 +30,13 @@ def with_tables(text: str, tables: Mapping[str, str]) -> str:
 def rewrite(page: Path, tables: Mapping[str, str]) -> list[str]:
     """Puts the tables in the page, and gives the rows that now miss more targets than before."""
 
+    def rows(text: str) -> list[list[str]]:
+        return [line.split("|")[1:] for line in text.splitlines() if line.startswith("|")]
+
     def misses(text: str) -> Counter[str]:
-        rows = (line.split("|") for line in text.splitlines() if line.startswith("|"))
-        return Counter(row[1].strip() for row in rows for cell in row if "(missed)" in cell)
+        return Counter(row[0].strip() for row in rows(text) for cell in row if "(missed)" in cell)
 
     before = page.read_text("utf-8")
     page.write_text(after := with_tables(before, tables), "utf-8")
-    return list(misses(after) - misses(before))
+    known = {row[0].strip() for row in rows(before)}
+    return [name for name in misses(after) - misses(before) if name in known]

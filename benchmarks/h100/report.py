@@ -63,7 +63,7 @@ def tables(machine: str, times: Times) -> dict[str, str]:
     """Of a whole run, by the name of the page's marker."""
     measured = f"Measured in one run on: {machine}."
     if "H200" in machine:
-        return {"h200": f"{measured}\n\n{_verdicts(targets.LAYOUTS, times)}"}
+        return {"h200": f"{measured}\n\n{_verdicts(targets.ON_H200, times)}"}
     attention = [
         [label, *_shape(WORKLOADS[label]), *_times_of(label, PEERS, times), *cells]
         for label, cells in _by_workload(targets.ATTENTION, times).items()

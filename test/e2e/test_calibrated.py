@@ -61,12 +61,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*spills:kvq.CompileWarning")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_store_load_and_decode(target, name):
+def test_store_and_decode(target, name):
     config = CONFIGS[name]
     check_store(target, config, random_batch(config, LENGTHS))
-    batch = filled_batch(config, LENGTHS)
-    check_load(target, config, batch)
-    check_attention(target, config, batch)
+    check_attention(target, config, filled_batch(config, LENGTHS))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_load(target, name):
+    check_load(target, CONFIGS[name], filled_batch(CONFIGS[name], LENGTHS))
 
 
 @pytest.mark.parametrize("name", ["kvq_4bit", "centroids", "groups", "8 bits", "octave_k3v3"])

@@ -11,6 +11,8 @@ from e2e.harness import holds_rows_twice
 from e2e.test_prefill import PREFILL_CONFIGS
 from e2e.test_variants import VARIANT_CONFIGS
 from kvq.benchmark import FOUR_BIT_PRESETS, SHAPES
+from kvq.config import Config
+from kvq.formats import MXFP4, Codebook, Float, Format, Uniform
 from peers import isolation
 
 CHIP = "sm_90"
@@ -47,3 +49,15 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
     assert spilled == {"0"} or holds_rows_twice(configuration)
     assert "wgmma.mma_async instructions are serialized" not in result.stderr
     assert re.search(r"mma\.sync\.aligned\.m16n8k16|wgmma\.mma_async", ptx.read_text())
+
+
+@pytest.mark.parametrize("value", [Uniform(4), Codebook(4), Float("f16"), Float("bf16")], ids=str)
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_halves_at_odd_addresses_are_stored_as_bits(target_for, ptxas, value, dtype, tmp_path):
+    """ptxas turns a byte store from an f16's register into a conversion to an integer."""
+    config = Config(Format(MXFP4(), value, "aos"), "aos", 32, 2, 2, 16, dtype)
+    ptx, cubin = target_for(CHIP).compile(config) / "kernels.ptx", tmp_path / "kernels.cubin"
+    subprocess.run([ptxas, f"-arch={CHIP}a", ptx, "-o", cubin], check=True)
+    code = subprocess.check_output([ptxas.with_name("nvdisasm"), cubin], text=True)
+    assert "STG.E.U8" in code
+    assert "F2I.U8" not in code

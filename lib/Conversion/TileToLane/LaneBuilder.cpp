@@ -300,10 +300,16 @@ void LaneBuilder::storeRun(Value run, Value pointer, int64_t count,
     LLVM::StoreOp::create(*this, run, pointer, alignment);
     return;
   }
+  // Asked for the low byte of a register that holds an f16, ptxas converts the
+  // number to an integer. From a word it takes the bits.
+  bool needsWord = !kernel.target.unalignedAccess && alignment == 1 &&
+                   byteWidth(element) == 2;
   for (int64_t first = 0; first < bytes; first += 4) {
     Type piece = getIntegerType(8 * std::min<int64_t>(bytes - first, 4));
-    Value word = resize(extract(run, first / 4), piece);
-    LLVM::StoreOp::create(*this, word,
+    Value word = extract(run, first / 4);
+    if (needsWord)
+      word = lane::PinOp::create(*this, word);
+    LLVM::StoreOp::create(*this, resize(word, piece),
                           first == 0 ? pointer : offsetBy(pointer, first),
                           alignment);
   }

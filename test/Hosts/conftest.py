@@ -13,6 +13,7 @@ os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{BUILD / 'lib' / 'libkvq-hip-for-iree
 
 _NEEDS = {
     "test_pages.py": ["iree", "torch", "torch_mlir", "transformers"],
+    "test_calibration.py": ["transformers"],
     "test_iree.py": ["iree"],
     "test_iree_safety.py": ["iree"],
     "test_model_sources.py": ["transformers"],

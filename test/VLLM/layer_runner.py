@@ -81,7 +81,9 @@ class Runner:
                 1, 2
             )
         builder = self.layer.attn_backend.get_builder_cls()
-        self.builder = builder(self.spec, list(layers), self.config, CPU)
+        # vLLM gives a builder only its own backend's layers.
+        own = [name for name, each in layers.items() if type(each.impl) is type(self.layer.impl)]
+        self.builder = builder(self.spec, own, self.config, CPU)
         current_workspace_manager().lock()
         return self
 

@@ -17,6 +17,7 @@ from Hosts.paged_testing import (
     stock_logits,
     worst_error,
 )
+from Hosts.tiny_models import tiny_model
 from kvq.accuracy import cases
 from kvq.accuracy.cases import Case
 from kvq.accuracy.measure import measure
@@ -57,6 +58,10 @@ def test_it_finds_how_keys_turn(kind, changes, pairs, channels):
         assert layer.key.mean is not None
         found = (layer.rope.pairs, 2 * len(layer.rope.frequencies)) if layer.rope else (None, 0)
         assert found == (pairs, channels)
+
+
+def test_a_model_that_passes_its_mask_by_name():
+    assert calibrate(tiny_model("dory"), tokens(1, 64)).layers
 
 
 def test_keys_whose_turn_depends_on_the_length_keep_their_mean():

@@ -17,11 +17,17 @@ _IMPLEMENTATION = "kvq_observed"
 _observer: ContextVar[Observer] = ContextVar("observer")
 
 
-def _attend(module: torch.nn.Module, *rows_and_mask: Any, **options: Any) -> Any:
-    query, key, value, mask = rows_and_mask
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object,
+    **options: Any,
+) -> Any:
     _observer.get()(module, query, key, value)
     given = {name: option for name, option in options.items() if option is not None}
-    return attend_raw(module, query, key, value, mask, given)
+    return attend_raw(module, query, key, value, attention_mask, given)
 
 
 @contextlib.contextmanager

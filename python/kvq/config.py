@@ -76,7 +76,7 @@ class Config:
     def takes_query_starts(self) -> bool:
         return (self.max_query_len or 1) > 1
 
-    @property
+    @functools.cached_property
     def format(self) -> Format:
         if self.preset is not None:
             replaced = self._replacements()
@@ -90,7 +90,7 @@ class Config:
             )
         return Format(layout=self.layout, **self._replacements())
 
-    @property
+    @functools.cached_property
     def slot_bytes(self) -> int:
         return self.format.slot_bytes(self.head_dim, self.value_dim)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 from kvq import compiler
 from kvq.config import Config
-from kvq.formats import Encoding, Float, Format, Octave, Rotation, resolve
+from kvq.formats import Encoding, Float, Format, Octave, Rotation, resolve_for_any_head
 from kvq.spelling import canonical_name
 
 
@@ -142,7 +142,7 @@ def boundary_layers(layers: int, format: Format | str, *, hybrid: bool = False) 
 
     A model is `hybrid` if it has Mamba or linear attention, or any layer with no KV cache.
     """
-    format = resolve(format, "soa", head_dim=64)
+    format = resolve_for_any_head(format)
     # The rule asks only whether a format needs any. A preset stands in, as it fits any head size.
     is_plain = isinstance(format.key, Float) and isinstance(format.value, Float)
     needs_none = is_plain or format.key_mean or isinstance(format.value, Octave)

@@ -9,7 +9,6 @@ from vllm import LLM, SamplingParams
 
 import kvq.torch
 from kvq.formats import Format
-from kvq.vllm.metadata import KvqMetadataBuilder
 from VLLM import vllm_testing as testing
 
 PRESET, DRAFTS, NEW_TOKENS = "turboquant_4bit_nc", 2, 3
@@ -39,32 +38,14 @@ def engine(tmp_path, monkeypatch, triton_on_the_cpu):
         yield LLM(**options)
 
 
-def test_an_engine_generates_with_chunked_prefill_and_speculation(engine, monkeypatch):
+def test_an_engine_generates_with_chunked_prefill_and_speculation(engine):
     config = engine.llm_engine.vllm_config
     layers = list(config.compilation_config.static_forward_context.values())
     served = [type(layer.impl).__module__.startswith("kvq.") for layer in layers]
     assert served == [False, True, False], "vLLM keeps its boundary layers unquantized"
 
-    batches, steps, caches = [], [], []
-    build = KvqMetadataBuilder.build
+    assert layers[1].impl.settled.format == FORMAT
 
-    def record(builder, common_prefix_len, common_attn_metadata, **options):
-        batches.append(common_attn_metadata)
-        return build(builder, common_prefix_len, common_attn_metadata, **options)
-
-    def judge(layer, inputs, output):
-        batch = batches[-1]
-        counts = torch.diff(batch.query_start_loc).tolist()
-        steps.append(counts)
-        query, key, value, output = (t.unflatten(1, (-1, 64)) for t in (*inputs, output))
-        after = testing.cache_of(layer)
-        testing.assert_stored(FORMAT, key, value, batch.slot_mapping, caches.pop(), after)
-        raw = [i for i in range(len(counts)) if max(counts[: i + 1]) > DRAFTS + 1]
-        testing.assert_attended(FORMAT, layer, batch, query, key, value, output, raw)
-
-    monkeypatch.setattr(KvqMetadataBuilder, "build", record)
-    layers[1].register_forward_pre_hook(lambda layer, _: caches.append(testing.cache_of(layer)))
-    layers[1].register_forward_hook(judge)
     torch.manual_seed(0)
     for weight in engine.apply_model(lambda model: list(model.parameters()))[0]:
         # vLLM's random weights are so small that every softmax would be flat.
@@ -75,7 +56,9 @@ def test_an_engine_generates_with_chunked_prefill_and_speculation(engine, monkey
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, allowed_token_ids=[*range(8)], detokenize=False
     )
-    results = engine.generate(prompts, sampling, use_tqdm=False)
+    with testing.judging(layers[1], DRAFTS) as judged:
+        results = engine.generate(prompts, sampling, use_tqdm=False)
+    steps = [list(map(len, runs)) for runs in judged]
 
     assert [len(result.outputs[0].token_ids) for result in results] == [NEW_TOKENS] * 2
     assert steps[0] == [8, 24]

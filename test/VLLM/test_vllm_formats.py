@@ -3,7 +3,6 @@
 import contextlib
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -15,7 +14,6 @@ from vllm.v1.attention.ops import rocm_octave
 import kvq.torch
 from kvq.calibrate import calibrate
 from kvq.formats import Format
-from kvq.vllm.metadata import KvqMetadataBuilder
 from kvq.vllm.options import Options
 from VLLM import vllm_testing as testing
 from VLLM.layer_runner import converse
@@ -55,42 +53,6 @@ def generate(engine, prompts, tokens):
     return engine.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
 
 
-@contextlib.contextmanager
-def judging(layer):
-    """The reference judges each step. Yields the list that gets each step's positions."""
-    batches, caches, steps, first_rows = [], [], [], set()
-    build, settled = KvqMetadataBuilder.build, layer.impl.settled
-    parameters = {name: testing.copy_of(each) for name, each in settled.parameters.items()}
-
-    def record(builder, common_prefix_len, common_attn_metadata, **options):
-        batches.append(common_attn_metadata)
-        return build(builder, common_prefix_len, common_attn_metadata, **options)
-
-    def judge(_, inputs, output):
-        batch = batches[-1]
-        counts = torch.diff(batch.query_start_loc).tolist()
-        runs = [range(n - m, n) for n, m in zip(batch.seq_lens.tolist(), counts, strict=True)]
-        steps.append(runs)
-        query, key, value, output = (t.unflatten(1, (-1, 64)) for t in (*inputs, output))
-        positions = np.concatenate(runs).astype(np.int32)
-        at = {"positions": positions} if settled.frequencies else {}
-        stored = key, value, batch.slot_mapping, caches.pop(), testing.cache_of(layer)
-        testing.assert_stored(settled.format, *stored, **parameters, **at)
-        if settled.format.raw_tokens:
-            rows = torch.cat([key, value], dim=2)[positions == 0]
-            first_rows.update(row.numpy().tobytes() for row in rows)
-            held = testing.raw_cache_of(layer)[batch.block_table_tensor[: len(runs), 0].tolist()]
-            assert {row.tobytes() for row in held} <= first_rows
-        raw = [i for i in range(len(counts)) if max(counts[: i + 1]) > DRAFTS + 1]
-        tensors = query, key, value, output
-        testing.assert_attended(settled.format, layer, batch, *tensors, raw, **parameters)
-
-    layer.register_forward_pre_hook(lambda *_: caches.append(testing.cache_of(layer)))
-    layer.register_forward_hook(judge)
-    with mock.patch.object(KvqMetadataBuilder, "build", record):
-        yield steps
-
-
 SPECULATION = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 1}
 
 
@@ -109,7 +71,7 @@ def test_raw_tokens_survive_prefix_caching_rollback_and_preemption(
         assert layer.impl.settled.format.rope == "halves"
         assert layer.kv_cache.shape[1:] == (2, 128, 72)
         long = [*range(8)] * 17
-        with judging(layer) as steps:
+        with testing.judging(layer, DRAFTS) as steps:
             generate(engine, [long], 2)
             (again,) = generate(engine, [long], 2)
             assert again.num_cached_tokens == 128
@@ -147,7 +109,11 @@ def test_each_layer_has_its_own_format_and_page(tmp_path, triton_on_the_cpu):
     layers = layers_of(engine)
     assert layers.pop(1).kv_cache_dtype == "auto"
     assert [layer.kv_cache.shape[3] for layer in layers] == [104, 54, 60]
-    with judging(layers[0]), judging(layers[1]), judging(layers[2]) as steps:
+    with (
+        testing.judging(layers[0], DRAFTS),
+        testing.judging(layers[1], DRAFTS),
+        testing.judging(layers[2], DRAFTS) as steps,
+    ):
         generate(engine, [[*range(70)], [*range(5)]], 2)
     assert len(steps) > 2
 

@@ -1,9 +1,11 @@
 """What the tests of the vLLM backend share."""
 
+import contextlib
 import json
 import math
 from unittest import mock
 
+import numpy as np
 import torch
 import vllm.engine.arg_utils  # It binds the platform, so it must not be imported within `machine`.
 import vllm.plugins
@@ -18,6 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
 from kvq import reference
 from kvq.tensors import host_array
+from kvq.vllm.metadata import KvqMetadataBuilder
 from kvq.vllm.plugin import fits_this_vllm
 
 MEMBERS = (AttentionBackendEnum.TURBOQUANT, AttentionBackendEnum.ULTRAQUANT)
@@ -161,3 +164,39 @@ def assert_attended(cache_format, layer, batch, query, key, value, output, raw, 
         rows = slice(starts[request], starts[request + 1])
         errors = list(map(reference.relative_error, copy_of(output)[rows], expected[rows]))
         assert max(errors, default=0) <= reference.attention_bound(), (request, errors)
+
+
+@contextlib.contextmanager
+def judging(layer, drafts):
+    """The reference judges each step. Yields the list that gets each step's positions."""
+    batches, caches, steps, first_rows = [], [], [], set()
+    build, settled = KvqMetadataBuilder.build, layer.impl.settled
+    parameters = {name: copy_of(each) for name, each in settled.parameters.items()}
+
+    def record(builder, common_prefix_len, common_attn_metadata, **options):
+        batches.append(common_attn_metadata)
+        return build(builder, common_prefix_len, common_attn_metadata, **options)
+
+    def judge(_, inputs, output):
+        batch = batches[-1]
+        counts = torch.diff(batch.query_start_loc).tolist()
+        runs = [range(n - m, n) for n, m in zip(batch.seq_lens.tolist(), counts, strict=True)]
+        steps.append(runs)
+        query, key, value, output = (t.unflatten(1, (-1, 64)) for t in (*inputs, output))
+        positions = np.concatenate(runs).astype(np.int32)
+        at = {"positions": positions} if settled.frequencies else {}
+        stored = key, value, batch.slot_mapping, caches.pop(), cache_of(layer)
+        assert_stored(settled.format, *stored, **parameters, **at)
+        if settled.format.raw_tokens:
+            rows = torch.cat([key, value], dim=2)[positions == 0]
+            first_rows.update(row.numpy().tobytes() for row in rows)
+            held = raw_cache_of(layer)[batch.block_table_tensor[: len(runs), 0].tolist()]
+            assert {row.tobytes() for row in held} <= first_rows
+        raw = [i for i in range(len(counts)) if max(counts[: i + 1]) > drafts + 1]
+        tensors = query, key, value, output
+        assert_attended(settled.format, layer, batch, *tensors, raw, **parameters)
+
+    layer.register_forward_pre_hook(lambda *_: caches.append(cache_of(layer)))
+    layer.register_forward_hook(judge)
+    with mock.patch.object(KvqMetadataBuilder, "build", record):
+        yield steps

@@ -17,7 +17,7 @@ from kvq.formats import (
     Orthogonal,
     Rotation,
     Uniform,
-    resolve,
+    resolve_for_any_head,
 )
 
 PLAIN_BITS = 16
@@ -67,7 +67,7 @@ def _own(name: str, given: object) -> Case:
             if not isinstance(each, str | None if is_list else str):
                 raise ValueError(f"expected a preset or a #kvq.format, got {json.dumps(each):.40}")
             if isinstance(each, str):
-                resolve(each, _LAYOUT, head_dim=64)
+                resolve_for_any_head(each)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
     return Case(name, tuple(given) if isinstance(given, list) else str(given))
@@ -79,7 +79,7 @@ def settled(chosen: list[Case], calibration: Calibration | None) -> list[Case]:
     for case in dict.fromkeys(chosen):
         cases.append(replace(case, calibration=calibration))
         is_preset = case.format == case.name
-        if calibration and is_preset and resolve(case.name, _LAYOUT, 64).parameter_shapes(1, 64):
+        if calibration and is_preset and resolve_for_any_head(case.name).parameter_shapes(1, 64):
             cases.append(replace(case, name=f"{case.name}, uncalibrated"))
     names = [STOCK, *(case.name for case in cases)]
     if twice := [name for name in names if names.count(name) > 1]:

@@ -12,7 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvq.accuracy.cases import Case
-from kvq.formats import resolve
+from kvq.formats import resolve_for_any_head
 from kvq.torch.weights import AttentionWeights
 from kvq.transformers import PagedCache
 from kvq.transformers.attention import IMPLEMENTATION
@@ -91,7 +91,7 @@ class Prompt:
         """Every token reads every key and value from the cache, its own included."""
         self.model.set_attn_implementation(IMPLEMENTATION)
         given = [each.format for each in cache.layers if isinstance(each, PagedLayer)]
-        keeps_last = any(resolve(each, "soa", head_dim=64).raw_last for each in given if each)
+        keeps_last = any(resolve_for_any_head(each).raw_last for each in given if each)
         size = _TOKENS_BESIDE_RAW if keeps_last else len(tokens)
         return torch.cat([self._forward(some, cache) for some in tokens.split(size)])
 

@@ -9,7 +9,7 @@ from kvq.formats.format import GRANULARITIES, LAYOUTS, ROPE_PERIOD, Format
 from kvq.formats.parts import Part, Parts
 from kvq.formats.presets import PRESETS
 from kvq.formats.rotations import Hadamard, NoRotation, Orthogonal, Rotation
-from kvq.formats.text import parse, resolve
+from kvq.formats.text import parse, resolve, resolve_for_any_head
 
 __all__ = [
     "GRANULARITIES",
@@ -32,4 +32,5 @@ __all__ = [
     "Uniform",
     "parse",
     "resolve",
+    "resolve_for_any_head",
 ]

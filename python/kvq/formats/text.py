@@ -79,3 +79,8 @@ def resolve(
     if str(given).lstrip().startswith("#"):
         return parse(given)
     return Format.preset(given, layout, head_dim, rope_channels)
+
+
+def resolve_for_any_head(given: Format | str) -> Format:
+    """For what depends on neither the head size nor the layout. Every preset fits this head."""
+    return resolve(given, "soa", head_dim=64)

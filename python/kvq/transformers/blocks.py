@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvq.transformers.raw_tokens import Growth, RawStep, plan_raw_tokens
+from kvq.transformers.raw_tokens import Growth, Indices, RawStep, plan_raw_tokens
 
 _NO_BLOCK = -1
-Indices = NDArray[np.integer]
 
 
 @dataclass(frozen=True)

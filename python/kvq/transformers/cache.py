@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +14,7 @@ from transformers.cache_utils import (
 
 from kvq import models
 from kvq.calibration import Calibration
-from kvq.formats import Format, resolve
+from kvq.formats import Format, resolve, resolve_for_any_head
 from kvq.transformers.attention import IMPLEMENTATION, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
@@ -52,7 +51,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         types, options = get_layer_types_and_kwargs(self._config)
         check_layers(types)
         formats = _format_of_each(types, format, boundary_layers)
-        facts = ModelFacts(0, models.context_of(self._config), models.rope_share_of(self._config))
+        context, rope_share = models.context_of(self._config), models.rope_share_of(self._config)
         if calibration is not None:
             calibration = Calibration.load(calibration)
             calibration.check_model(self._config)
@@ -66,8 +65,8 @@ class PagedCache(Cache):  # type: ignore[misc]
             if window not in allocators:
                 allocators[window] = BlockAllocator(block_size, window, raw_prefill)
             layer_class = HybridPagedLayer if kind in HYBRID_TYPES else PagedLayer
-            own = replace(facts, index=index, calibration=calibration)
-            layers.append(layer_class(formats[index], allocators[window], own, **option))
+            facts = ModelFacts(index, context, rope_share, calibration)
+            layers.append(layer_class(formats[index], allocators[window], facts, **option))
         super().__init__(layers=layers)
 
     def __bool__(self) -> bool:
@@ -125,7 +124,7 @@ class PagedCache(Cache):  # type: ignore[misc]
 
 def _checked(given: Format | str) -> Format | str:
     """Octave's presets stay names until a layer knows its head size."""
-    found = resolve(given, "soa", head_dim=64)
+    found = resolve_for_any_head(given)
     return given if found != resolve(given, "soa", head_dim=128) else found
 
 

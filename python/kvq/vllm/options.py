@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 
 from kvq import models
 from kvq.calibration import Calibration
-from kvq.formats import Format, resolve
+from kvq.formats import Format, resolve, resolve_for_any_head
 from kvq.vllm.plugin import CUSTOM
 
 # vLLM's readers decode these bytes too, and they are closer to the keys and values.
@@ -81,7 +81,7 @@ def _formats(given: Any, cache_type: str, layers: int) -> tuple[str | None, ...]
     for index, each in enumerate(formats):
         try:
             if each is not None:
-                resolve(each, "aos", head_dim=64)
+                resolve_for_any_head(each)
         except ValueError as error:
             raise ValueError(f"format {index}: {error}") from None
     return tuple(formats)

@@ -13,9 +13,13 @@ RAW_BLOCK_SIZE = 128
 _ELEMENT_BYTES = 2
 
 
+def _raw_slot_bytes(head_size: int, value_size: int) -> int:
+    return (head_size + value_size) * _ELEMENT_BYTES
+
+
 def bytes_per_slot(cache_format: Format, head_size: int, value_size: int) -> int:
     """With its share of the raw token."""
-    raw_bytes = cache_format.raw_first * (head_size + value_size) * _ELEMENT_BYTES
+    raw_bytes = cache_format.raw_first * _raw_slot_bytes(head_size, value_size)
     return cache_format.slot_bytes(head_size, value_size) + -(-raw_bytes // RAW_BLOCK_SIZE)
 
 
@@ -26,7 +30,7 @@ def split_pages(kv_cache: torch.Tensor, config: Config) -> dict[str, torch.Tenso
         return {"cache": pages}
     blocks, tokens, heads, _ = pages.shape
     flat, end = pages.view(blocks, -1), tokens * heads * config.slot_bytes
-    raw_bytes = heads * (config.head_dim + (config.value_dim or config.head_dim)) * _ELEMENT_BYTES
+    raw_bytes = heads * _raw_slot_bytes(config.head_dim, config.value_dim or config.head_dim)
     return {
         "cache": flat[:, :end].view(blocks, tokens, heads, -1),
         "raw_cache": flat[:, end : end + raw_bytes].view(blocks, 1, heads, -1),

@@ -42,7 +42,7 @@ std::vector<Flag> getFlags(Request &request) {
 
       {optional, "key", &layer.key, "encoding",
        "Replaces the preset's key encoding: codebook3, uniform2, qjl4, mxfp4, "
-       "bf16, fp8, an attribute, or a list of parts"},
+       "nvfp4, bf16, fp8, an attribute, or a list of parts"},
       {optional, "value", &layer.value, "encoding",
        "Replaces the preset's value encoding"},
       {optional, "key-rotation", &layer.keyRotation, "rotation",
@@ -59,6 +59,12 @@ std::vector<Flag> getFlags(Request &request) {
        "Octave's presets"},
       {optional, "value-dim", &layer.valueDim, "N",
        "Channels in a value, in place of head-dim"},
+      {optional, "latent", &layer.latent, "",
+       "A key starts with its value, as in MLA, and only the rest of it is "
+       "stored"},
+      {optional, "sparse", &layer.sparse, "",
+       "Attention takes each query row's slots, in place of block_table and "
+       "seq_lens"},
       {optional, "max-query-len", &layer.maxQueryLength, "N",
        "The most query tokens of one sequence; above 1, attention takes "
        "query_start_loc"},

@@ -88,8 +88,8 @@ static LogicalResult readPart(Location loc, StringRef flag, StringRef given,
                         ? "none, hadamard, hadamard<seed = N>, "
                           "orthogonal<seed = N> or orthogonal<matrix = M>"
                         : "codebookN, uniformN or qjlN with N from 2 to "
-                          "4, mxfp4, bf16, f16, fp8, fp8_fnuz, or an encoding "
-                          "such as codebook<bits = 3, norm = plain>",
+                          "4, mxfp4, nvfp4, bf16, f16, fp8, fp8_fnuz, or an "
+                          "encoding such as codebook<bits = 3, norm = plain>",
                     given.take_front(longestQuote))
          << reason;
 }
@@ -102,13 +102,22 @@ static FailureOr<FormatFields> readPreset(Location loc,
   if (isNamed && !layout)
     return refuseFlag(loc, "layout", "aos or soa", config.layout);
   if (config.preset.empty() && !config.key.empty() && !config.value.empty())
-    return FormatFields{.layout = layout.value_or(CacheLayout::AoS)};
+    return FormatFields{.layout = layout.value_or(CacheLayout::AoS),
+ .isLatent = config.latent};
   if (isNamed && !llvm::is_contained(getPresetNames(), config.preset))
     return refuseFlag(loc, "preset",
                       "one of " + llvm::join(getPresetNames(), ", "),
                       config.preset);
-  return readFormat(loc, config.preset, config.layout, config.headDim,
-                    config.ropeChannels.value_or(0));
+  FailureOr<FormatFields> fields = readFormat(
+      loc, config.preset, config.layout,
+      {.headDim = config.latent ? config.valueDim.value_or(config.headDim)
+                                : config.headDim,
+       .ropeChannels = config.ropeChannels.value_or(0),
+       .isLatent = config.latent});
+  // A list of slots does not say which of its tokens a preset would keep raw.
+  if (succeeded(fields) && isNamed && config.sparse)
+    fields->rawFirst = fields->rawLast = 0;
+  return fields;
 }
 
 FormatAttr getLayerFormat(Location loc, const LayerConfig &config) {

@@ -71,10 +71,10 @@ static Call describeAttention(CacheType cache, Type dtype,
   const Type perHead = RankedTensorType::get({heads}, b.getF32Type());
   const auto table = RankedTensorType::get({dynamic, dynamic}, b.getI32Type());
   Call call{.op = "paged_attention",
-            .inputs = {{"query", rowsOf(cache, Side::Key, heads, dtype)},
+            .inputs = {{"query", RankedTensorType::get(
+                                     {dynamic, heads, config.headDim}, dtype)},
                        {"cache", cache},
-                       {"block_table", table},
-                       {"seq_lens", integers}},
+                       {config.sparse ? "slots" : "block_table", table}},
             .results = {{"output", rowsOf(cache, Side::Value, heads, dtype)}},
             .window = config.window,
             .lookahead = config.lookahead,
@@ -84,6 +84,7 @@ static Call describeAttention(CacheType cache, Type dtype,
     if (isWanted)
       call.inputs.push_back({name.str(), type});
   };
+  addIf(!config.sparse, "seq_lens", integers);
   if (config.maxQueryLength > 1)
     call.maxQueryLength = config.maxQueryLength;
   addIf(config.maxQueryLength > 1, "query_start_loc", integers);
@@ -148,6 +149,15 @@ OwningOpRef<ModuleOp> buildLayerProgram(Location loc,
         std::pair("spans", config.spans)})
     if (isGiven && config.maxQueryLength == 1)
       return refuse("max-query-len", "above 1 with --" + Twine(flag), "1");
+  for (auto [flag, isGiven] :
+       {std::pair("max-query-len", config.maxQueryLength > 1),
+        std::pair("window", config.window.has_value()),
+        std::pair("alibi", config.alibi)})
+    if (isGiven && config.sparse) {
+      emitError(loc) << "expected no --" << flag << " with --sparse, whose "
+                     << "slots have no positions, but got one";
+      return nullptr;
+    }
   for (auto [flag, number] : {std::pair("soft-cap", config.softCap.value_or(1)),
                               std::pair("scale", config.scale.value_or(1))})
     if (const auto rounded = static_cast<float>(number);

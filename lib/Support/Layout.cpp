@@ -4,6 +4,8 @@
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/MathExtras.h"
 
+#include <utility>
+
 namespace mlir::kvq {
 
 using llvm::Log2_64;
@@ -193,6 +195,37 @@ Layout Layout::sharedOverWaves(Axis axis, int64_t count, size_t kept) const {
       result.waves.insert(result.waves.begin(), bit);
       llvm::erase(result.registers, bit);
     }
+  return result;
+}
+
+Layout Layout::withWavesAlong(Axis axis, int64_t count) const {
+  auto findLast = [&](Bits &bits) {
+    return llvm::find_if(llvm::reverse(bits),
+                         [&](Bit bit) { return bit.axis == axis; });
+  };
+  Layout result = *this;
+  result.waves.resize(Log2_64(count));
+  for (Bit &wave : result.waves) {
+    if (wave.axis == axis)
+      continue;
+    if (wave.axis != Axis::None)
+      result.registers.push_back(std::exchange(wave, Bit{}));
+    if (auto reg = findLast(result.registers); reg != result.registers.rend()) {
+      wave = *reg;
+      llvm::erase(result.registers, wave);
+    } else if (auto lane = findLast(result.lanes); lane != result.lanes.rend()) {
+      wave = std::exchange(*lane, result.registers.empty()
+                                      ? Bit{}
+                                      : result.registers.pop_back_val());
+    }
+  }
+  return result.renamed([](Bit bit) { return bit; });
+}
+
+Layout Layout::withoutWaves() const {
+  Layout result{registers, lanes};
+  llvm::copy_if(waves, std::back_inserter(result.registers),
+                [](Bit bit) { return bit.axis != Axis::None; });
   return result;
 }
 

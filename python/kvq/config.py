@@ -22,6 +22,7 @@ _FORMAT_TAGS = {
     "key_scale": "ks",
     "value_scale": "vs",
 }
+_NAMED_FLAGS = ("alibi", "tree_mask", "spans", "latent", "sparse")
 _LONGEST_LABEL = 32
 
 
@@ -60,6 +61,8 @@ class Config:
     tree_mask: bool = False
     spans: bool = False
     rope_channels: int | None = None
+    latent: bool = False
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.preset, str) and self.preset.lstrip().startswith("#"):
@@ -82,13 +85,16 @@ class Config:
             replaced = self._replacements()
             if isinstance(self.key, Parts):
                 replaced.setdefault("key_rotation", NoRotation())
-            preset = resolve(self.preset, self.layout, self.head_dim, self.rope_channels)
+            if self.sparse and isinstance(self.preset, str):
+                replaced |= {"raw_first": 0, "raw_last": 0}
+            channels = self.value_dim or self.head_dim if self.latent else self.head_dim
+            preset = resolve(self.preset, self.layout, channels, self.rope_channels, self.latent)
             return replace(preset, **replaced)
         if self.key is None or self.value is None:
             raise ValueError(
                 f"expected a preset or both encodings, got key={self.key} and value={self.value}"
             )
-        return Format(layout=self.layout, **self._replacements())
+        return Format(layout=self.layout, latent=self.latent, **self._replacements())
 
     @functools.cached_property
     def slot_bytes(self) -> int:
@@ -103,7 +109,7 @@ class Config:
 
     def new_raw_cache(self, slots: int) -> Array:
         """The same for the format's raw tokens, each of which has a block of its own."""
-        plain = Format.preset(self.dtype, "aos")
+        plain = self.format.of_raw_cache(self.dtype)
         shape = slots, 1, self.kv_heads, plain.slot_bytes(self.head_dim, self.value_dim)
         return label_cache(aligned_full(shape, np.uint8), plain)
 
@@ -131,7 +137,7 @@ class Config:
             *[f"x{self.scale}"] * (self.scale is not None),
             *["sinks"] * self.sinks,
             *["raw"] * self.raw_chunk,
-            *(name for name in ("alibi", "tree_mask", "spans") if getattr(self, name)),
+            *(name for name in _NAMED_FLAGS if getattr(self, name)),
         ]
         return "-".join(words)
 

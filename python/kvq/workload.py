@@ -21,7 +21,8 @@ def random_batch(
 
     Tokens are in sequence order. The table is padded with −1, and some blocks stay unused. Each
     sequence has one query token unless `query_lengths` is given. A raw chunk repeats each
-    sequence's last keys and values, one for each of its query rows.
+    sequence's last keys and values, one for each of its query rows. For sparse attention, each
+    sequence's slots are shuffled among padding.
     """
     queries = [1] * len(lengths) if query_lengths is None else list(query_lengths)
     if len(queries) != len(lengths):
@@ -44,10 +45,11 @@ def random_batch(
 
     key, value = (
         rng.standard_normal((sum(lengths), config.kv_heads, channels))
-        for channels in (config.head_dim, config.value_dim or config.head_dim)
+        for channels in config.format.channels(config.head_dim, config.value_dim)
     )
     # Real keys have a few large channels, which the rotation is there to spread.
-    key[..., rng.choice(config.head_dim, 2, replace=False)] *= 8
+    scored = value if config.format.latent else key
+    scored[..., rng.choice(scored.shape[-1], 2, replace=False)] *= 8
     query = rng.standard_normal((sum(queries), config.q_heads, config.head_dim))
     batch = {
         "key": _cast(key, config.dtype),
@@ -58,6 +60,10 @@ def random_batch(
         "seq_lens": _cast(np.array(lengths), "i32"),
         "cache": config.new_cache(blocks),
     }
+    if config.sparse:
+        width = max([0, *lengths]) + SPARE_BLOCKS
+        lists = [np.pad(own, (0, width - len(own)), constant_values=-1) for own in slots[1:]]
+        batch["slots"] = _cast(rng.permuted(np.reshape(lists, (-1, width)), axis=1), "i32")
     if config.takes_query_starts:
         batch["query_start_loc"] = _cast(np.cumsum([0, *queries]), "i32")
     if config.raw_chunk:

@@ -40,6 +40,10 @@ struct LayerConfig {
   bool alibi = false, treeMask = false, spans = false;
   /// Those of a key that RoPE turns, for a preset that depends on them.
   std::optional<int64_t> ropeChannels;
+  /// A key starts with its value, and only the rest of it is stored.
+  bool latent = false;
+  /// Attention takes slots in place of a block_table and seq_lens.
+  bool sparse = false;
 };
 
 /// Graph IR with the entries @store and @attention; null on failure.

@@ -58,11 +58,38 @@ static Value multiplyHeads(ReferenceBuilder &b, Value query, Value key,
       [&](ValueRange x) { return multiplyAdd(b, x[0], x[1], x[2]); });
 }
 
-/// `key` is [Hk, D], and `value` is [Hk, Dv].
+/// The sides whose channels, one after the other, a query is multiplied by.
+static SmallVector<Side, 2> listScoredSides(PagedAttentionOp op) {
+  const CacheType type = op.getCache().getType();
+  SmallVector<Side, 2> sides;
+  if (type.getFormat().isLatent())
+    sides.push_back(Side::Value);
+  if (type.getChannels(Side::Key) != 0)
+    sides.push_back(Side::Key);
+  return sides;
+}
+
+/// Calls `visit` with each of those sides, and the channels of `query` for it.
+static void splitQuery(ReferenceBuilder &b, PagedAttentionOp op, Value query,
+                       function_ref<void(Side, Value)> visit) {
+  int64_t first = 0;
+  for (const Side side : listScoredSides(op)) {
+    const int64_t count = op.getCache().getType().getChannels(side);
+    visit(side, sliceColumns(b, query, first, count));
+    first += count;
+  }
+}
+
+/// `read` gives the token's key or value, as [Hk, channels].
 static Values addToken(ReferenceBuilder &b, PagedAttentionOp op,
                        PagedAttentionOp::Adaptor operands,
                        const Softmax &softmax, const QueryRow &query,
-                       Value token, Value key, Value value) {
+                       Value token, function_ref<Value(Side)> read) {
+  const Value value = read(Side::Value);
+  const Value key = concatenateColumns(
+      b, llvm::map_to_vector(listScoredSides(op), [&](Side side) {
+        return side == Side::Value ? value : read(side);
+      }));
   const int64_t heads = shapeOf(query.heads)[0];
   const AffineExpr head = b.loop(0);
   const AffineExpr channel = b.loop(1);
@@ -138,7 +165,9 @@ static void readQueryRows(ReferenceBuilder &b, PagedAttentionOp op,
 static Sequence getSequence(ReferenceBuilder &b, PagedAttentionOp op,
                             PagedAttentionOp::Adaptor operands, Value index) {
   Sequence sequence{.index = index,
-                    .length = readIndex(b, operands.getSeqLens(), index),
+                    .length = op.isSparse()
+                                  ? b.extent(operands.getBlockTable(), 1)
+                                  : readIndex(b, operands.getSeqLens(), index),
                     .rows = {index, b.withConstant<arith::AddIOp>(index, 1)},
                     .isBad = b.integer(b.builder.getI1Type(), 0)};
   if (op.getQueryStartLoc())
@@ -180,28 +209,44 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
                               QueryRow query, ValueRange start) {
   const CacheType type = op.getCache().getType();
   const Parameters parameters(op, operands.getParameters());
-  const CacheSide keys{b, type, Side::Key, parameters};
-  const CacheSide values{b, type, Side::Value, parameters};
+  auto stored = [&](Side side) { return CacheSide{b, type, side, parameters}; };
+  const CacheSide values = stored(Side::Value);
   const Value storage = operands.getCache();
   const Value unrotated = query.heads;
-  query.heads = keys.multiplyByMatrix(keys.multiplyByScale(query.heads));
-  if (op.getRotateQuery())
-    query.heads = keys.rotate(query.heads);
+  Values rotated;
+  bool hasMean = false;
+  splitQuery(b, op, unrotated, [&](Side side, Value part) {
+    part = stored(side).multiplyByMatrix(stored(side).multiplyByScale(part));
+    rotated.push_back(op.rotates(side) ? stored(side).rotate(part) : part);
+    hasMean = hasMean || parameters.mean(side);
+  });
+  query.heads = concatenateColumns(b, rotated);
   const Value lastBlock =
       b.withConstant<arith::SubIOp>(b.extent(storage, 0), 1);
-  auto add = [&](Value token, Softmax softmax) {
-    const Value block =
-        readIndex(b, operands.getBlockTable(),
-                  {query.sequence,
-                   b.withConstant<arith::DivUIOp>(token, type.getBlockSize())});
+  // `place` counts tokens, through the sequence or through the cache.
+  auto addFrom = [&](Value block, Value place, Value token, Softmax softmax) {
     const Slot slot = {
         b.make<arith::MinUIOp>(block, lastBlock),
-        b.withConstant<arith::RemUIOp>(token, type.getBlockSize())};
-    const Value key = keys.decode(readSlot(b, type, storage, slot, Side::Key));
-    const Value value =
-        values.decode(readSlot(b, type, storage, slot, Side::Value));
+        b.withConstant<arith::RemUIOp>(place, type.getBlockSize())};
     softmax.total = nanIf(b, isAbove(b, block, lastBlock), softmax.total);
-    return addToken(b, op, operands, softmax, query, token, key, value);
+    return addToken(b, op, operands, softmax, query, token, [&](Side side) {
+      return stored(side).decode(readSlot(b, type, storage, slot, side));
+    });
+  };
+  auto add = [&](Value token, Softmax softmax) {
+    auto entry = [&](Value column) {
+      return readIndex(b, operands.getBlockTable(), {query.sequence, column});
+    };
+    auto blockOf = [&](Value place) {
+      return b.withConstant<arith::DivUIOp>(place, type.getBlockSize());
+    };
+    if (!op.isSparse())
+      return addFrom(entry(blockOf(token)), token, token, softmax);
+    const Value slot = entry(token);
+    return b.updateIf(
+        b.make<arith::CmpIOp>(arith::CmpIPredicate::sge, slot, b.index(0)),
+        {softmax.maximum, softmax.total, softmax.weighted},
+        [&] { return addFrom(blockOf(slot), slot, token, softmax); });
   };
   // The tokens of a period share their keys' mean.
   auto addPeriods = [&](Span run, ValueRange before) {
@@ -211,7 +256,10 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
         b.withConstant<arith::DivSIOp>(run.first, ropePeriod), end, before,
         [&](Value period, ValueRange state) {
           const Value first = b.withConstant<arith::MulIOp>(period, ropePeriod);
-          query.ofMean = multiplyHeads(b, unrotated, keys.meanAt(first));
+          splitQuery(b, op, unrotated, [&](Side side, Value part) {
+            if (const Value mean = stored(side).meanAt(first))
+              query.ofMean = multiplyHeads(b, part, mean, query.ofMean);
+          });
           return addEach(
               b,
               {b.make<arith::MaxSIOp>(first, run.first),
@@ -221,8 +269,7 @@ static Values addCachedTokens(ReferenceBuilder &b, PagedAttentionOp op,
         });
   };
   Values after = addRuns(b, tokens, start, [&](Span run, ValueRange before) {
-    return parameters.mean(Side::Key) ? addPeriods(run, before)
-                                      : addEach(b, run, before, add);
+    return hasMean ? addPeriods(run, before) : addEach(b, run, before, add);
   });
   Value &weighted = after.back();
   if (op.getUnrotateOutput())
@@ -281,9 +328,7 @@ static Values addRawTokens(ReferenceBuilder &b, PagedAttentionOp op,
     const Value token = b.make<arith::SelectOp>(
         b.make<arith::CmpIOp>(arith::CmpIPredicate::slt, index, first), index,
         b.make<arith::AddIOp>(index, gap));
-    const Value key = read(Side::Key);
-    return addToken(b, op, operands, softmax, query, token, key,
-                    read(Side::Value));
+    return addToken(b, op, operands, softmax, query, token, read);
   };
   return addTokens(b, {indexOf(seen.first), indexOf(seen.end)}, start, add);
 }
@@ -337,9 +382,11 @@ static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
         b, {b.make<arith::MaxSIOp>(first, sequence.cached), end}, state,
         [&](Value token, Softmax softmax) {
           const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
-          const Value key = rowOf(operands.getChunkKey(), index);
-          const Value value = rowOf(operands.getChunkValue(), index);
-          return addToken(b, op, operands, softmax, query, token, key, value);
+          return addToken(b, op, operands, softmax, query, token, [&](Side side) {
+            return rowOf(side == Side::Key ? operands.getChunkKey()
+                                           : operands.getChunkValue(),
+                         index);
+          });
         });
   }
   return Softmax(addSink(b, Softmax(state), operands.getSinks()));

@@ -65,6 +65,8 @@ writeTokens(ReferenceBuilder &b, CacheType type, Adaptor operands,
   auto writeToken = [&](Value token, Slot slot, ValueRange state) -> Values {
     Value storage = state[0];
     for (const Side side : bothSides) {
+      if (type.getChannels(side) == 0)
+        continue;
       const Value rows = b.slice(
           side == Side::Key ? operands.getKey() : operands.getValue(), token);
       storage =
@@ -172,6 +174,10 @@ static Values lower(ReferenceBuilder &b, LoadOp op, LoadOp::Adaptor operands) {
     Values next;
     for (const Side side : bothSides) {
       const Value result = state[next.size()];
+      if (cache.getChannels(side) == 0) {
+        next.push_back(result);
+        continue;
+      }
       const CacheSide stored{b, cache, side, parameters};
       Value rows =
           stored.decode(readSlot(b, cache, operands.getCache(), slot, side));

@@ -141,8 +141,8 @@ Value ReferenceBuilder::transposeColumns(Value rows, int64_t outer,
   });
 }
 
-Value ReferenceBuilder::interleave(Value rows, bool inverse) {
-  return transposeColumns(rows, inverse ? 2 : 4, inverse ? 4 : 2, /*unit=*/1);
+Value ReferenceBuilder::interleave(Value rows, int64_t ways, int64_t length) {
+  return transposeColumns(rows, length, ways, /*unit=*/1);
 }
 
 Value ReferenceBuilder::constants(ArrayRef<int64_t> shape,

@@ -22,7 +22,7 @@ public:
   Value butterfly(Value rows, int64_t size) override;
   Value scaleChannels(Value rows, ArrayRef<float> factors) override;
   Value multiply(Value rows, ArrayRef<float> matrix) override;
-  Value interleave(Value rows, bool inverse) override;
+  Value interleave(Value rows, int64_t ways, int64_t length) override;
   /// Reads each run of `outer * inner * unit` columns as an `inner` by `outer`
   /// matrix of `unit` columns each, and transposes it.
   Value transposeColumns(Value rows, int64_t outer, int64_t inner,

@@ -50,6 +50,9 @@ public:
 private:
   /// If not, a constant that is added to them all moves only their mass.
   bool mapsLogits() { return op.getSoftCapAttr() || op.getScore(); }
+  /// The side that stores a part of the keys.
+  Side sideOf(size_t part) { return sweep.origin(Side::Key, part).first; }
+  SmallVector<Value> loadQueries();
   SmallVector<Value> prepareQueries(SmallVector<Value> parts);
   Value restoreOutput(FinishOp finish);
   Value applyScale(Value tile, Side side, const RowPart &part);
@@ -79,26 +82,41 @@ Value SweepOutliner::applyScale(Value tile, Side side, const RowPart &part) {
 
 Value SweepOutliner::loadCodes(Value tokens, Side side, size_t part) {
   RowPart whole = sweep.parts(side)[part];
-  Value centroids =
-      whole.encoding.learnsLevels() ? parameters.centroids(side) : Value();
+  Value centroids = whole.encoding.learnsLevels()
+                        ? parameters.centroids(sweep.origin(side, part).first)
+                        : Value();
   return b.loadCodes(sweep.source(side, part), tokens, whole, side, part,
                      b.loadCentroids(centroids, tokens));
 }
 
+/// One tile for each stored part of the keys.
+SmallVector<Value> SweepOutliner::loadQueries() {
+  SmallVector<Value> tiles;
+  for (auto [index, part] : llvm::enumerate(sweep.parts(Side::Key))) {
+    RowPart inQuery = part;
+    if (sweep.batch.format().isLatent && sideOf(index) == Side::Key)
+      inQuery.firstChannel += sweep.valueChannels();
+    if (sweep.source(Side::Key, index) != sweep.batch.ropeTable)
+      tiles.push_back(b.loadRows(op.getQuery(), queries, inQuery));
+  }
+  return tiles;
+}
+
 /// Takes each part of the queries as it was loaded, and sets `meanLogits`.
 SmallVector<Value> SweepOutliner::prepareQueries(SmallVector<Value> parts) {
-  for (auto [query, part] : llvm::zip(parts, sweep.parts(Side::Key))) {
-    if (Value mean = parameters.mean(Side::Key)) {
+  for (auto [index, query] : llvm::enumerate(parts)) {
+    RowPart part = sweep.parts(Side::Key)[index];
+    Side side = sideOf(index);
+    if (Value mean = parameters.mean(side)) {
       Value terms = b.mul(query, b.loadParameter(mean, queries, part, query));
       Value logits = b.mul(
           b.reduceRows(Combiner::Sum, b.clearPadding(terms, part.channels)),
           op.getSoftmaxScale());
       meanLogits = meanLogits ? b.add(meanLogits, logits) : logits;
     }
-    query =
-        b.transform(applyScale(query, Side::Key, part),
-                    parameters.matrix(Side::Key), queries, /*inverse=*/false);
-    if (op.rotates(Side::Key))
+    query = b.transform(applyScale(query, side, part), parameters.matrix(side),
+                        queries, /*inverse=*/false);
+    if (op.rotates(side))
       query = b.rotate(query, part, /*inverse=*/false, /*exact=*/false);
   }
   if (parameters.ropeTable())
@@ -152,15 +170,20 @@ Value SweepOutliner::applySoftCap(Value logits, Value tokens, double cap) {
 }
 
 Value SweepOutliner::addStep(Value state, Value tokens, ValueRange queryParts) {
-  auto keys =
-      llvm::map_to_vector(llvm::seq(queryParts.size()), [&](size_t part) {
-        return loadCodes(tokens, Side::Key, part);
-      });
+  auto order = llvm::to_vector(llvm::seq(queryParts.size()));
+  // The next step's loads follow the first product, so a latent's codes should
+  // have left their registers by then.
+  if (sweep.batch.format().isLatent && !sweep.decodesLatentOnce())
+    std::ranges::rotate(order, order.end() - 1);
+  auto keys = llvm::map_to_vector(order, [&](size_t part) {
+    bool isShared = sweep.decodesLatentOnce() && sideOf(part) == Side::Value;
+    return isShared ? Value() : loadCodes(tokens, Side::Key, part);
+  });
   Value values = loadCodes(tokens, Side::Value, 0);
   Type type = tileType({sweep.stepTokens, sweep.tileQueries()}, b.getF32Type());
   Value logits;
-  for (auto [key, query] : llvm::zip_equal(keys, queryParts)) {
-    Value scores = ScoresOp::create(b, type, key, query,
+  for (auto [key, part] : llvm::zip_equal(keys, order)) {
+    Value scores = ScoresOp::create(b, type, key ? key : values, queryParts[part],
                                     b.getF64FloatAttr(op.getSoftmaxScale()));
     logits = logits ? b.add(logits, scores) : scores;
   }
@@ -182,10 +205,7 @@ void SweepOutliner::attend(ForEachSplitOp splits) {
   Value split = splits.getSplit();
   queries =
       QueriesOp::create(b, b.getType<RowsType>(sweep.tileQueries()), split);
-  SmallVector<Value> queryParts;
-  for (auto [index, part] : llvm::enumerate(sweep.parts(Side::Key)))
-    if (sweep.source(Side::Key, index) != sweep.batch.ropeTable)
-      queryParts.push_back(b.loadRows(op.getQuery(), queries, part));
+  SmallVector<Value> queryParts = loadQueries();
   Value hasBadPage =
       sweep.kind != SweepKind::Chunk ? CheckPagesOp::create(b, split) : Value();
   queryParts = prepareQueries(queryParts);

@@ -34,6 +34,9 @@ static int64_t countPerUnit(const ScheduleDraft &draft) {
 static bool hasEnoughQueries(const Sweep &sweep) {
   if (sweep.cutsSequences())
     return sweep.batch.maxQueryLen > longestSpeculation;
+  // One wave's registers hold too few queries of such a head.
+  if (sweep.valueChannels() > mostLdsOperandRows)
+    return sweep.queryTokens * sweep.group > sweep.instruction->n();
   bool isLaborious = sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
   return sweep.queryTokens * sweep.group >
          sweep.target->groupInstruction->n() * (isLaborious ? 1 : 2);
@@ -58,7 +61,8 @@ static bool onlyCopies(const Sweep &sweep) {
 /// enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
-  int64_t perQuery = paddedChannels(sweep.valueChannels()) + draft.stepTokens;
+  int64_t perQuery = paddedChannels(sweep.valueChannels()) / draft.channelWaves +
+                     draft.stepTokens;
   int64_t needed =
       perQuery * draft.waveQueries / target.lanes + workingRegisters;
   for (draft.producerRegisters = onlyCopies(sweep)
@@ -108,14 +112,19 @@ chooseProducerSchedule(const Sweep &sweep,
   int64_t needed = llvm::alignTo(
       llvm::divideCeil(sweep.queryTokens * sweep.group, draft.waveQueries),
       groupWaves);
-  for (draft.waves = std::min(needed, mostConsumers); draft.waves > 0;
-       draft.waves -= groupWaves)
+  // A group holds the sums of only so many channels.
+  draft.channelWaves = llvm::divideCeil(paddedChannels(sweep.valueChannels()),
+                                        mostLdsOperandRows);
+  int64_t unit = groupWaves * draft.channelWaves;
+  for (draft.waves = std::min(needed * draft.channelWaves,
+                              mostConsumers / unit * unit);
+       draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
       draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;
       if (sweep.cutsSequences())
         draft.segmentTokens =
-            std::clamp(draft.waves * draft.waveQueries / sweep.group,
+            std::clamp(draft.waves / draft.channelWaves * draft.waveQueries / sweep.group,
                        limits::segmentRows, sweep.queryTokens);
       if (!fitRegisters(sweep, draft))
         continue;

@@ -13,13 +13,13 @@ struct ScheduleDraft {
             s.getWorkgroups(),  s.getSplits(),     s.getSegmentTokens(),
             s.getWarmSteps(),   s.getLoadAhead(),  s.getQueryInLds(),
             s.getCooperative(), s.getSplitCost(),  s.getProducerRegisters(),
-            s.getStages()};
+            s.getStages(), s.getChannelWaves(), s.getResident()};
   }
   ScheduleAttr build(MLIRContext *context) const {
     return ScheduleAttr::get(context, waveQueries, stepTokens, waves,
                              workgroups, splits, segmentTokens, warmSteps,
                              loadAhead, queryInLds, cooperative, splitCost,
-                             producerRegisters, stages);
+                             producerRegisters, stages, channelWaves, resident);
   }
 
   int64_t waveQueries = 0, stepTokens = 0, waves = 0, workgroups = 0,
@@ -27,6 +27,7 @@ struct ScheduleDraft {
   int64_t segmentTokens = 0, warmSteps = 0;
   bool loadAhead = true, queryInLds = false, cooperative = false;
   int64_t splitCost = 0, producerRegisters = 0, stages = 0;
+  int64_t channelWaves = 1, resident = 1;
 };
 
 } // namespace mlir::kvq::wg

@@ -76,7 +76,8 @@ ScheduleSearch::ScheduleSearch(const Sweep &sweep,
       block(sweep.instruction->n()) {
   for (Side side : bothSides)
     for (auto [index, part] : llvm::enumerate(sweep.parts(side)))
-      if (sweep.source(side, index) != sweep.batch.ropeTable)
+      if (sweep.source(side, index) != sweep.batch.ropeTable &&
+ sweep.origin(side, index).first == side)
         tokenBytes +=
             llvm::sum_of(getSectionBytes(part.encoding, part.channels));
 }

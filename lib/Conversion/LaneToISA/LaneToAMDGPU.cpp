@@ -2,6 +2,7 @@
 
 #include "LaneLowering.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Dialect/AMDGPU/IR/AMDGPUDialect.h"
 #include "mlir/Dialect/LLVMIR/ROCDLDialect.h"
@@ -193,9 +194,21 @@ private:
   }
 };
 
+void limitRegisters(gpu::GPUFuncOp kernel) {
+  auto workgroups =
+      cast_if_present<IntegerAttr>(kernel->removeAttr(tile::residentAttrName));
+  const Target *target = workgroups ? tile::targetOf(kernel) : nullptr;
+  if (auto size = kernel.getKnownBlockSize(); size && target)
+    kernel->setAttr("rocdl.waves_per_eu",
+                    Builder(kernel).getI32IntegerAttr(llvm::divideCeil(
+                        workgroups.getInt() * size->front(),
+                        target->lanes * target->simdsPerUnit)));
+}
+
 struct ConvertKVQToAMDGPUPass
     : impl::ConvertKVQToAMDGPUPassBase<ConvertKVQToAMDGPUPass> {
   void runOnOperation() override {
+    getOperation().walk(limitRegisters);
     if (failed(AMDGPULowering(getOperation()).run(Isa::AMDGPU)))
       signalPassFailure();
   }

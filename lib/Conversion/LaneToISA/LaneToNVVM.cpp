@@ -181,8 +181,11 @@ private:
 
   /// Barrier 0 is the whole workgroup's.
   Value build(GroupBarrierOp op) {
-    Value id = add(op.getGroup(), 1);
-    NVVM::BarrierOp::create(*this, Type(), id, i32(groupWaves * target->lanes),
+    // Each count of threads needs a barrier of its own, and 0 is the workgroup's.
+    constexpr int64_t firstOfSeveral = 9;
+    Value id = add(op.getGroup(), op.getCount() == 1 ? 1 : firstOfSeveral);
+    NVVM::BarrierOp::create(*this, Type(), id,
+                            i32(op.getCount() * groupWaves * target->lanes),
                             /*reductionOp=*/nullptr,
                             /*reductionPredicate=*/Value());
     return {};
@@ -242,6 +245,10 @@ struct ConvertKVQToNVVMPass
     // it unset.
     getOperation().walk([](LLVM::PoisonOp op) {
       IRRewriter(op).replaceOpWithNewOp<LLVM::ZeroOp>(op, op.getType());
+    });
+    getOperation().walk([](gpu::GPUFuncOp kernel) {
+      if (Attribute workgroups = kernel->removeAttr(tile::residentAttrName))
+        kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(), workgroups);
     });
     if (failed(NVVMLowering(getOperation()).run(Isa::NVPTX)))
       signalPassFailure();

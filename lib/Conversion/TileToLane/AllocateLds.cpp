@@ -32,6 +32,9 @@ static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target) {
       bytes = std::max(bytes, needed);
     }
   });
+  // Between waves, a wave's number is the high bits of an address.
+  if (llvm::any_of(exchanges, crossesWaves))
+    bytes = llvm::PowerOf2Ceil(bytes);
   if (exchanges.empty())
     return;
   auto b = OpBuilder::atBlockBegin(&kernel.front());

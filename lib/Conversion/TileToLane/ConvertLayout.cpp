@@ -82,24 +82,40 @@ static Value convertThroughLds(LaneBuilder &b, ConvertLayoutOp op,
                                ConvertLayoutOp::Adaptor lane) {
   Staging staging = chooseStaging(op);
   staging.waveStride = op.getBuffer().getType().getBytes();
+  // Each wave writes its own part of the buffer, and may read any.
+  LdsPlacement read = staging;
+  if (crossesWaves(op)) {
+    read.address.resize(llvm::Log2_64(staging.waveStride / staging.width));
+    read.address.append(layoutOf(op.getSource()).waves);
+    read.waveStride = 0;
+  }
+  auto await = [&] {
+    if (crossesWaves(op))
+      awaitTeam(b, op);
+    else
+      lane::SyncOp::create(b);
+  };
   Type element = op.getType().getElementType();
   SmallVector<Pick> picks(layoutOf(op).registerCount());
   for (int64_t round : llvm::seq(int64_t{1} << staging.rounds.size())) {
     auto isInRound = [&](Coordinate at) {
       return collect(staging.rounds, at) == round;
     };
-    lane::SyncOp::create(b);
+    await();
     forEachLdsRun(b, lane.getBuffer(), staging, layoutOf(op.getSource()),
                   isInRound, [&](Value address, ArrayRef<int64_t> registers) {
                     storeLdsRun(b, lane.getSource(), element, address,
                                 registers);
                   });
-    lane::SyncOp::create(b);
-    forEachLdsRun(b, lane.getBuffer(), staging, layoutOf(op), isInRound,
+    await();
+    forEachLdsRun(b, lane.getBuffer(), read, layoutOf(op), isInRound,
                   [&](Value address, ArrayRef<int64_t> registers) {
                     loadLdsRun(b, picks, element, address, registers);
                   });
   }
+  // A wave's next exchange may be its own alone.
+  if (crossesWaves(op))
+    await();
   return b.gather(picks, element);
 }
 

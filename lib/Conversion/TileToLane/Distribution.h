@@ -78,6 +78,8 @@ int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
 /// The bytes of each slot.
 std::map<uint64_t, int64_t> measureLds(gpu::GPUFuncOp kernel, int64_t waves);
 
+/// A barrier for the waves that run `op`, which is not a producer's.
+void awaitTeam(LaneBuilder &b, Operation *op);
 /// The waves that run `op`: the producers, the consumers, or all.
 int64_t countWaves(Operation *op, const KernelContext &kernel);
 FailureOr<int64_t> countThreads(gpu::GPUFuncOp func, const Target &target);

@@ -109,9 +109,20 @@ static Values stage(LaneBuilder &b, StageOp op, StageOp::Adaptor lane) {
                      b.mul(lane.getIndex(), op.getType().getBytes()))};
 }
 
-static Values groupBarrier(LaneBuilder &b, GroupBarrierOp,
+void awaitTeam(LaneBuilder &b, Operation *op) {
+  if (op->getParentOfType<SpecializeOp>())
+    lane::GroupBarrierOp::create(b, b.i32(0),
+                                 countConsumers(b.kernel) / groupWaves);
+  else
+    gpu::BarrierOp::create(b);
+}
+
+static Values groupBarrier(LaneBuilder &b, GroupBarrierOp op,
                            GroupBarrierOp::Adaptor) {
-  lane::GroupBarrierOp::create(b, b.div(b.waveId(), groupWaves));
+  if (op.getAll())
+    awaitTeam(b, op);
+  else
+    lane::GroupBarrierOp::create(b, b.div(b.waveId(), groupWaves));
   return {};
 }
 

@@ -54,7 +54,7 @@ static bool spansWaves(Value tile, Axis axis) {
 }
 
 /// Whether `op` would combine or move elements that different waves hold.
-static bool crossesWaves(Operation *op) {
+static bool needsOtherWaves(Operation *op) {
   auto used = [](Value tile) {
     return llvm::count_if(layoutOf(tile).waves,
                           [](Bit bit) { return bit.axis != Axis::None; });
@@ -72,8 +72,7 @@ static bool crossesWaves(Operation *op) {
         return !any.getPerWave() && used(any.getSource()) != 0;
       })
       .Case([](ConvertLayoutOp convert) {
-        return !layoutOf(convert.getSource())
-                    .suppliesWavesOf(layoutOf(convert));
+        return isProducer(convert) && crossesWaves(convert);
       })
       .Default(false);
 }
@@ -92,8 +91,10 @@ static LogicalResult checkDecode(DecodeOp op, const Target &target) {
 static LogicalResult checkExchange(ConvertLayoutOp op, const Target &target) {
   int64_t needed = exchangeBytes(op, target);
   TypedValue<LdsType> buffer = op.getBuffer();
-  if (needed == 0 || (buffer && buffer.getType().getPerWave() &&
-                      buffer.getType().getBytes() >= needed))
+  if (needed == 0 ||
+      (buffer && buffer.getType().getPerWave() &&
+       buffer.getType().getBytes() >= needed &&
+       (!crossesWaves(op) || llvm::isPowerOf2_64(buffer.getType().getBytes()))))
     return success();
   return op.emitOpError() << "expected a buffer of " << needed
                           << " bytes for each wave, from --kvq-allocate-lds";
@@ -149,9 +150,9 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
     for (Type type : types)
       if (isTile(type) && failed(checkTile(op, type, target)))
         return failure();
-  if (crossesWaves(op))
+  if (needsOtherWaves(op))
     return op->emitOpError("expected each wave to hold what it needs; only "
-                           "lds_store and lds_load move data between waves");
+ "lds_store, lds_load and a team's convert_layout move data between waves");
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case([&](DecodeOp decode) { return checkDecode(decode, target); })
       .Case([&](ConvertLayoutOp convert) {

@@ -37,6 +37,9 @@ public:
   void addProducers(int64_t registers) {
     function->setAttr(producersAttrName, getI32IntegerAttr(registers));
   }
+  void setResident(int64_t workgroups) {
+    function->setAttr(residentAttrName, getI32IntegerAttr(workgroups));
+  }
   /// Moves the ops of `body` to the insertion point.
   void take(Block *body);
   /// Erases the kernel, and the workgroup ops. Their results must be replaced.

@@ -10,16 +10,16 @@ Value Size::evaluate(KernelBuilder &b, const Batch &batch) const {
     if (factor != 0)
       sum = b.add(b.mul(b.toI64(b.extent(tensor, 0)), factor), sum);
   };
-  addTerm(batch.seqLens, perSequence + (batch.queryStartLoc ? 0 : perRow));
+  addTerm(batch.sequences(), perSequence + (batch.queryStartLoc ? 0 : perRow));
   addTerm(batch.query, batch.queryStartLoc ? perRow : 0);
   return sum;
 }
 
 CountAttr Size::toCount(const Batch &batch, int64_t divisor) const {
   if (!batch.queryStartLoc || perRow == 0)
-    return countOf(constant, perSequence + perRow, batch.seqLens, divisor);
+    return countOf(constant, perSequence + perRow, batch.sequences(), divisor);
   MLIRContext *context = batch.op->getContext();
-  return CountAttr::get(context, constant, perSequence, roleOf(batch.seqLens),
+  return CountAttr::get(context, constant, perSequence, roleOf(batch.sequences()),
                         divisor, perRow,
                         StringAttr::get(context, roleOf(batch.query)));
 }

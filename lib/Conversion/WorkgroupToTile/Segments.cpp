@@ -23,7 +23,7 @@ Segment readSegment(KernelBuilder &b, const SweepPlan &plan, Value index,
 }
 
 Value countSegments(KernelBuilder &b, const SweepPlan &plan) {
-  Value batch = b.extent(plan.batch.seqLens, 0);
+  Value batch = b.extent(plan.batch.sequences(), 0);
   if (!plan.cutsSequences())
     return batch;
   Value whole = b.div(b.extent(plan.batch.query, 0), plan.queryTokens);

@@ -29,8 +29,13 @@ SequenceRows SequenceRows::read(KernelBuilder &b, const Batch &batch,
 
 SequenceLength SequenceLength::read(KernelBuilder &b, const SweepPlan &plan,
                                     Value sequence, const SequenceRows &rows) {
-  Value lengths = b.pointer(plan.batch.seqLens, 4);
-  Value tokens = ReadOp::create(b, lengths, b.wideMul(sequence, 4));
+  Value tokens;
+  if (plan.batch.isSparse()) {
+    tokens = b.extent(plan.batch.blockTable, 1);
+  } else {
+    Value lengths = b.pointer(plan.batch.seqLens, 4);
+    tokens = ReadOp::create(b, lengths, b.wideMul(sequence, 4));
+  }
   Value raw = plan.batch.chunkKey ? b.min(tokens, rows.count) : b.i32(0);
   return {tokens, raw, b.less(plan.maxLength(b), b.sub(tokens, raw))};
 }

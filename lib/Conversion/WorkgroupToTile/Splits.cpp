@@ -108,7 +108,7 @@ Value SplitExpander::loadSection(LoadSectionOp op) {
   Value tile = source->load(step, op);
   // No scale could undo a dead token's NaN.
   if (op.getSection() == 0 && findPart(op).encoding.getCodeType())
-    return KeepRowsOp::create(b, tile, step.isLive(b, perRow(layoutOf(tile))));
+    return KeepRowsOp::create(b, tile, source->isLive(step, perRow(layoutOf(tile))));
   return tile;
 }
 
@@ -184,7 +184,7 @@ void SplitExpander::expand(Operation *op) {
       .Case([&](TokensOp tokens) { beginStep(tokens); })
       .Case([&](LiveOp live) {
         live.replaceAllUsesWith(
-            steps.at(live.getRows()).isLive(b, layoutOf(live)));
+            source->isLive(steps.at(live.getRows()), layoutOf(live)));
       })
       .Case([&](LoadSectionOp load) {
         load.replaceAllUsesWith(loadSection(load));
@@ -202,7 +202,7 @@ void SplitExpander::run(ForEachSplitOp op) {
       op.getBody()->walk([&](Operation *inner) { expand(inner); });
     }
     b.setLoc(op.getLoc());
-    if (plan.teamWaves() > 1 && !plan.hasProducers())
+    if (plan.stagesSteps() && !plan.hasProducers())
       for (scf::ForOp loop : op.getBody()->getOps<scf::ForOp>())
         skipIdleWaves(b, loop, b.sub(countQueries(), share.firstQuery));
     b.take(op.getBody());
@@ -229,7 +229,7 @@ static Split beginSplits(KernelBuilder &b, const SweepPlan &plan,
   Value lengths;
   Value maxLength;
   if (plan.kind == SweepKind::Only) {
-    lengths = b.pointer(plan.batch.seqLens, 4);
+    lengths = plan.batch.isSparse() ? Value() : b.pointer(plan.batch.seqLens, 4);
     maxLength = plan.maxLength(b);
   } else {
     Value offset = plan.scratch.lengthOffset(b, b.i32(0));
@@ -257,6 +257,8 @@ void expandGrid(KernelBuilder &b, ForEachSplitOp op) {
   b.setGrid(plan.workgroupWaves(), countWorkgroups(plan));
   if (plan.hasProducers())
     b.addProducers(plan.schedule.getProducerRegisters());
+  if (int64_t resident = plan.schedule.getResident(); resident > 1)
+    b.setResident(resident);
   // Neighbouring teams take neighbouring KV heads of the same tokens.
   int64_t teams = plan.teamsPerWorker();
   Value team = plan.teamWaves() == 1 ? WaveIdOp::create(b).getResult()

@@ -20,7 +20,7 @@ SmallVector<SweepPlan, 1> SweepPlan::list(Value batch) {
 /// neighbouring lanes write neighbouring bytes.
 SmallVector<int32_t> SweepPlan::recordBits() const {
   RowPart values = parts(Side::Value).front();
-  if (kind != SweepKind::Only || hasProducers() ||
+  if (kind != SweepKind::Only || hasProducers() || channelWaves() > 1 ||
       values.channels != paddedChannels(values.channels))
     return {};
   Layout output =
@@ -38,10 +38,10 @@ SmallVector<int32_t> SweepPlan::recordBits() const {
 }
 
 Value SweepPlan::maxLength(KernelBuilder &b) const {
-  int64_t blockSize = batch.cache.getType().getBlockSize();
+  int64_t perEntry = batch.isSparse() ? 1 : batch.cache.getType().getBlockSize();
   Value width =
-      b.min(b.extent(batch.blockTable, 1), limits::sequence / blockSize);
-  Value length = b.mul(width, blockSize);
+      b.min(b.extent(batch.blockTable, 1), limits::sequence / perEntry);
+  Value length = b.mul(width, perEntry);
   if (Value table = batch.ropeTable)
     length = b.min(
         length, b.mul(b.min(b.extent(table, 0), limits::sequence / ropePeriod),

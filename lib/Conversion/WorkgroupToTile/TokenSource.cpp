@@ -17,7 +17,7 @@ namespace {
 class PagedSource : public TokenSource {
 public:
   PagedSource(KernelBuilder &b, const SweepPlan &plan, Value head)
-      : b(b), plan(plan), cache(b, plan.batch.cache), head(head) {}
+      : TokenSource(b, plan, head), cache(b, plan.batch.cache) {}
 
   SmallVector<Page> findPages(const Step &step) const override;
   Value load(const Step &step, LoadSectionOp op) const override;
@@ -29,29 +29,31 @@ private:
   Value findBands(const Step &step, const Section &section, const Layout &rows,
                   int64_t band) const;
 
-  KernelBuilder &b;
-  const SweepPlan &plan;
   CacheAccess cache;
-  Value head;
 };
 
+/// Raw tokens, or those of sparse attention. Only the latter have padding.
 class SlotSource : public TokenSource {
 public:
-  SlotSource(KernelBuilder &b, const Batch &batch, Value head)
-      : b(b), cache(b, batch.rawCache), table(batch.rawSlots), head(head) {}
+  SlotSource(KernelBuilder &b, const SweepPlan &plan, Value head, Value cache,
+             Value table)
+      : TokenSource(b, plan, head), cache(b, cache), table(table) {}
 
+  Value isLive(const Step &step, const Layout &layout) const override;
   Value load(const Step &step, LoadSectionOp op) const override;
   Value hasBadBlock(const Step &step) const override;
 
 private:
-  KernelBuilder &b;
+  Value findSlots(const Step &step, const Layout &rows) const;
+
   CacheAccess cache;
-  Value table, head;
+  Value table;
 };
 
 class ChunkSource : public TokenSource {
 public:
-  ChunkSource(KernelBuilder &b, Value head) : b(b), head(head) {}
+  ChunkSource(KernelBuilder &b, const SweepPlan &plan, Value head)
+      : TokenSource(b, plan, head) {}
 
   /// Dead tokens repeat the last live one, as the tensors may end there.
   Value load(const Step &step, LoadSectionOp op) const override {
@@ -71,20 +73,24 @@ public:
   Value hasBadBlock(const Step &) const override {
     return b.materialize(b.getI1Type(), 0);
   }
-
-private:
-  KernelBuilder &b;
-  Value head;
 };
 } // namespace
 
-Value Step::isLive(TileBuilder &b, const Layout &layout) const {
+Value TokenSource::isLive(const Step &step, const Layout &layout) const {
   Value index = b.iota(layout, Axis::Row);
-  Value isBeforeEnd = b.less(index, b.expand(b.sub(end, token), index));
-  if (!firstSeen)
+  Value isBeforeEnd =
+      b.less(index, b.expand(b.sub(step.end, step.token), index));
+  if (!step.firstSeen)
     return isBeforeEnd;
-  Value unseen = b.expand(b.saturatingSub(firstSeen, token), index);
+  Value unseen = b.expand(b.saturatingSub(step.firstSeen, step.token), index);
   return b.bitAnd(isBeforeEnd, b.atMost(unseen, index));
+}
+
+Section TokenSource::findSection(const CacheGeometry &cache,
+                                 LoadSectionOp op) const {
+  auto [side, part] =
+      plan.origin(op.getSide().value_or(Side::Key), op.getPart());
+  return cache.sections(side, part)[op.getSection()];
 }
 
 /// `first` is a page's first token, or a tile of such. Pages that no query sees
@@ -137,8 +143,7 @@ Value PagedSource::findBands(const Step &step, const Section &section,
 Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   const Layout &layout = layoutOf(op);
   Type element = op.getType().getElementType();
-  Section section = cache.geometry.sections(op.getSide().value_or(Side::Key),
-                                            op.getPart())[op.getSection()];
+  Section section = findSection(cache.geometry, op);
   // Rows that differ in no lane bit share their offsets, which saves registers.
   int64_t band = 1;
   for (Bit bit : layout.lanes)
@@ -184,11 +189,11 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
 }
 
 /// Checks the entries of `tensor` from the step up to its end. Each entry is
-/// for `tokens` tokens, and `perBlock` of its values name the same block. The
-/// lanes share the entries, which costs far less than a check in each step.
+/// for `tokens` tokens, and `toBlocks` gives the blocks that they name. The lanes
+/// share the entries, which costs far less than a check in each step.
 static Value findBadEntry(KernelBuilder &b, const Step &step,
                           const CacheAccess &cache, Value tensor,
-                          int64_t tokens, int64_t perBlock) {
+                          int64_t tokens, function_ref<Value(Value)> toBlocks) {
   Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
   Value first = step.firstSeen ? b.max(step.token, step.firstSeen) : step.token;
   Value last = b.div(b.sub(step.end, 1), tokens);
@@ -197,10 +202,8 @@ static Value findBadEntry(KernelBuilder &b, const Step &step,
   auto check = [&](Value start, ValueRange found) -> SmallVector<Value> {
     Value entries = b.add(b.iota(layout, Axis::Row), b.expand(start, layout));
     Value offsets = b.wideMul(b.min(entries, b.expand(last, layout)), 4);
-    Value blocks =
-        b.load(b.pointer(tensor, 4), row, offsets, 4, layout, b.getI32Type());
-    if (perBlock > 1)
-      blocks = b.bitOr(b.div(blocks, perBlock), b.bitAnd(blocks, INT32_MIN));
+    Value blocks = toBlocks(
+        b.load(b.pointer(tensor, 4), row, offsets, 4, layout, b.getI32Type()));
     // As unsigned, a negative block lies beyond the cache too.
     Value isBad = b.atMost(b.expand(cache.blockCount(), layout), blocks);
     return {b.bitOr(found.front(), AnyOp::create(b, isBad))};
@@ -213,35 +216,49 @@ static Value findBadEntry(KernelBuilder &b, const Step &step,
 
 Value PagedSource::hasBadBlock(const Step &step) const {
   return findBadEntry(b, step, cache, plan.batch.blockTable,
-                      cache.type.getBlockSize(), /*perBlock=*/1);
+                      cache.type.getBlockSize(), [](Value blocks) { return blocks; });
 }
 
 Value SlotSource::hasBadBlock(const Step &step) const {
-  return findBadEntry(b, step, cache, table, /*tokens=*/1,
-                      cache.type.getBlockSize());
+  int64_t blockSize = cache.type.getBlockSize();
+  return findBadEntry(b, step, cache, table, /*tokens=*/1, [&](Value slots) {
+    if (plan.batch.isSparse())
+      return b.div(b.nonNegative(slots), blockSize);
+    return b.bitOr(b.div(slots, blockSize), b.bitAnd(slots, INT32_MIN));
+  });
 }
 
 /// Tokens past the end repeat the last one.
-Value SlotSource::load(const Step &step, LoadSectionOp op) const {
-  const Layout &layout = layoutOf(op);
-  Value token = b.iota(perRow(layout), Axis::Row);
+Value SlotSource::findSlots(const Step &step, const Layout &rows) const {
+  Value token = b.iota(rows, Axis::Row);
   auto each = [&](Value scalar) { return b.expand(scalar, token); };
   token = b.min(b.add(token, each(step.token)), each(b.sub(step.end, 1)));
   Value entry = b.wideMul(token, 4);
   entry =
       b.add(entry, each(b.wideMul(step.segment.sequence, b.stride(table, 0))));
-  Value slot = GatherOp::create(b, token.getType(), b.pointer(table, 4), entry);
+  return GatherOp::create(b, token.getType(), b.pointer(table, 4), entry);
+}
 
+Value SlotSource::isLive(const Step &step, const Layout &layout) const {
+  Value isListed = TokenSource::isLive(step, layout);
+  if (!plan.batch.isSparse())
+    return isListed;
+  return b.bitAnd(isListed, b.atMost(findSlots(step, layout), INT32_MAX));
+}
+
+Value SlotSource::load(const Step &step, LoadSectionOp op) const {
+  const Layout &layout = layoutOf(op);
+  Value slot = findSlots(step, perRow(layout));
   int64_t blockSize = cache.type.getBlockSize();
-  Section section =
-      cache.geometry.sections(op.getSide().value_or(Side::Key)).front();
+  Section section = findSection(cache.geometry, op);
   Value block = b.div(slot, blockSize);
-  Value offsets =
-      cache.blockOffset(b.min(block, each(b.sub(cache.blockCount(), 1))));
+  Value offsets = cache.blockOffset(
+      b.min(block, b.expand(b.sub(cache.blockCount(), 1), block)));
   offsets = b.add(offsets, cache.tokenOffset(section, b.rem(slot, blockSize)));
+  Type element = op.getType().getElementType();
   return b.load(cache.pointer, cache.headOffset(section, head), offsets,
-                cache.alignmentOf(section), layout,
-                op.getType().getElementType(), section.bytes / 2);
+                cache.alignmentOf(section), layout, element,
+                8 * section.bytes / element.getIntOrFloatBitWidth());
 }
 
 /// The tokens of a period share one load, and the back end then finds that they
@@ -270,7 +287,7 @@ Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op) {
 /// A worker's heads share a page's bytes equally, whoever will read them. The
 /// ranges are those of a dense block, which is the least that a block spans.
 void PagedSource::warm(const Step &step, Value wanted) const {
-  int64_t tokenStride = cache.geometry.sections(Side::Key)[0].tokenStride;
+  int64_t tokenStride = cache.geometry.sections(Side::Value)[0].tokenStride;
   int64_t bytes = plan.pageTokens() == cache.type.getBlockSize()
                       ? cache.geometry.blockBytes()
                       : plan.pageTokens() * tokenStride;
@@ -300,9 +317,14 @@ void PagedSource::warm(const Step &step, Value wanted) const {
 std::unique_ptr<TokenSource>
 TokenSource::create(KernelBuilder &b, const SweepPlan &plan, Value kvHead) {
   if (plan.kind == SweepKind::Chunk)
-    return std::make_unique<ChunkSource>(b, kvHead);
+    return std::make_unique<ChunkSource>(b, plan, kvHead);
+  const Batch &batch = plan.batch;
   if (plan.kind == SweepKind::Raw)
-    return std::make_unique<SlotSource>(b, plan.batch, kvHead);
+    return std::make_unique<SlotSource>(b, plan, kvHead, batch.rawCache,
+                                        batch.rawSlots);
+  if (batch.isSparse())
+    return std::make_unique<SlotSource>(b, plan, kvHead, batch.cache,
+                                        batch.blockTable);
   return std::make_unique<PagedSource>(b, plan, kvHead);
 }
 

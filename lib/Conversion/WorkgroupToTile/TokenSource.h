@@ -17,9 +17,6 @@ struct Page {
 /// The tokens from `token` on. Those before `firstSeen`, which may be null, and
 /// from `end` on are dead: their bytes may hold anything.
 struct Step {
-  /// For a layout of one column.
-  Value isLive(TileBuilder &b, const Layout &layout) const;
-
   Segment segment;
   Value token, end, firstSeen;
   SmallVector<Page> pages;
@@ -31,6 +28,8 @@ public:
   create(KernelBuilder &b, const SweepPlan &plan, Value kvHead);
   virtual ~TokenSource() = default;
 
+  /// For a layout of one column.
+  virtual Value isLive(const Step &step, const Layout &layout) const;
   virtual SmallVector<Page> findPages(const Step &step) const { return {}; }
   /// Gives the op's result. The step must have its pages.
   virtual Value load(const Step &step, LoadSectionOp op) const = 0;
@@ -39,6 +38,17 @@ public:
   virtual Value hasBadBlock(const Step &step) const = 0;
   /// Asks the L2 cache for this KV head's share of a later step.
   virtual void warm(const Step &step, Value wanted) const {}
+
+protected:
+  TokenSource(KernelBuilder &b, const SweepPlan &plan, Value head)
+      : b(b), plan(plan), head(head) {}
+
+  /// Where `cache` keeps what `op` loads.
+  Section findSection(const CacheGeometry &cache, LoadSectionOp op) const;
+
+  KernelBuilder &b;
+  const SweepPlan &plan;
+  Value head;
 };
 
 /// Gives the result of `op`, which loads a step's rows of the rope table.

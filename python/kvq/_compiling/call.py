@@ -11,6 +11,8 @@ RESULT_NAMES = {
     "load": ("key", "value"),
     "paged_attention": ("output",),
     "paged_attention_with_lse": ("output", "lse"),
+    "sparse_attention": ("output",),
+    "sparse_attention_with_lse": ("output", "lse"),
     "merge_attention": ("output", "lse"),
     "rotate": ("output",),
 }
@@ -41,7 +43,8 @@ class Call:
     @classmethod
     def of(cls, op: str, arguments: Mapping[str, Any], results: Sequence[TensorType]) -> Self:
         """`arguments` have their names in the op's schema, and a TensorType for each tensor."""
-        name = op.removesuffix("_with_lse")
+        # The dialect has one op of attention, which may take slots.
+        name = op.removesuffix("_with_lse").replace("sparse_", "paged_")
         fields: dict[str, Any] = {"op": name, "inputs": []}
         for key, value in arguments.items():
             if isinstance(value, TensorType):

@@ -15,6 +15,17 @@ def _check_bits(bits: int, allowed: tuple[int, ...] = (2, 3, 4)) -> None:
         raise ValueError(f"expected bits to be one of {allowed}, got {bits!r}")
 
 
+def _check_group(group: int | None) -> None:
+    if group is not None and group < 1:
+        raise ValueError(f"expected a positive group, got {group}")
+
+
+def _count_groups(group: int, head_dim: int) -> int:
+    if head_dim % group:
+        raise ValueError(f"expected a head size that is a multiple of {group}, got {head_dim}")
+    return head_dim // group
+
+
 def _code_bytes(bits: int, head_dim: int) -> int:
     if head_dim < 1 or bits * head_dim % 8:
         raise ValueError(f"expected a head size whose {bits}-bit codes fill bytes, got {head_dim}")
@@ -67,15 +78,10 @@ class Uniform:
 
     def __post_init__(self) -> None:
         _check_bits(self.bits, (2, 3, 4, 8))
-        if self.group is not None and self.group < 1:
-            raise ValueError(f"expected a positive group, got {self.group}")
+        _check_group(self.group)
 
     def section_bytes(self, head_dim: int) -> dict[str, int]:
-        if self.group and head_dim % self.group:
-            raise ValueError(
-                f"expected a head size that is a multiple of {self.group}, got {head_dim}"
-            )
-        fields = 2 * (head_dim // self.group if self.group else 1)
+        fields = 2 * (_count_groups(self.group, head_dim) if self.group else 1)
         return {"codes": _code_bytes(self.bits, head_dim), "scale": fields, "zero": fields}
 
     def __str__(self) -> str:
@@ -84,23 +90,59 @@ class Uniform:
 
 @dataclass(frozen=True)
 class MXFP4:
-    """E2M1 numbers, with one power of two for every 32. Only a store uses `scale_factor`."""
+    """E2M1 numbers, with one power of two for every 32. Only a store uses the fields."""
 
     scale_factor: float = 0.156
+    round_up: bool = False
 
     def __post_init__(self) -> None:
         if not np.finfo(np.float32).tiny <= self.scale_factor <= np.finfo(np.float32).max:
             raise ValueError(f"expected a positive, finite scale_factor, got {self.scale_factor}")
         object.__setattr__(self, "scale_factor", float(literal(self.scale_factor)))
+        if self.round_up and self.scale_factor != MXFP4.scale_factor:
+            raise ValueError("expected either a scale_factor or round_up, got both")
 
     def section_bytes(self, head_dim: int) -> dict[str, int]:
-        if head_dim % 32:
-            raise ValueError(f"expected a head size that is a multiple of 32, got {head_dim}")
-        return {"codes": _code_bytes(4, head_dim), "scales": head_dim // 32}
+        return {"codes": _code_bytes(4, head_dim), "scales": _count_groups(32, head_dim)}
 
     def __str__(self) -> str:
         own = f"<scale_factor = {literal(self.scale_factor)} : f32>"
-        return "mxfp4" + own * (self != MXFP4())
+        return "mxfp4" + ("<round_up = true>" if self.round_up else own * (self != MXFP4()))
+
+
+@dataclass(frozen=True)
+class NVFP4:
+    """E2M1 numbers, with an E4M3 scale for every 16. FlashMLA wants the scales `transposed`."""
+
+    transposed: bool = False
+
+    def section_bytes(self, head_dim: int) -> dict[str, int]:
+        if self.transposed and (head_dim < 64 or head_dim.bit_count() != 1):
+            raise ValueError(
+                "expected a head size that is a power of two, at least 64, for transposed scales, "
+                f"got {head_dim}"
+            )
+        return {"codes": _code_bytes(4, head_dim), "scales": _count_groups(16, head_dim)}
+
+    def __str__(self) -> str:
+        return "nvfp4" + "<transposed = true>" * self.transposed
+
+
+@dataclass(frozen=True)
+class ScaledFP8:
+    """E4M3 numbers, with an f32 scale for each `group`."""
+
+    group: int
+
+    def __post_init__(self) -> None:
+        _check_group(self.group)
+
+    def section_bytes(self, head_dim: int) -> dict[str, int]:
+        scales = _count_groups(self.group, head_dim)
+        return {"codes": _code_bytes(8, head_dim), "scales": 4 * scales}
+
+    def __str__(self) -> str:
+        return f"scaled_fp8<group = {self.group}>"
 
 
 @dataclass(frozen=True)
@@ -166,4 +208,4 @@ class Octave:
         return f"octave<bits = {self.bits}>"
 
 
-Encoding = Codebook | Uniform | MXFP4 | Float | QJL | Octave
+Encoding = Codebook | Uniform | MXFP4 | NVFP4 | Float | ScaledFP8 | QJL | Octave

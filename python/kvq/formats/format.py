@@ -38,6 +38,7 @@ class Format:
     raw_last: int = 0
     fields_last: bool = False
     slot_alignment: int = 1
+    latent: bool = False
 
     def __post_init__(self) -> None:
         respell(self, "layout", LAYOUTS)
@@ -51,6 +52,8 @@ class Format:
             raise ValueError(f"expected each part's own rotation, got {self.key_rotation} for all")
         if isinstance(self.value, QJL):
             raise ValueError(f"expected QJL for keys only, got it for values: {self.value}")
+        if self.rope != "none" and self.latent:
+            raise ValueError("expected either rope or latent, got both")
         if self.rope != "none" and not self.key_mean:
             raise ValueError("expected a key_mean for rope to turn, got none")
         if min(self.raw_first, self.raw_last) < 0:
@@ -66,11 +69,38 @@ class Format:
 
     @classmethod
     def preset(
-        cls, name: str, layout: str, head_dim: int | None = None, rope_channels: int | None = None
+        cls,
+        name: str,
+        layout: str,
+        head_dim: int | None = None,
+        rope_channels: int | None = None,
+        latent: bool = False,
     ) -> Self:
-        """Octave's need `head_dim`. `rope_channels` are those that RoPE turns, if not all."""
-        name, layout = choose("preset", name, presets.PRESETS), choose("layout", layout, LAYOUTS)
+        """Octave's need `head_dim`, which with `latent` is the latent's channels.
+
+        `rope_channels` are those that RoPE turns, if not all.
+        """
+        name = choose("preset", name, presets.PRESETS + presets.LATENT_PRESETS)
+        layout = choose("layout", layout, LAYOUTS)
+        if latent or name in presets.LATENT_PRESETS:
+            fields = presets.latent_fields_of(name, layout, head_dim)
+            return cls(layout=layout, latent=True, **fields)
         return cls(layout=layout, **presets.fields_of(name, layout, head_dim, rope_channels))
+
+    def of_raw_cache(self, dtype: str) -> "Format":
+        """The format of the cache that holds this one's raw tokens."""
+        return Format.preset(dtype, "aos", latent=self.latent)
+
+    def channels(self, head_dim: int, value_dim: int | None = None) -> tuple[int, int]:
+        """Those of a stored key and value. A latent's key lacks the value's."""
+        value_dim = value_dim or head_dim
+        if self.latent and value_dim > head_dim:
+            raise ValueError(f"expected a latent's value_dim within {head_dim}, got {value_dim}")
+        return head_dim - value_dim * self.latent, value_dim
+
+    def head_dim(self, key_channels: int, value_channels: int) -> int:
+        """The inverse of `channels`."""
+        return key_channels + value_channels * self.latent
 
     @property
     def raw_tokens(self) -> int:
@@ -78,11 +108,14 @@ class Format:
 
     def parts(self, head_dim: int, value_dim: int | None = None) -> tuple[Part, ...]:
         """Those of the key, and then the whole value."""
-        value = Part(value_dim or head_dim, self.value, self.value_rotation)
+        key_channels, value_channels = self.channels(head_dim, value_dim)
+        value = Part(value_channels, self.value, self.value_rotation)
         if not isinstance(self.key, Parts):
-            return Part(head_dim, self.key, self.key_rotation), value
-        if (channels := sum(part.channels for part in self.key)) != head_dim:
-            raise ValueError(f"expected the parts' head size of {channels}, got {head_dim}")
+            key = Part(key_channels, self.key, self.key_rotation)
+            return (value,) if self.latent and not key_channels else (key, value)
+        if (channels := sum(part.channels for part in self.key)) != key_channels:
+            expected = self.head_dim(channels, value_channels)
+            raise ValueError(f"expected the parts' head size of {expected}, got {head_dim}")
         return *self.key, value
 
     def slot_bytes(self, head_dim: int, value_dim: int | None = None) -> int:
@@ -96,7 +129,7 @@ class Format:
     ) -> dict[str, tuple[int, ...]]:
         """The f32 tensors that every op takes, which leaves out those of `rope` and raw tokens."""
         shapes: dict[str, tuple[int, ...] | None] = {}
-        for side, channels in zip(_SIDES, (head_dim, value_dim or head_dim), strict=True):
+        for side, channels in zip(_SIDES, self.channels(head_dim, value_dim), strict=True):
             row, encoding = (kv_heads, channels), getattr(self, side)
             scales = {"per_tensor": (1,), "per_head": (kv_heads,), "per_channel": row}
             shapes[f"{side}_scale"] = scales.get(getattr(self, f"{side}_scale"))

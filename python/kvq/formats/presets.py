@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kvq.formats.encodings import MXFP4, Codebook, Encoding, Float, Octave, Uniform
+from kvq.formats.encodings import MXFP4, NVFP4, Codebook, Encoding, Float, Octave, ScaledFP8, Uniform
 from kvq.formats.parts import Part, Parts
 from kvq.formats.rotations import Hadamard, NoRotation, Rotation
 
@@ -25,8 +25,27 @@ PRESETS = (
     "octave_k3v3",
     "octave_k3v3_compact",
 )
+# vLLM's caches for MLA. Each of `PRESETS` has a latent form too.
+LATENT_PRESETS = ("fp8_ds_mla", "nvfp4_ds_mla", "mxfp4_mla")
 _OCTAVE_BLOCK = 64
 _OCTAVE_SIZES = (64, 128, 256, 512)
+
+
+def latent_fields_of(name: str, layout: str, channels: int | None) -> dict[str, Any]:
+    bf16, is_aos = Float("bf16"), layout == "aos"
+    if name == "fp8_ds_mla":
+        return {"key": bf16, "value": ScaledFP8(128)}
+    if name == "nvfp4_ds_mla":
+        return {"key": Float("f8E4M3FN"), "value": NVFP4(transposed=True), "fields_last": is_aos}
+    if name == "mxfp4_mla":
+        return {"key": bf16, "value": MXFP4(round_up=True)}
+    usual = fields_of(name, "soa", channels, None)
+    if isinstance(usual["value"], Float):
+        return usual
+    side = "value" if isinstance(usual["key"], Parts) else "key"
+    fields = {key: usual[key] for key in ("raw_first", "raw_last") if key in usual}
+    fields |= {key.replace(side, "value"): usual[key] for key in usual if key.startswith(side)}
+    return fields | {"key": bf16} | ({"fields_last": True, "slot_alignment": 16} if is_aos else {})
 
 
 def fields_of(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvq.formats.encodings import MXFP4, QJL, Codebook, Float, Octave, Uniform
+from kvq.formats.encodings import MXFP4, NVFP4, QJL, Codebook, Float, Octave, ScaledFP8, Uniform
 from kvq.formats.format import Format
 from kvq.formats.parts import Part, Parts
 from kvq.formats.rotations import Hadamard, Orthogonal
@@ -20,7 +20,7 @@ def _format(**given: Any) -> Format:
     if "preset" not in given:
         return Format(**given)
     name, layout, head_dim = (given.pop(each, None) for each in ("preset", "layout", "head_dim"))
-    preset = Format.preset(name, layout, head_dim, given.get("rope_channels"))
+    preset = Format.preset(name, layout, head_dim, given.get("rope_channels"), given.get("latent", False))
     if "rope" not in given and preset.rope == "none":
         given.pop("rope_channels", None)
     return replace(preset, **given)
@@ -36,8 +36,8 @@ def _dense(elements: Any) -> Any:
 
 _ATTRIBUTES: dict[str, Callable[..., Any]] = {
     kind.__name__.lower(): kind
-    for kind in (Codebook, Float, Hadamard, MXFP4, Octave, Orthogonal, Part, QJL, Uniform)
-} | {"format": _format, "dense": _dense}
+    for kind in (Codebook, Float, Hadamard, MXFP4, NVFP4, Octave, Orthogonal, Part, QJL, Uniform)
+} | {"scaled_fp8": ScaledFP8, "format": _format, "dense": _dense}
 
 
 def _evaluate(node: ast.expr) -> Any:
@@ -71,14 +71,19 @@ def parse(text: str) -> Format:
 
 
 def resolve(
-    given: Format | str, layout: str, head_dim: int | None = None, rope_channels: int | None = None
+    given: Format | str,
+    layout: str,
+    head_dim: int | None = None,
+    rope_channels: int | None = None,
+    latent: bool = False,
 ) -> Format:
     """What users may give for a preset: a Format, its text or a name. The rest is for a name."""
-    if isinstance(given, Format):
-        return given
-    if str(given).lstrip().startswith("#"):
-        return parse(given)
-    return Format.preset(given, layout, head_dim, rope_channels)
+    if not isinstance(given, Format) and not str(given).lstrip().startswith("#"):
+        return Format.preset(given, layout, head_dim, rope_channels, latent)
+    spelled = given if isinstance(given, Format) else parse(given)
+    if latent and not spelled.latent:
+        raise ValueError(f"expected a format with latent = true for a latent, got {spelled}")
+    return spelled
 
 
 def resolve_for_any_head(given: Format | str) -> Format:

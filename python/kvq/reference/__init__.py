@@ -8,6 +8,7 @@ from kvq.reference.attention import (
     logits,
     relative_error,
     seen_tokens,
+    sparse_attention,
     weigh,
 )
 from kvq.reference.cache import CacheCodec, load, store, store_mismatches
@@ -25,6 +26,7 @@ __all__ = [
     "parameters_of",
     "relative_error",
     "seen_tokens",
+    "sparse_attention",
     "store",
     "store_mismatches",
     "store_of",

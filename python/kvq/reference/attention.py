@@ -82,6 +82,10 @@ def attend(
     return weigh(logits(query, key, scale), value, sinks, soft_cap)[0]
 
 
+def _whole_keys(cache_format: Format, key: Array, value: Array) -> Array:
+    return np.concatenate([value, key], axis=-1) if cache_format.latent else key
+
+
 class _Row(NamedTuple):
     """A query row, which is its sequence's `own`-th, and the tokens that it may see."""
 
@@ -141,11 +145,12 @@ def _rows(
             is_kept = is_first | (cached >= length - cache_format.raw_last)
             entries = np.where(is_first, cached, cached - max(length - cache_format.raw_tokens, 0))
             slots = raw_slots[sequence, entries[is_kept]]
-            plain = Format.preset(raw_dtype, "aos")
+            plain = cache_format.of_raw_cache(raw_dtype)
             key[is_kept], value[is_kept] = load(plain, head_dim, raw_cache, slots, value_dim)
         if chunk_key is not None and chunk_value is not None:
             key = np.concatenate([key, chunk_key[raw].astype(np.float64)])
             value = np.concatenate([value, chunk_value[raw].astype(np.float64)])
+        key = _whole_keys(cache_format, key, value)
         for own, (row, first, end) in enumerate(zip(rows, firsts, ends, strict=True)):
             tokens = np.arange(first, min(end + (lookahead or 0), length) if end else first)
             seen = slice(first - firsts[0], first - firsts[0] + len(tokens))
@@ -226,4 +231,26 @@ def attention(
         kept = slice(None) if seen.all() else seen
         scores = logits(query[each.row], each.key[kept], scale)
         output[each.row] = weigh(scores, each.value[kept], sinks, soft_cap, added[:, kept])[0]
+    return output
+
+
+def sparse_attention(
+    cache_format: Format,
+    query: Array,
+    cache: Array,
+    slots: Array,
+    *,
+    sinks: Array | None = None,
+    soft_cap: float | None = None,
+    scale: float | None = None,
+    value_dim: int | None = None,
+    **parameters: Any,
+) -> Array:
+    """Attention of each query row over its row of `slots`, of which negative ones are padding."""
+    output = np.zeros((*query.shape[:2], value_dim or query.shape[2]))
+    for row, listed in enumerate(slots):
+        chosen = listed[listed >= 0].astype(np.int64)
+        key, value = load(cache_format, query.shape[2], cache, chosen, value_dim, **parameters)
+        key = _whole_keys(cache_format, key, value)
+        output[row] = attend(query[row], key, value, sinks, soft_cap, scale)
     return output

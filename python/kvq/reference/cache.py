@@ -36,15 +36,16 @@ class CacheCodec:
         self._key, self._value = (
             Standardizer(cache_format, side, parameters) for side in ("key", "value")
         )
+        self._sides = "vk" if cache_format.latent else "kv"
         self.field_bytes = {
             prefix + name: width
-            for prefix, part in self._parts.items()
-            for name, width in part.section_bytes.items()
+            for prefix in sorted(self._parts, key=lambda prefix: self._sides.index(prefix[0]))
+            for name, width in self._parts[prefix].section_bytes.items()
         }
 
     def _rows_of_parts(self, key: Array, value: Array) -> list[Array]:
         keys = np.split(self._key.apply(key), self._part_starts, axis=-1)
-        return [*keys, self._value.apply(value)]
+        return [*keys[: len(self._parts) - 1], self._value.apply(value)]
 
     def encode(self, key: Array, value: Array) -> Fields:
         parts = zip(self._parts.items(), self._rows_of_parts(key, value), strict=True)
@@ -56,7 +57,7 @@ class CacheCodec:
 
     def decode(self, fields: Fields) -> tuple[Array, Array]:
         *keys, value = (part.decode(_under(prefix, fields)) for prefix, part in self._parts.items())
-        return self._key.undo(np.concatenate(keys, -1)), self._value.undo(value)
+        return self._key.undo(np.concatenate([value[..., :0], *keys], -1)), self._value.undo(value)
 
     def faults(self, key: Array, value: Array, stored: Fields) -> dict[str, Array]:
         """For each field, which of the stored elements no rounding can explain."""
@@ -75,7 +76,7 @@ class CacheCodec:
             raise ValueError(f"expected slots of {self._slot_bytes} bytes, got {slot_bytes}")
         codes = {name: width for name, width in widths.items() if name.endswith(("codes", "bits"))}
         if self._format.fields_last:
-            order = sorted(codes, key=lambda name: (name[0], name.endswith("bits")))
+            order = sorted(codes, key=lambda name: (self._sides.index(name[0]), "bits" in name))
             widths = {name: widths[name] for name in [*order, *widths]}
         if self._format.layout == "aos":
             return _split(cache, widths)
@@ -117,6 +118,11 @@ def _stored_tokens(slots: Array, cache: Array) -> Array:
     return np.flatnonzero((slots >= 0) & (slots < cache.shape[0] * cache.shape[1]))
 
 
+def _codec_for(cache_format: Format, key: Array, value: Array, own: Parameters) -> CacheCodec:
+    head_dim = cache_format.head_dim(key.shape[-1], value.shape[-1])
+    return CacheCodec(cache_format, head_dim, value.shape[-1], **own)
+
+
 def load(
     cache_format: Format,
     head_dim: int,
@@ -144,7 +150,7 @@ def store(
     """Writes tokens into `cache`, skipping those whose slot lies outside it."""
     tokens = _stored_tokens(slots, cache)
     own = _of_tokens(parameters, tokens)
-    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **own)
+    codec = _codec_for(cache_format, key, value, own)
     codec.write(cache, slots[tokens], codec.encode(key[tokens], value[tokens]))
 
 
@@ -161,7 +167,7 @@ def store_mismatches(
     """Describes each way in which `after` is not `before` with the tokens stored."""
     tokens = _stored_tokens(slots, after)
     own = _of_tokens(parameters, tokens)
-    codec = CacheCodec(cache_format, key.shape[-1], value.shape[-1], **own)
+    codec = _codec_for(cache_format, key, value, own)
     stored = codec.read(after, slots[tokens])
     mismatches = []
     for name, wrong in codec.faults(key[tokens], value[tokens], stored).items():

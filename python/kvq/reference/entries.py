@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvq.config import Config
-from kvq.formats import Format
-from kvq.reference.attention import attention
+from kvq.reference.attention import attention, sparse_attention
 from kvq.reference.cache import store
 from kvq.reference.parameters import declared_names
 from kvq.tensors import Array
@@ -23,7 +22,7 @@ def store_of(config: Config, batch: Mapping[str, Array]) -> None:
         config.format, *rows, batch["slot_mapping"], batch["cache"], **parameters_of(config, batch)
     )
     if config.format.raw_tokens:
-        plain = Format.preset(config.dtype, "aos")
+        plain = config.format.of_raw_cache(config.dtype)
         store(plain, *rows, batch["raw_slot_mapping"], batch["raw_cache"])
 
 
@@ -40,7 +39,11 @@ def attention_of(config: Config, batch: Mapping[str, Array]) -> Array:
         "span_ends": config.spans,
     }
     options: dict[str, Any] = {name: batch[name] for name, is_taken in taken.items() if is_taken}
-    for name in ("window", "soft_cap", "scale", "value_dim", "lookahead"):
-        options[name] = getattr(config, name)
+    options |= {name: getattr(config, name) for name in ("soft_cap", "scale", "value_dim")}
+    if config.sparse:
+        return sparse_attention(
+            config.format, batch["query"], batch["cache"], batch["slots"], **options
+        )
+    options |= {"window": config.window, "lookahead": config.lookahead}
     inputs = (batch[name] for name in ("query", "cache", "block_table", "seq_lens"))
     return attention(config.format, *inputs, **options)

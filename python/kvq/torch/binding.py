@@ -20,7 +20,7 @@ ELEMENT_TYPES = {
 }
 # The dimensions that may change without another compilation. Of other tensors, the first may.
 _DYNAMIC_DIMENSIONS = {
-    **dict.fromkeys(("block_table", "tree_mask"), (0, 1)),
+    **dict.fromkeys(("block_table", "slots", "tree_mask"), (0, 1)),
     **dict.fromkeys(("sinks", "alibi_slopes"), ()),
     "bias": (0, 2),
 }

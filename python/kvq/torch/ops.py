@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import kvq
+from kvq.formats import parse
 from kvq.torch.binding import BoundCall, signature_of
 from kvq.torch.gradients import without_gradients
 
@@ -32,6 +33,11 @@ _ATTENTION = (
     "int? value_dim=None, int? lookahead=None, Tensor? alibi_slopes=None, "
     "Tensor? bias=None, Tensor? tree_mask=None, Tensor? span_ends=None, "
     f"{_OF_FORMAT}, Tensor? raw_cache=None, Tensor? raw_slots=None"
+)
+_SPARSE_ATTENTION = (
+    "Tensor query, Tensor cache, Tensor slots, str format, Tensor? sinks=None, "
+    "float? scale=None, float? soft_cap=None, bool rotate_query=True, bool unrotate_output=True, "
+    f"ScalarType? out_dtype=None, int? value_dim=None, {_OF_FORMAT}"
 )
 _LOAD = (
     "Tensor cache, Tensor slot_mapping, str format, int head_dim, ScalarType? out_dtype=None, "
@@ -61,7 +67,7 @@ _RANKS_AND_DTYPES = {
     **_PARAMETERS,
     **dict.fromkeys(("cache", "raw_cache"), ((4,), (torch.uint8,))),
     "slot_mapping": ((1,), (torch.int64,)),
-    **dict.fromkeys(("block_table", "raw_slots"), ((2,), (torch.int32,))),
+    **dict.fromkeys(("block_table", "slots", "raw_slots"), ((2,), (torch.int32,))),
     "tree_mask": ((2,), (torch.uint8,)),
 }
 
@@ -123,9 +129,10 @@ def _check_variants(arguments: Arguments) -> None:
     rows, heads, _ = arguments["query"].shape
     leading = {"alibi_slopes": heads, "bias": rows, "tree_mask": rows, "span_ends": rows}
     for name, expected in leading.items():
-        if (tensor := arguments[name]) is not None and (actual := tensor.shape[0]) != expected:
+        tensor = arguments.get(name)
+        if tensor is not None and (actual := tensor.shape[0]) != expected:
             raise ValueError(f"expected {name} to have a first extent of {expected}, got {actual}")
-    if (bias := arguments["bias"]) is not None and bias.shape[1] not in (1, heads):
+    if (bias := arguments.get("bias")) is not None and bias.shape[1] not in (1, heads):
         raise ValueError(f"expected a bias of 1 or {heads} heads, got {bias.shape[1]}")
 
 
@@ -143,10 +150,11 @@ def _attention_results_with_lse(arguments: Arguments) -> Results:
 
 def _load_results(arguments: Arguments) -> Results:
     cache, head_dim = arguments["cache"], _size(arguments, "head_dim")
+    value_dim = _size(arguments, "value_dim", head_dim)
     rows = arguments["slot_mapping"].shape[0], cache.shape[2]
     return [
         cache.new_empty(*rows, channels, dtype=arguments["out_dtype"] or torch.float32)
-        for channels in (head_dim, _size(arguments, "value_dim", head_dim))
+        for channels in parse(arguments["format"]).channels(head_dim, value_dim)
     ]
 
 
@@ -237,12 +245,13 @@ _launch_store = _launcher("store_", lambda _: [])
 _define("store_", f"(Tensor(a!) cache, {_STORE}) -> ()", lambda _: [], (), _store_in_place)
 _define("store", f"(Tensor cache, {_STORE}) -> Tensor", _store_results, (), _store_in_a_copy)
 _define("load", f"({_LOAD}) -> (Tensor, Tensor)", _load_results, _STAYS_IN_ORDER)
-_define("paged_attention", f"({_ATTENTION}) -> Tensor", _attention_results, _STAYS_IN_ORDER)
-_define(
-    "paged_attention_with_lse",
-    f"({_ATTENTION}) -> (Tensor, Tensor)",
-    _attention_results_with_lse,
-    _STAYS_IN_ORDER,
-)
+for _name, _schema in {"paged_attention": _ATTENTION, "sparse_attention": _SPARSE_ATTENTION}.items():
+    _define(_name, f"({_schema}) -> Tensor", _attention_results, _STAYS_IN_ORDER)
+    _define(
+        f"{_name}_with_lse",
+        f"({_schema}) -> (Tensor, Tensor)",
+        _attention_results_with_lse,
+        _STAYS_IN_ORDER,
+    )
 _define("merge_attention", f"({_MERGE}) -> (Tensor, Tensor)", _merge_results)
 _define("rotate", f"({_ROTATE}) -> Tensor", _rotate_results)

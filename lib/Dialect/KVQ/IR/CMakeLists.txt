@@ -7,8 +7,11 @@ kvq_add_mlir_library(KVQDialect
   Encodings/Decode.cpp
   Encodings/Float.cpp
   Encodings/MXFP4.cpp
+  Encodings/Minifloats.cpp
+  Encodings/NVFP4.cpp
   Encodings/Octave.cpp
   Encodings/QJL.cpp
+  Encodings/ScaledFP8.cpp
   Encodings/Uniform.cpp
   Format.cpp
   KVQDialect.cpp

@@ -18,6 +18,7 @@ struct Unplaced {
   bool isField;
   /// With `fields_last`, a slot holds them in this order.
   int rank;
+  size_t index;
 };
 } // namespace
 
@@ -28,9 +29,10 @@ CacheGeometry::CacheGeometry(CacheType type)
   parts.resize(type.getParts(Side::Key).size() + 1);
   SmallVector<Unplaced> order;
   int64_t codeBytes = 0;
-  auto *sections = parts.begin();
-  for (const Side side : bothSides)
-    for (const RowPart &part : type.getParts(side)) {
+  const Side first = format.isLatent ? Side::Value : Side::Key;
+  for (const Side side : {first, format.isLatent ? Side::Key : Side::Value})
+    for (auto [index, part] : llvm::enumerate(type.getParts(side))) {
+      auto *sections = side == Side::Key ? &parts[index] : &parts.back();
       for (const int64_t bytes : getSectionBytes(part.encoding, part.channels))
         sections->push_back({.bytes = bytes});
       for (Section &section : *sections) {
@@ -38,16 +40,15 @@ CacheGeometry::CacheGeometry(CacheType type)
         const bool isHighPlane =
             part.encoding.hasBitPlanes() && &section == &sections->back();
         const bool isField = !isFirst && !isHighPlane;
-        const int rank = (side == Side::Key ? 0 : 2) + (isFirst ? 0 : 1);
-        order.push_back({&section, isField, isField ? rankOfFields : rank});
+        const int rank = (side == first ? 0 : 2) + (isFirst ? 0 : 1);
+        order.push_back({&section, isField, isField ? rankOfFields : rank, order.size()});
         codeBytes += isField ? 0 : section.bytes;
         slotSize += section.bytes;
       }
-      ++sections;
     }
   if (format.fieldsLast)
-    llvm::stable_sort(order, [](const Unplaced &lhs, const Unplaced &rhs) {
-      return lhs.rank < rhs.rank;
+    std::ranges::sort(order, {}, [](const Unplaced &each) {
+      return std::pair(each.rank, each.index);
     });
   slotSize = llvm::alignTo(slotSize, format.slotAlignment);
   const int64_t tokens = type.getBlockSize();

@@ -89,10 +89,10 @@ Value ChannelMap::apply(RowBuilder &rowBuilder, Value rows,
   if (!signs.empty() && !transposed)
     rows = rowBuilder.scaleChannels(rows, signs);
   if (interleaves && transposed)
-    rows = rowBuilder.interleave(rows, /*inverse=*/true);
+    rows = rowBuilder.interleave(rows, /*ways=*/4, /*length=*/2);
   rows = rowBuilder.butterfly(rows, headDim & -headDim);
   if (interleaves && !transposed)
-    rows = rowBuilder.interleave(rows, /*inverse=*/false);
+    rows = rowBuilder.interleave(rows, /*ways=*/2, /*length=*/4);
   return !signs.empty() && transposed ? rowBuilder.scaleChannels(rows, signs)
                                       : rows;
 }

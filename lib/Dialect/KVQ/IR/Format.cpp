@@ -49,6 +49,8 @@ static LogicalResult verifyKey(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "expected the key's parts to name their own "
                        << "rotations, but got a "
                        << (fields.key.rotation ? "key_rotation" : "key_matrix");
+  if (fields.rope != RopePairs::None && fields.isLatent)
+    return emitError() << "expected either rope or latent, but got both";
   if (fields.rope != RopePairs::None && !fields.key.hasMean)
     return emitError() << "expected a key_mean for rope to turn, but got none";
   if (fields.rope == RopePairs::None && fields.ropeChannels != 0)
@@ -110,6 +112,7 @@ SmallVector<NamedField> nameFields(FormatFields &fields) {
           {"rope_channels", &fields.ropeChannels},
           {"raw_first", &fields.rawFirst},
           {"raw_last", &fields.rawLast},
+          {"latent", &fields.isLatent},
           {"fields_last", &fields.fieldsLast},
           {"slot_alignment", &fields.slotAlignment},
           {"layout", &fields.layout}};
@@ -208,7 +211,7 @@ ParseResult FormatParser::parseField() {
 ParseResult FormatParser::applyPreset(SMLoc loc) {
   FailureOr<FormatFields> merged =
       getPreset([&] { return parser.emitError(loc); }, parser.getContext(),
-                preset, {fields.layout, headDim, fields.ropeChannels});
+                preset, {fields.layout, headDim, fields.ropeChannels, fields.isLatent});
   if (failed(merged))
     return failure();
   // Some presets take rope_channels as an option, and have no such field.

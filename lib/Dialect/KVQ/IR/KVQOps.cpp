@@ -273,10 +273,26 @@ static LogicalResult verifyChunk(PagedAttentionOp op) {
                  verifySide(Side::Value, "chunk values", value));
 }
 
+/// A list of slots says nothing of its tokens' positions.
+static LogicalResult verifySparse(PagedAttentionOp op) {
+  const FormatFields format = op.getCache().getType().getFormat().getFields();
+  for (auto [name, isGiven] :
+       {std::pair("query_start_loc", op.getQueryStartLoc() != nullptr),
+        std::pair("window", op.getWindow().has_value()),
+        std::pair("lookahead", op.getLookahead().has_value()),
+        std::pair("a format with rope", format.rope != RopePairs::None),
+        std::pair("a format with raw tokens", format.rawTokens() != 0)})
+    if (isGiven)
+      return op.emitOpError() << "expected seq_lens with " << name
+                              << ", but got only a list of slots";
+  return success();
+}
+
 LogicalResult PagedAttentionOp::verify() {
   const CacheType cache = getCache().getType();
   if (failed(verifyAttributes(*this)) ||
-      failed(verifyStaticRows(*this, "a query", getQuery())))
+      failed(verifyStaticRows(*this, "a query", getQuery())) ||
+      (isSparse() && failed(verifySparse(*this))))
     return failure();
   const int64_t tokens = shapeOf(getQuery())[0];
   const int64_t batch = getQueryStartLoc() ? shapeOf(getSeqLens())[0] : tokens;
@@ -296,9 +312,11 @@ LogicalResult PagedAttentionOp::verify() {
       failed(verifyChunk(*this)) ||
       failed(verifyShape(*this, "a query", getQuery(),
                          {tokens, heads, cache.getHeadDim()})) ||
-      failed(verifyShape(*this, "a block table", getBlockTable(),
+      failed(verifyShape(*this, isSparse() ? "slots" : "a block table",
+                         getBlockTable(),
                          {batch, shapeOf(getBlockTable())[1]})) ||
-      failed(verifyShape(*this, "sequence lengths", getSeqLens(), {batch})) ||
+      (!isSparse() &&
+       failed(verifyShape(*this, "sequence lengths", getSeqLens(), {batch}))) ||
       failed(verifyShape(*this, "an output", getOutput(),
                          {tokens, heads, cache.getChannels(Side::Value)})))
     return failure();

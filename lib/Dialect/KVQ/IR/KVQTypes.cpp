@@ -15,9 +15,12 @@ static LogicalResult verifyExtent(function_ref<InFlightDiagnostic()> emitError,
 
 static SmallVector<RowPart, 1> listParts(FormatAttr format, Side side,
                                          int64_t channels) {
-  if (const EncodingAttrInterface encoding = format.getEncoding(side))
-    return {{0, channels, encoding, format.getRotation(side)}};
   SmallVector<RowPart, 1> parts;
+  if (const EncodingAttrInterface encoding = format.getEncoding(side);
+      encoding && channels != 0)
+    parts.push_back({0, channels, encoding, format.getRotation(side)});
+  if (side == Side::Value)
+    return parts;
   int64_t first = 0;
   for (const PartAttr part : format.getKeyParts()) {
     parts.push_back(
@@ -58,8 +61,17 @@ LogicalResult CacheType::verify(function_ref<InFlightDiagnostic()> emitError,
       failed(
           verifyExtent(emitError, "value_dim", valueChannels, limits::headDim)))
     return failure();
-  const RowPart last = listParts(format, Side::Key, headDim).back();
-  if (const int64_t end = last.firstChannel + last.channels; end != headDim)
+  const int64_t shared = format.isLatent() ? valueChannels : 0;
+  if (shared > headDim)
+    return emitError() << "expected a latent's value_dim within its head_dim, "
+                       << headDim << ", but got " << shared;
+  int64_t end = shared;
+  for (const RowPart &part : listParts(format, Side::Key, headDim - shared)) {
+    if (failed(verifyPart(emitError, part)))
+      return failure();
+    end += part.channels;
+  }
+  if (end != headDim)
     return emitError() << "expected a head_dim of " << end
                        << ", the channels of the key's parts, but got "
                        << headDim;
@@ -70,16 +82,21 @@ LogicalResult CacheType::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "expected an even number of rope_channels, up to "
                        << headDim << ", but got " << turning;
   if (const int64_t widest =
-          std::max(fields.key.hasMatrix ? headDim : 0,
+          std::max(fields.key.hasMatrix ? headDim - shared : 0,
                    fields.value.hasMatrix ? valueChannels : 0);
       widest > limits::denseHeadDim)
     return emitError() << "expected a head size of at most "
                        << limits::denseHeadDim
                        << " for a dense matrix, but got " << widest;
-  if (failed(verifyPart(emitError, last)))
-    return failure();
   return verifyPart(emitError,
                     listParts(format, Side::Value, valueChannels).front());
+}
+
+int64_t CacheType::getChannels(Side side) const {
+  const int64_t values = getValueDim().value_or(getHeadDim());
+  if (side == Side::Value)
+    return values;
+  return getHeadDim() - (getFormat().isLatent() ? values : 0);
 }
 
 SmallVector<RowPart, 1> CacheType::getParts(Side side) const {
@@ -95,8 +112,9 @@ int64_t CacheType::getRopeChannels() const {
 
 CacheType CacheType::getRawType(Type element) const {
   const SideFields plain{FloatEncodingAttr::get(element)};
-  return get(getContext(),
-             FormatAttr::get(getContext(), {.key = plain, .value = plain}),
+  const FormatFields fields{
+      .key = plain, .value = plain, .isLatent = getFormat().isLatent()};
+  return get(getContext(), FormatAttr::get(getContext(), fields),
              /*blockSize=*/1, getKvHeads(), getHeadDim(), getValueDim());
 }
 

@@ -17,7 +17,7 @@ static constexpr int64_t octaveBlock = 64;
 template <unsigned KeyBits, unsigned ValueBits>
 static FormatFields turboQuant(MLIRContext *context,
                                const PresetOptions &options) {
-  const NormMode norm = options.layout == CacheLayout::SoA
+  const NormMode norm = options.layout == CacheLayout::SoA || options.isLatent
                             ? NormMode::Folded
                             : NormMode::Corrected;
   return {.key = {CodebookAttr::get(context, KeyBits, norm),
@@ -35,8 +35,7 @@ static FormatFields turboQuantFp8Keys(MLIRContext *context,
 template <bool IsWide>
 static FormatFields ultraQuant(MLIRContext *context, const PresetOptions &) {
   const MXFP4Attr encoding =
-      IsWide ? MXFP4Attr::get(context, Builder(context).getF32FloatAttr(0.2F))
-             : MXFP4Attr::get(context);
+      IsWide ? MXFP4Attr::get(context, 0.2F) : MXFP4Attr::get(context);
   return {.key = {encoding, HadamardAttr::get(context)}, .value = {encoding}};
 }
 
@@ -107,6 +106,52 @@ static FormatFields octave(MLIRContext *context, const PresetOptions &options) {
   return fields;
 }
 
+static SideFields plainBF16(MLIRContext *context) {
+  return {FloatEncodingAttr::get(BFloat16Type::get(context))};
+}
+
+static FormatFields deepSeekFp8(MLIRContext *context, const PresetOptions &) {
+  return {.key = plainBF16(context),
+          .value = {ScaledFP8Attr::get(context, 128)},
+          .isLatent = true};
+}
+
+static FormatFields deepSeekNvfp4(MLIRContext *context,
+                                  const PresetOptions &options) {
+  return {.key = {FloatEncodingAttr::get(Float8E4M3FNType::get(context))},
+          .value = {NVFP4Attr::get(context, /*transposed=*/true)},
+          .isLatent = true,
+          .fieldsLast = options.layout == CacheLayout::AoS};
+}
+
+static FormatFields mxfp4Latent(MLIRContext *context, const PresetOptions &) {
+  const FloatAttr usual = MXFP4Attr::get(context).getScaleFactor();
+  return {.key = plainBF16(context),
+          .value = {MXFP4Attr::get(context, usual, /*round_up=*/true)},
+          .isLatent = true};
+}
+
+/// A latent moves the logits, so it is stored with a key's care. The RoPE part is
+/// small, and has large outliers.
+static FormatFields toLatent(const FormatFields &usual) {
+  constexpr int64_t widestAccess = 16;
+  FormatFields fields{.value = usual.keyParts ? usual.value : usual.key,
+                      .layout = usual.layout,
+                      .rawFirst = usual.rawFirst,
+                      .rawLast = usual.rawLast,
+                      .isLatent = true};
+  if (isa<FloatEncodingAttr>(usual.value.encoding)) {
+    fields.key = usual.key;
+    return fields;
+  }
+  fields.key = plainBF16(usual.value.encoding.getContext());
+  if (usual.layout == CacheLayout::AoS) {
+    fields.fieldsLast = true;
+    fields.slotAlignment = widestAccess;
+  }
+  return fields;
+}
+
 static bool fitsAny(const PresetOptions &) { return true; }
 
 /// At other sizes, Octave's blocks for the values are not Hadamard's own.
@@ -125,7 +170,7 @@ struct Preset {
   FormatFields build(MLIRContext *context, const PresetOptions &options) const {
     FormatFields fields = describe(context, options);
     fields.layout = options.layout;
-    return fields;
+    return options.isLatent && !fields.isLatent ? toLatent(fields) : fields;
   }
 
   StringLiteral name;
@@ -150,6 +195,9 @@ static constexpr std::array presets = {
     Preset{"octave_k3v4", octave<4, false>, fitsOctave<false>},
     Preset{"octave_k3v3", octave<3, false>, fitsOctave<false>},
     Preset{"octave_k3v3_compact", octave<3, true>, fitsOctave<true>},
+    Preset{"fp8_ds_mla", deepSeekFp8},
+    Preset{"nvfp4_ds_mla", deepSeekNvfp4},
+    Preset{"mxfp4_mla", mxfp4Latent},
 };
 
 SmallVector<StringRef> getPresetNames() {
@@ -179,7 +227,8 @@ FailureOr<FormatFields> getPreset(function_ref<InFlightDiagnostic()> emitError,
 /// Those with which a preset would give `format`, if any does.
 static PresetOptions inferOptions(FormatAttr format) {
   PresetOptions options{.layout = format.getLayout(),
-                        .ropeChannels = format.getFields().ropeChannels};
+                        .ropeChannels = format.getFields().ropeChannels,
+                        .isLatent = format.isLatent()};
   if (const auto rotation =
           dyn_cast_if_present<HadamardAttr>(format.getRotation(Side::Value));
       rotation && rotation.getSigns())
@@ -201,7 +250,7 @@ StringRef FormatAttr::getPresetName() const {
 
 bool needsBoundaryLayers(FormatAttr format) {
   const FormatFields fields = format.getFields();
-  return !fields.key.hasMean && !isa<OctaveAttr>(fields.value.encoding) &&
+  return !fields.key.hasMean && !fields.isLatent && !isa<OctaveAttr>(fields.value.encoding) &&
          !(isa_and_present<FloatEncodingAttr>(fields.key.encoding) &&
            isa<FloatEncodingAttr>(fields.value.encoding));
 }
@@ -219,16 +268,17 @@ Attribute parseQuietly(MLIRContext *context, StringRef text,
 }
 
 FailureOr<FormatFields> readFormat(Location loc, StringRef text,
-                                   StringRef layout, int64_t headDim,
-                                   int64_t ropeChannels) {
+                                   StringRef layout, PresetOptions options) {
   constexpr size_t longestQuote = 120;
   const auto order = symbolizeCacheLayout(canonicalName(layout));
   if (!order && !(layout.empty() && spellsFormat(text)))
     return emitError(loc) << "expected the layout to be aos or soa, but got '"
                           << layout << "'";
-  if (order && !spellsFormat(text))
+  if (order && !spellsFormat(text)) {
+    options.layout = *order;
     return getPreset([&] { return emitError(loc); }, loc.getContext(), text,
-                     {*order, headDim, ropeChannels});
+                     options);
+  }
   std::string reason;
   const auto format = dyn_cast_if_present<FormatAttr>(
       parseQuietly(loc.getContext(), text.trim(), reason));
@@ -240,6 +290,9 @@ FailureOr<FormatFields> readFormat(Location loc, StringRef text,
     return emitError(loc) << "expected the format's own layout "
                           << stringifyCacheLayout(format.getLayout())
                           << ", but got '" << layout << "'";
+  if (options.isLatent && !format.isLatent())
+    return emitError(loc) << "expected a format with latent = true for a "
+                          << "latent, but got " << format;
   return format.getFields();
 }
 

@@ -76,9 +76,12 @@ Value CallBuilder::viewAs(Value bytes, FormatAttr format, Type keys,
                   << " and rows of " << keys;
     return {};
   }
-  const auto type = CacheType::getChecked(
-      [&] { return b.emitError(); }, b.getContext(), format, sizes[0], sizes[1],
-      sizes[2], std::optional(sizes[3]));
+  // A latent's stored keys lack the channels that its query starts with.
+  const int64_t headDim =
+      sizes[2] + (format.isLatent() && !get("query") ? sizes[3] : 0);
+  const auto type = CacheType::getChecked([&] { return b.emitError(); },
+                                          b.getContext(), format, sizes[0],
+                                          sizes[1], headDim, std::optional(sizes[3]));
   return type ? ViewAsCacheOp::create(b, type, bytes) : Value();
 }
 
@@ -146,7 +149,9 @@ Operation *CallBuilder::buildLoad() {
 }
 
 Operation *CallBuilder::buildAttention() {
-  if (!expect({"query", "cache", "block_table", "seq_lens"}, 1, 2) ||
+  const Value slots = get("slots");
+  if (!(slots ? expect({"query", "cache"}, 1, 2)
+              : expect({"query", "cache", "block_table", "seq_lens"}, 1, 2)) ||
       failed(viewCache(get("query").getType(), result(0))))
     return nullptr;
   FailureOr<ScoreRegion> score = buildScoreRegion(b.getLoc(), tensors);
@@ -163,7 +168,7 @@ Operation *CallBuilder::buildAttention() {
     return number ? b.getFloatAttr(type, *number) : FloatAttr();
   };
   auto op = PagedAttentionOp::create(
-      b, result(0), result(1), get("query"), cache, get("block_table"),
+      b, result(0), result(1), get("query"), cache, slots ? slots : get("block_table"),
       get("seq_lens"), get("query_start_loc"), get("sinks"), get("chunk_key"),
       get("chunk_value"), parameters, score->captures, /*rotate_query=*/false,
       /*unrotate_output=*/false, real(call.scale, b.getF64Type()),

@@ -63,6 +63,9 @@ static bool isRotatedSeparately(Operation *op, Side side,
         isa<CacheWriteOp>(op) && !rows.getDefiningOp<QuantizeOp>();
     return isEncoded || followsRotation(rows, rotation);
   }
+  // No kvq.rotate takes just some of a query's channels.
+  if (attention.getCache().getType().getFormat().isLatent())
+    return false;
   if (side == Side::Value && attention.getOutput().use_empty())
     return true;
   const Value chunk =

@@ -6,7 +6,8 @@ namespace mlir::kvq {
 
 void ExtentNames::relateAttention(PagedAttentionOp op) {
   const Dimension rows = at(op.getQuery(), 0);
-  const Dimension batch = at(op.getSeqLens(), 0);
+  const Dimension batch = 
+      at(op.isSparse() ? op.getBlockTable() : op.getSeqLens(), 0);
   for (const Value result : op.getResults())
     equal.unionSets(rows, at(result, 0));
   if (op.getChunkKey()) {
@@ -26,7 +27,8 @@ void ExtentNames::relateAttention(PagedAttentionOp op) {
     equal.unionSets(batch, rows);
   }
   roles.emplace_back(batch, "batch");
-  roles.emplace_back(at(op.getBlockTable(), 1), "table_width");
+  roles.emplace_back(at(op.getBlockTable(), 1),
+                     op.isSparse() ? "chosen" : "table_width");
 }
 
 void ExtentNames::relate(Operation *op) {

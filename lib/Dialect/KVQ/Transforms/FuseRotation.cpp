@@ -59,6 +59,9 @@ static LogicalResult fuseValueRotation(StoreOp op, PatternRewriter &rewriter) {
 static LogicalResult fuseQueryRotation(PagedAttentionOp op,
                                        PatternRewriter &rewriter) {
   const CacheType cache = op.getCache().getType();
+  // A latent's query is wider than the key that the format rotates.
+  if (cache.getFormat().isLatent())
+    return failure();
   const Value query = getUnrotated(op.getQuery(), cache, Side::Key);
   // A chunk's keys are in the query's basis, so they must leave it together.
   const Value chunk = op.getChunkKey();
@@ -84,7 +87,9 @@ static LogicalResult fuseOutputRotation(RotateOp rotate,
   const Value chunk = op.getChunkValue();
   const Value rawChunk =
       chunk ? getUnrotated(chunk, cache, Side::Value) : chunk;
+  // Rotating a latent back would change its logits too.
   if (!rotate.getInverse() || (chunk && !rawChunk) ||
+      cache.getFormat().isLatent() ||
       rotate.getRotation() != cache.getFormat().getRotation(Side::Value))
     return failure();
   rewriter.modifyOpInPlace(op, [&] {
@@ -101,7 +106,8 @@ static LogicalResult fuseOutputRotation(RotateOp rotate,
 /// that of the chunk's values with it.
 static LogicalResult dropUnusedValueRotation(PagedAttentionOp op,
                                              PatternRewriter &rewriter) {
-  if (!op.getChunkValue() || !op.getOutput().use_empty())
+  if (!op.getChunkValue() || !op.getOutput().use_empty() ||
+      op.getCache().getType().getFormat().isLatent())
     return failure();
   const Value raw =
       getUnrotated(op.getChunkValue(), op.getCache().getType(), Side::Value);

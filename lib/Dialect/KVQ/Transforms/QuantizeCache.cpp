@@ -188,10 +188,17 @@ FailureOr<CacheType> QuantizeCachePass::findType(const Layer &layer,
   const Location loc = layer.argument.getLoc();
   auto refuse = [&] { return emitError(loc); };
   const CacheType old = layer.type;
-  const FailureOr<FormatFields> fields = readFormat(
-      getOperation().getLoc(), text, layout, old.getHeadDim(), ropeChannels);
+  const bool isLatent = old.getFormat().isLatent();
+  const FailureOr<FormatFields> fields =
+      readFormat(getOperation().getLoc(), text, layout,
+                 {.headDim = old.getChannels(isLatent ? Side::Value : Side::Key),
+                  .ropeChannels = ropeChannels,
+                  .isLatent = isLatent});
   if (failed(fields))
     return failure();
+  if (fields->isLatent && !isLatent)
+    return refuse() << "expected a latent cache for " << text << ", but got "
+                    << old;
   if (fields->rope != RopePairs::None || fields->rawTokens() != 0)
     return refuse() << "expected a format with no rope or raw tokens, whose "
                        "indices this program does not have, but got "

@@ -69,7 +69,9 @@ Roles listRoles(Operation *op) {
   } else if (isa<MergeAttentionOp>(op)) {
     names = {"lhs", "lhs_lse", "rhs", "rhs_lse", "output", "lse"};
   } else if (auto attention = dyn_cast<PagedAttentionOp>(op)) {
-    names = {"query", "cache", "block_table", "seq_lens"};
+    names = {"query", "cache", attention.isSparse() ? "slots" : "block_table"};
+    if (!attention.isSparse())
+      names.push_back("seq_lens");
     if (attention.getQueryStartLoc())
       names.push_back("query_start_loc");
     if (attention.getSinks())
@@ -264,11 +266,14 @@ void SignatureAnalysis::noteIndices(OpOperand &cache,
     return index ? std::optional(signature.tensors[*index].name) : std::nullopt;
   };
   const bool writes = isa<CacheWriteOp, StoreOp>(op);
-  if (writes || isa<CacheReadOp, LoadOp>(op) || isRawCache(cache))
+  auto attention = dyn_cast<PagedAttentionOp>(op);
+  if (writes || isa<CacheReadOp, LoadOp>(op) || isRawCache(cache) ||
+      (attention && attention.isSparse())) {
     if (const auto slots = nameOf(std::next(&cache)->get()))
       appendOnce(writes ? indices.slotWrites : indices.slotReads, *slots);
-  auto attention = dyn_cast<PagedAttentionOp>(op);
-  if (!attention || isRawCache(cache))
+    return;
+  }
+  if (!attention)
     return;
   const auto table = nameOf(attention.getBlockTable());
   const auto lengths = nameOf(attention.getSeqLens());

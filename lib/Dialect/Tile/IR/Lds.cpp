@@ -62,6 +62,16 @@ LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
                       /*perWave=*/false, /*swizzled=*/true);
 }
 
+int64_t LdsAllocOp::getBytes(int64_t waves) {
+  // Producers are the last waves, and need no share of the consumers' buffer.
+  if (!use_empty() && llvm::all_of(getResult().getUsers(), [](Operation *user) {
+        return user->getParentOfType<SpecializeOp>() && !isProducer(user);
+      }))
+    waves -= groupWaves;
+  return getType().getBytes() * getStages().value_or(1) *
+         (getType().getPerWave() ? waves : 1);
+}
+
 LdsAllocOp findAllocation(Value buffer) {
   while (isa_and_present<PairTableOp, RingOp, StageOp>(buffer.getDefiningOp()))
     buffer = buffer.getDefiningOp()->getOperand(0);
@@ -165,11 +175,17 @@ LogicalResult LdsMatmulOp::verify() {
   int64_t n = shapeOf(getResult()).columns;
   int64_t groupColumns = groupWaves * known->n();
   auto rhs = dyn_cast<LdsType>(getRhs().getType());
+  TileShape result = shapeOf(getResult());
+  int64_t shares = 1;
+  for (Bit bit : result.layout.value_or(Layout()).waves)
+    shares *= bit.axis == Axis::Row ? 2 : 1;
+  m /= shares;
   bool fits =
+      (shares == 1 || (getTransposed() && m >= swizzledRowBytes / 2 && n == groupColumns)) &&
       m >= known->m() && m <= mostLdsOperandRows && k >= known->k() &&
       n >= groupColumns && llvm::isPowerOf2_64(lhs.getColumns()) &&
       isOperand(lhs, Axis::Column, lhs.getRows()) &&
-      shapeOf(getResult()) == repeat(known->result, m, n) &&
+      result == repeat(known->result, m, n).repeatedOverWaves(Axis::Row, shares) &&
       (rhs ? rhs.getRows() == k && rhs.getElement() == lhs.getElement() &&
                  std::cmp_equal(llvm::PowerOf2Ceil(rhs.getColumns()), n) &&
                  isOperand(rhs, Axis::Row, groupColumns)

@@ -183,6 +183,11 @@ LogicalResult ConvertLayoutOp::verify() {
   return success();
 }
 
+bool crossesWaves(ConvertLayoutOp op) {
+  return hasLayout(op.getType()) &&
+         !layoutOf(op.getSource()).suppliesWavesOf(layoutOf(op));
+}
+
 LogicalResult ReduceOp::verify() {
   return expectReduced(*this, "the result", getResult(), getSource());
 }
@@ -209,21 +214,23 @@ static LogicalResult verifyTableOp(Operation *op, size_t entries,
   return expectShape(op, "the result", op->getResult(0), shape);
 }
 
-Layout InterleaveOp::apply(const Layout &layout, bool inverse) {
-  constexpr unsigned bits = 3;
+Layout InterleaveOp::apply(const Layout &layout, int64_t ways, int64_t length) {
+  unsigned bits = llvm::Log2_64(ways * length);
   return layout.renamed([&](Bit bit) {
     bool moves = bit.axis == Axis::Column && bit.position < bits;
-    return moves ? columnBit((bit.position + (inverse ? 2 : 1)) % bits) : bit;
+    return moves ? columnBit((bit.position + llvm::Log2_64(ways)) % bits) : bit;
   });
 }
 
 LogicalResult InterleaveOp::verify() {
   TileShape shape = shapeOf(getSource());
-  if (shape.columns < 8)
-    return emitOpError() << "expected at least 8 columns, but got "
-                         << shape.columns;
-  return expectShape(*this, "the result", getResult(),
-                     shape.layout ? apply(*shape.layout, getInverse()) : shape);
+  if (shape.columns / getWays() < getLength())
+    return emitOpError() << "expected " << getWays() << " runs of "
+                         << getLength() << " columns, but got "
+                         << shape.columns << " columns";
+  return expectShape(
+      *this, "the result", getResult(),
+      shape.layout ? apply(*shape.layout, getWays(), getLength()) : shape);
 }
 
 LogicalResult TransformOp::verify() {

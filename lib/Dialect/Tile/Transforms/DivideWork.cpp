@@ -65,6 +65,8 @@ Value Divider::stepsOf(Value length) {
 }
 
 Value Divider::lengthOf(Value sequence) {
+  if (!op.getLengths())
+    return op.getMaxLength();
   Value length = ReadOp::create(b, op.getLengths(), b.wideMul(sequence, 4));
   return clampLength(length, op.getMaxLength());
 }
@@ -74,10 +76,13 @@ Value Divider::stepsOfSequencesFrom(Value first) {
   Value rows = b.iota(onePerLane, Axis::Row);
   Value sequences = b.add(rows, b.expand(first, onePerLane));
   Value last = b.expand(b.sub(op.getBatch(), 1), onePerLane);
-  Value offsets = b.wideMul(b.min(sequences, last), 4);
-  Value lengths =
-      b.load(op.getLengths(), b.i64(0), offsets, 4, onePerLane, b.getI32Type());
-  lengths = clampLength(lengths, b.expand(op.getMaxLength(), onePerLane));
+  Value lengths = b.expand(op.getMaxLength(), onePerLane);
+  if (op.getLengths()) {
+    Value offsets = b.wideMul(b.min(sequences, last), 4);
+    lengths = clampLength(b.load(op.getLengths(), b.i64(0), offsets, 4,
+                                 onePerLane, b.getI32Type()),
+                          lengths);
+  }
   Value exists = b.atMost(sequences, last);
   return b.select(exists, stepsOf(lengths), 0);
 }

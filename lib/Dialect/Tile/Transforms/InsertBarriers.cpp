@@ -105,13 +105,16 @@ static DenseSet<Value> findWaveDependent(gpu::GPUFuncOp kernel) {
 static LogicalResult checkUniformity(gpu::GPUFuncOp kernel) {
   DenseSet<Value> dependent = findWaveDependent(kernel);
   auto isDependent = [&](Value value) { return dependent.contains(value); };
-  auto check = [&](gpu::BarrierOp barrier) -> WalkResult {
+  auto check = [&](Operation *barrier) -> WalkResult {
+    auto exchange = dyn_cast<ConvertLayoutOp>(barrier);
+    if (!isa<gpu::BarrierOp>(barrier) && !(exchange && crossesWaves(exchange)))
+      return WalkResult::advance();
     for (Operation *op = barrier->getParentOp(); op != kernel;
          op = op->getParentOp())
       if (llvm::any_of(op->getOperands(), isDependent) ||
           (isa<scf::WhileOp>(op) &&
            isDependent(cast<scf::WhileOp>(op).getConditionOp().getCondition())))
-        return emitError(barrier.getLoc())
+        return emitError(barrier->getLoc())
                << "expected all waves of a workgroup to reach a barrier, but "
                << "it lies in a " << op->getName()
                << " that depends on kvq_tile.wave_id";

@@ -81,6 +81,24 @@ static void loadScalarsFirst(LdsLoadOp load) {
     load->moveBefore(*products.begin());
 }
 
+/// A group multiplies only its own queries, unless the groups share out the
+/// output's channels. Then one may still need the last split's.
+static void guardQueries(Region &consumers) {
+  bool areShared = false;
+  consumers.walk([&](LdsMatmulOp product) {
+    areShared |= spread(layoutOf(product).waves, -1).row != 0;
+  });
+  consumers.walk([&](LdsStoreOp store) {
+    if (store.getBuffer().getType().getPerWave())
+      return;
+    TileBuilder b(store.getLoc(), store);
+    if (areShared)
+      GroupBarrierOp::create(b, /*all=*/true);
+    b.setInsertionPointAfter(store);
+    GroupBarrierOp::create(b, areShared);
+  });
+}
+
 /// A kernel may have been edited.
 static LogicalResult checkBuffer(LdsAllocOp buffer, scf::ForOp steps) {
   auto isInStep = [&](Operation *user) {
@@ -144,12 +162,7 @@ static LogicalResult specialize(gpu::GPUFuncOp kernel, int64_t registers) {
         "depends on a product");
 
   roles.getConsumers().walk(loadScalarsFirst);
-  // A group multiplies only its own queries.
-  roles.getConsumers().walk([&](LdsStoreOp store) {
-    b.setInsertionPointAfter(store);
-    if (!store.getBuffer().getType().getPerWave())
-      GroupBarrierOp::create(b);
-  });
+  guardQueries(roles.getConsumers());
   for (auto &[key, members] : rings) {
     for (Region *role : roles.getRegions())
       if (llvm::none_of(members,

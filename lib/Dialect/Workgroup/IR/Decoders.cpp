@@ -29,6 +29,20 @@ FloatType DecodeJob::operandType() const {
                                   : Float16Type::get(encoding.getContext());
 }
 
+/// A value's weight includes its scale, which must therefore be near the row's
+/// true size. With a level at or near zero it may be far above, and would push
+/// the other tokens' weights out of f16's range.
+bool DecodeJob::evensOutRows() const {
+  constexpr float widestRatio = 64;
+  // Other rows reach their largest level, or have an offset to make up for it.
+  if (side == Side::Key || groups > 1 || encoding.hasOffset() ||
+      encoding.getCodeType())
+    return false;
+  auto [smallest, largest] = std::ranges::minmax(
+      llvm::map_to_vector(levels, [](float level) { return std::abs(level); }));
+  return smallest * widestRatio < largest || encoding.learnsLevels();
+}
+
 std::optional<Fp8Kind> DecodeJob::fp8Kind() const {
   if (encoding.getBits() != 8 || !encoding.getCodeType())
     return std::nullopt;
@@ -194,11 +208,13 @@ DecodedLevels::DecodedLevels(const DecodeJob &job, ArrayRef<float> exact,
 }
 
 Decoding::Decoding(const DecodeJob &job, Decoder decoder,
-                   const MatrixInstruction &instruction, bool isShared)
+                   const MatrixInstruction &instruction, Users users)
     : DecodeJob(job), decoder(decoder), instruction(instruction),
       decoded(job, job.levels, decoder),
-      foldsFactors(multipliesOut() || (isShared && side == Side::Value &&
-                                       !encoding.getCodeType())) {}
+      servesScores(users == Users::BothProducts && side == Side::Value),
+      roundsOnce(multipliesOut() || (servesScores && encoding.hasOffset())),
+      foldsFactors(roundsOnce || (users == Users::Team && side == Side::Value &&
+                                  !encoding.getCodeType())) {}
 
 Type Decoding::getFactorType(Factor factor, int64_t rows) const {
   int64_t padded = paddedChannels(channels);
@@ -245,7 +261,8 @@ int64_t Decoding::gainPeriod() const {
 /// f16's range. A value's are lost in the error of its largest anyway.
 double Decoding::largestRatio() const {
   constexpr int highestExponent = 14;
-  if (side == Side::Value || groups == 1 || decoder == Decoder::ScaledMfma)
+  if ((side == Side::Value && !servesScores) || groups == 1 || roundsOnce ||
+ decoder == Decoder::ScaledMfma)
     return 1;
   float largest = std::ranges::max(decoded.levels);
   return std::ldexp(1, highestExponent - std::ilogb(largest));

@@ -373,7 +373,10 @@ LogicalResult OpChecker::checkAttentionOp() {
           })
           .Case([&](ScoresOp scores) {
             int64_t channels = scores.getKeys().getType().getChannels();
-            return expectStepOf(scores.getKeys(), Side::Key) &&
+            LoadCodesOp load = findLoad(scores.getKeys());
+            bool areValues = sweep->decodesLatentOnce() && load &&
+                             load.getSide() == Side::Value;
+            return (areValues || expectStepOf(scores.getKeys(), Side::Key)) &&
                    expectTile(scores.getQueries(), queries,
                               paddedChannels(channels)) &&
                    expectLogits(scores);

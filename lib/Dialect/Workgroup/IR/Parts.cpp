@@ -64,7 +64,7 @@ RowPart findPart(Operation *op, Value tensor, std::optional<Side> side,
     return {0, rows.getShape().back(), rows.getEncoding()};
   Side known = side.value_or(Side::Key);
   if (auto cache = dyn_cast<CacheType>(tensor.getType()))
-    return cache.getParts(known)[part];
+    return listDecodedParts(cache, known)[part];
   return Sweep::around(op).parts(known)[part];
 }
 

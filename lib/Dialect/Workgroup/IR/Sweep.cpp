@@ -43,25 +43,41 @@ Batch::Batch(BatchOp op)
   readBatch(op, *this);
 }
 
+SmallVector<RowPart, 1> listDecodedParts(CacheType cache, Side side) {
+  SmallVector<RowPart, 1> parts = cache.getParts(side);
+  if (side == Side::Key && cache.getFormat().isLatent())
+    parts.append(cache.getParts(Side::Value));
+  return parts;
+}
+
 SmallVector<RowPart, 1> Sweep::parts(Side side) const {
   if (kind == SweepKind::Raw)
-    return cast<CacheType>(batch.rawCache.getType()).getParts(side);
+    return listDecodedParts(cast<CacheType>(batch.rawCache.getType()), side);
   CacheType cache = batch.cache.getType();
-  SmallVector<RowPart, 1> parts = cache.getParts(side);
+  SmallVector<RowPart, 1> parts = listDecodedParts(cache, side);
   if (readsCache() && side == Side::Key && batch.ropeTable)
     parts.push_back(
         {0, cache.getRopeChannels(),
          FloatEncodingAttr::get(getElementTypeOrSelf(batch.ropeTable))});
   if (kind == SweepKind::Chunk)
-    for (RowPart &part : parts) {
+    for (auto [index, part] : llvm::enumerate(parts)) {
       part.encoding =
-          FloatEncodingAttr::get(getElementTypeOrSelf(batch.chunk(side)));
+          FloatEncodingAttr::get(getElementTypeOrSelf(source(side, index)));
       part.rotation = {};
     }
   return parts;
 }
 
+std::pair<Side, size_t> Sweep::origin(Side side, size_t part) const {
+  Value read = kind == SweepKind::Raw ? batch.rawCache : batch.cache;
+  auto cache = cast<CacheType>(read.getType());
+  if (cache.getFormat().isLatent() && part >= cache.getParts(side).size())
+    return {Side::Value, 0};
+  return {side, part};
+}
+
 Value Sweep::source(Side side, size_t part) const {
+  std::tie(side, part) = origin(side, part);
   if (!readsCache())
     return kind == SweepKind::Raw ? batch.rawCache : batch.chunk(side);
   return part < batch.cache.getType().getParts(side).size() ? Value(batch.cache)
@@ -76,8 +92,9 @@ Decoder Sweep::decoder(Side side, size_t part) const {
 }
 
 Decoding Sweep::decoding(Side side, size_t part) const {
+  Users users = stagesSteps() ? Users::Team : Users::Wave;
   return {DecodeJob(parts(side)[part], side, *target), decoder(side, part),
-          *instruction, schedule && schedule.getCooperative()};
+          *instruction, decodesLatentOnce() ? Users::BothProducts : users};
 }
 
 bool Sweep::realigns() const {
@@ -102,7 +119,8 @@ static LogicalResult adoptLowering(Sweep &sweep) {
     return op->emitOpError()
            << "expected an f16 matrix instruction of " << sweep.target->chip
            << ", but got '" << lowering.getInstruction() << "'";
-  if (size_t parts = sweep.batch.cache.getType().getParts(Side::Key).size();
+  if (size_t parts =
+ listDecodedParts(sweep.batch.cache.getType(), Side::Key).size();
       lowering.getKey().size() != parts)
     return op->emitOpError()
            << "expected a decoder for each of the key's " << parts
@@ -126,10 +144,46 @@ static LogicalResult adoptLowering(Sweep &sweep) {
 std::optional<std::string> findProducerObstacle(const Sweep &sweep) {
   if (!sweep.target->groupInstruction)
     return (sweep.target->chip + " has no group instruction").str();
-  if (sweep.valueChannels() > mostLdsOperandRows)
-    return "the values have over " + std::to_string(mostLdsOperandRows) +
-           " channels";
   return std::nullopt;
+}
+
+std::optional<std::string> findChannelObstacle(const Sweep &sweep) {
+  DecodeJob values(sweep.parts(Side::Value).front(), Side::Value,
+                   *sweep.target);
+  if (values.encoding.normalizesLevels() || values.evensOutRows())
+    return "decoding the values takes their whole norm";
+  if (values.encoding.getCodeType())
+    return "a NaN may lie in any channel of the values";
+  return std::nullopt;
+}
+
+static LogicalResult
+checkChannelWaves(const Sweep &sweep, ScheduleAttr schedule,
+                  function_ref<InFlightDiagnostic()> refuse) {
+  int64_t shares = schedule.getChannelWaves();
+  int64_t channels = paddedChannels(sweep.valueChannels());
+  bool hasProducers = schedule.getProducerRegisters() != 0;
+  int64_t least =
+      hasProducers ? std::max<int64_t>(1, channels / mostLdsOperandRows) : 1;
+  int64_t most = std::max<int64_t>(1, channels / fewestChannelsPerWave);
+  if (shares < least || shares > most || !llvm::isPowerOf2_64(shares))
+    return refuse() << "channel_waves to be a power of two from " << least
+                    << " to " << most << ", but got " << shares;
+  if (shares == 1)
+    return success();
+  int64_t waves = shares * (hasProducers ? groupWaves : 1);
+  if (!schedule.getCooperative() || schedule.getWaves() != waves)
+    return refuse() << waves << " cooperative waves for " << shares
+                    << " channel_waves, but got " << schedule;
+  if (hasProducers)
+    return success();
+  if (auto obstacle = findChannelObstacle(sweep))
+    return refuse() << "no channel_waves, as " << *obstacle;
+  if (int64_t tokens = shares * sweep.instruction->m();
+      schedule.getStepTokens() < tokens)
+    return refuse() << "at least " << tokens << " step_tokens for " << shares
+                    << " channel_waves, but got " << schedule.getStepTokens();
+  return success();
 }
 
 static LogicalResult checkProducers(const Sweep &sweep, ScheduleAttr schedule,
@@ -158,6 +212,7 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   constexpr int64_t mostWarmSteps = 16;
   constexpr int64_t mostSplitCost = 16;
   constexpr int64_t fewestRegisters = 24;
+  constexpr int64_t mostResident = 8;
   const Target &target = *sweep.target;
   auto refuse = [&] {
     return sweep.batch.op->emitOpError()
@@ -166,7 +221,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   int64_t step = schedule.getStepTokens();
   constexpr int64_t longestStep = 128;
   bool hasProducers = schedule.getProducerRegisters() != 0;
-  int64_t longest = hasProducers ? longestStep : 2 * target.lanes;
+  int64_t longest = hasProducers || schedule.getChannelWaves() > 1
+ ? longestStep : 2 * target.lanes;
   if (!llvm::isPowerOf2_64(step) || step < sweep.shortestStep() ||
       step > longest)
     return refuse() << "step-tokens to be a power of two from "
@@ -187,6 +243,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
         Range{"waves", schedule.getWaves(), 1,
               maxWorkgroupThreads / target.lanes -
                   (hasProducers ? groupWaves : 0)},
+        Range{"resident", schedule.getResident(), 1,
+              hasProducers ? 1 : mostResident},
         Range{"split_cost", schedule.getSplitCost(), 0, mostSplitCost},
         Range{"producer_registers", schedule.getProducerRegisters(),
               hasProducers ? fewestRegisters : 0, target.maxRegistersPerLane},
@@ -203,6 +261,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
                       << std::clamp(value, least, most) << " " << field
                       << ", but got " << value;
 
+  if (failed(checkChannelWaves(sweep, schedule, refuse)))
+    return failure();
   if (hasProducers)
     return checkProducers(sweep, schedule, refuse);
   if (schedule.getCooperative() && !llvm::isPowerOf2_64(schedule.getWaves()))
@@ -224,7 +284,7 @@ void Sweep::adopt(ScheduleAttr chosen) {
   // The teams that a KV head needs share its queries evenly.
   int64_t queries = queryTokens * group;
   teamsPerGroup =
-      llvm::divideCeil(queries, schedule.getWaveQueries() * teamWaves());
+      llvm::divideCeil(queries, schedule.getWaveQueries() * queryWaves());
   queriesPerTeam = llvm::divideCeil(queries, teamsPerGroup);
   if (schedule.getSplits() == 0)
     workers =
@@ -315,7 +375,7 @@ Sweep Sweep::around(Operation *op) {
 
 int64_t Sweep::tileQueries() const {
   return llvm::PowerOf2Ceil(
-      std::max(instruction->n() * teamWaves(), queriesPerTeam));
+      std::max(instruction->n() * queryWaves(), queriesPerTeam));
 }
 
 IntegerAttr Sweep::usedQueries() const {

@@ -67,7 +67,9 @@ LogicalResult BatchOp::verify() {
   bool isRagged = getQueryStartLoc() != nullptr;
   if (isRagged != getMaxQueryLen().has_value() ||
       getMaxQueryLen() > limits::queryLength || getWindow() > limits::window ||
-      !getChunkKey() != !getChunkValue() || (getChunkKey() && !isRagged))
+      !getChunkKey() != !getChunkValue() || (getChunkKey() && !isRagged) ||
+      (!getSeqLens() &&
+       (isRagged || getWindow() || getRopeTable() || getRawCache())))
     return emitOpError("expected query_start_loc, max_query_len, window and "
                        "chunk to be as kvq.paged_attention takes them");
   if (int64_t channels = cache.getRopeChannels();

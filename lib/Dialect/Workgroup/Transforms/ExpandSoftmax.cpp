@@ -112,8 +112,12 @@ Sums Softmax::cancelOffsets(TileBuilder &b, Value token,
 
 Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
   auto maskOp = op.getLogits().getDefiningOp<MaskOp>();
+  // Whatever is done to the values' codes must then come before their scores.
+  if (values.servesScores)
+    b.setInsertionPointAfterValue(op.getValues());
   StepWeights step(b, sweep, maskOp, masksOfPlainLogits.contains(maskOp),
                    op.getValues());
+  b.setInsertionPoint(op);
   Sums sums = before;
   Value weights = step.weigh(sums);
   auto multiply = [&](Value &sum, Value perChannel) {
@@ -144,6 +148,10 @@ SmallVector<Value> Softmax::finish(TileBuilder &b, const Sums &sums) const {
   Value mass = b.reduceColumns(Combiner::Sum, sums.mass);
   output = b.mul(output, b.expand(normalizer(b, mass), output));
   output = b.transpose(withoutScaleFloor(b, output));
+  // A rotation needs whole rows in each wave.
+  if (sweep.channelWaves() > 1)
+    output =
+        ConvertLayoutOp::create(b, output.getType(), output, /*buffer=*/Value());
   return {output, b.transpose(b.add(sums.shift, b.log2(mass)))};
 }
 

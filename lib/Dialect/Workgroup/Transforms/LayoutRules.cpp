@@ -3,6 +3,7 @@
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::kvq::wg {
@@ -15,7 +16,8 @@ public:
   RuleCollector(const LayoutClasses &classes, const Target &target,
                 const Sweep *sweep)
       : classes(classes), target(target),
-        teamWaves(sweep ? llvm::PowerOf2Ceil(sweep->teamWaves()) : 1),
+        queryWaves(sweep ? llvm::PowerOf2Ceil(sweep->queryWaves()) : 1),
+        channelWaves(sweep ? sweep->channelWaves() : 1),
         hasProducers(sweep && sweep->hasProducers()) {}
 
   void visit(Operation *op);
@@ -44,6 +46,9 @@ private:
   void visitMemoryOp(Operation *op);
   void visitDecode(DecodeOp op);
   Product describe(StringRef instruction, Value result, Value rhs) const;
+  bool takesWeights(Value rhs) const;
+  void needsRhs(OpOperand &rhs, const Product &product);
+  void visitHandOver(ConvertLayoutOp op);
   void shareDecoding(MatmulOp op, const Product &product);
   Layout decodedLayout(LoadSectionOp load) const;
   void visitLdsMatmul(MatmulOp op, Product product);
@@ -55,7 +60,7 @@ private:
 
   const LayoutClasses &classes;
   const Target &target;
-  int64_t teamWaves;
+  int64_t queryWaves, channelWaves;
   bool hasProducers;
 };
 } // namespace
@@ -162,8 +167,40 @@ Product RuleCollector::describe(StringRef instruction, Value result,
   Product product{findMatrixInstruction(instruction), shape.rows, shape.columns,
                   shapeOf(rhs).rows};
   product.waves =
-      std::clamp<int64_t>(product.n / product.instruction->n(), 1, teamWaves);
+      std::clamp<int64_t>(product.n / product.instruction->n(), 1, queryWaves);
+  // Beside producers, all channel waves score all tokens.
+  if (!hasProducers || takesWeights(rhs))
+    product.mWaves = std::clamp<int64_t>(product.m / product.instruction->m(),
+                                         1, channelWaves);
   return product;
+}
+
+bool RuleCollector::takesWeights(Value rhs) const {
+  return classes.findProducer<SoftmaxStepOp>(rhs);
+}
+
+/// Waves that take the same queries each prepare only some of them.
+void RuleCollector::needsRhs(OpOperand &rhs, const Product &product) {
+  needs(rhs, fixed(product.rhs()));
+  if (channelWaves > 1 && !takesWeights(rhs.get()))
+    suggest(LayoutRule::Anchor, rhs.get(),
+            fixed(product.rhs().withWavesAlong(Axis::Column,
+                                               queryWaves * channelWaves)));
+}
+
+/// Producers hand over a column of scalars. Channel waves hand each other their
+/// logits, and after the last step their channels of the output.
+void RuleCollector::visitHandOver(ConvertLayoutOp op) {
+  TileShape shape = shapeOf(op);
+  int64_t waves = queryWaves * channelWaves;
+  Proposal layout = fixed(tokenPerLane(shape.rows, shape.columns, target));
+  if (shape.columns > 1 && op->getParentOfType<scf::ForOp>())
+    layout = follow(op.getSource(), &Layout::withoutWaves);
+  else if (shape.columns > 1)
+    layout = follow(op.getSource(), [waves](const Layout &source) {
+      return source.withWavesAlong(Axis::Row, waves);
+    });
+  suggest(LayoutRule::Anchor, op, layout);
 }
 
 /// Each wave of a team decodes some of a step's tokens, in the lanes where
@@ -188,7 +225,7 @@ void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
     product.kRun = widestAccess / 2;
   gives(LayoutRule::Anchor, op, fixed(product.result()));
   needs(op.getAddendMutable(), fixed(product.result()));
-  needs(op.getRhsMutable(), fixed(product.rhs()));
+  needsRhs(op.getRhsMutable(), product);
 }
 
 void RuleCollector::visitMatmul(MatmulOp op) {
@@ -201,7 +238,7 @@ void RuleCollector::visitMatmul(MatmulOp op) {
     product.kRun = findChannelRun(op.getLhs());
   // Where it can, a product takes its weights in the lanes that the product
   // before it left them in.
-  if (classes.findProducer<SoftmaxStepOp>(op.getRhs())) {
+  if (takesWeights(op.getRhs())) {
     Layout scores =
         Product{product.instruction, product.k, product.n, product.k}.result();
     product.kRun = perRow(product.instruction->result).registerCount();
@@ -211,7 +248,7 @@ void RuleCollector::visitMatmul(MatmulOp op) {
   gives(LayoutRule::Anchor, op, fixed(product.result()));
   needs(op.getAddendMutable(), fixed(product.result()));
   needs(op.getLhsMutable(), fixed(product.lhs()));
-  needs(op.getRhsMutable(), fixed(product.rhs()));
+  needsRhs(op.getRhsMutable(), product);
   shareDecoding(op, product);
 }
 
@@ -227,7 +264,7 @@ void RuleCollector::visitScaledMatmul(ScaledMatmulOp op) {
   needs(op.getScalesMutable(),
         [codes, scales = op.getScales()] { return reduceTo(codes, scales); });
   for (OpOperand &term : op.getTermsMutable())
-    needs(term, fixed(product.rhs()));
+    needsRhs(term, product);
   needs(op.getTermScalesMutable(),
         fixed(product.instruction
                   ->rhsScales(shapeOf(op.getTermScales()).rows,
@@ -265,11 +302,7 @@ void RuleCollector::visitMemoryOp(Operation *op) {
                  load.getSection() != 0 &&
                      !getElementTypeOrSelf(load.getType()).isInteger(32));
       })
-      .Case([&](ConvertLayoutOp handOver) {
-        TileShape shape = shapeOf(handOver);
-        suggest(LayoutRule::Anchor, handOver,
-                fixed(tokenPerLane(shape.rows, shape.columns, target)));
-      })
+      .Case([&](ConvertLayoutOp handOver) { visitHandOver(handOver); })
       .Case<StoreRowsOp, StoreSectionOp>([&](auto store) {
         suggest(LayoutRule::Backward, store.getValue(),
                 acrossLanes(store.getValue()));
@@ -296,17 +329,18 @@ void RuleCollector::visit(Operation *op) {
                 follow(transpose, &Layout::transposed));
       })
       .Case([&](InterleaveOp interleave) {
-        auto mapping = [](bool inverse) {
+        auto mapping = [](int64_t ways, int64_t length) {
           return [=](const Layout &layout) {
-            return InterleaveOp::apply(layout, inverse);
+            return InterleaveOp::apply(layout, ways, length);
           };
         };
         Value source = interleave.getSource();
-        bool inverse = interleave.getInverse();
+        int64_t ways = interleave.getWaysAttr().getInt();
+        int64_t length = interleave.getLengthAttr().getInt();
         gives(LayoutRule::Forward, interleave,
-              follow(source, mapping(inverse)));
+              follow(source, mapping(ways, length)));
         suggest(LayoutRule::Backward, source,
-                follow(interleave, mapping(!inverse)));
+                follow(interleave, mapping(/*ways=*/length, /*length=*/ways)));
       })
       .Case<ReduceOp, SquaredNormOp, NonFiniteOp, PackOp>([&](auto reduction) {
         gives(LayoutRule::Forward, reduction,

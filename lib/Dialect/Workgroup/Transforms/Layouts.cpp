@@ -55,7 +55,7 @@ static Layout tileOf(const Layout &operand, const Order &rows,
 }
 
 static Order orderOfM(const Product &product) {
-  return orderWithRuns(product.instruction->lhs, Axis::Row, product.m,
+  return orderWithRuns(product.instruction->lhs, Axis::Row, product.m / product.mWaves,
                        product.mRun);
 }
 
@@ -65,7 +65,10 @@ static Order orderOfK(const Product &product) {
 }
 
 Layout Product::lhs() const {
-  return tileOf(instruction->lhs, orderOfM(*this), orderOfK(*this));
+  Layout layout = tileOf(instruction->lhs, orderOfM(*this), orderOfK(*this));
+  if (mWaves > 1)
+    layout.waves.resize(Log2_64(waves));
+  return layout.repeatedOverWaves(Axis::Row, mWaves);
 }
 
 Layout Product::rhs() const {
@@ -75,7 +78,8 @@ Layout Product::rhs() const {
 
 Layout Product::result() const {
   return tileOf(instruction->result, orderOfM(*this), naturalOrder(n / waves))
-      .repeatedOverWaves(Axis::Column, waves);
+      .repeatedOverWaves(Axis::Column, waves)
+      .repeatedOverWaves(Axis::Row, mWaves);
 }
 
 int64_t channelsPerAccess(const Packing &packing) {

@@ -8,6 +8,8 @@
 
 namespace mlir::kvq::wg {
 
+Decoding decodingOf(LoadCodesOp load, const Sweep &sweep);
+
 /// One factor of a step's codes.
 Value factorOf(TileBuilder &b, Factor factor, Value codes,
                const Decoding &decoding, bool finite = false);

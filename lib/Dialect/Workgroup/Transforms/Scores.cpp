@@ -45,9 +45,13 @@ private:
 };
 } // namespace
 
+Decoding decodingOf(LoadCodesOp load, const Sweep &sweep) {
+  return sweep.decoding(load.getSide().value_or(Side::Key), load.getPart());
+}
+
 Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
     : b(b), sweep(sweep),
-      keys(sweep.decoding(Side::Key, findLoad(op.getKeys()).getPart())),
+      keys(decodingOf(findLoad(op.getKeys()), sweep)),
       load(op.getQueries().getDefiningOp<LoadRowsOp>()) {
   TileRowBuilder rowBuilder(b, keys.channels, TileRowBuilder::Rounding::Any);
   Value rows = rowBuilder.fillPadding(op.getQueries(), 0);
@@ -129,9 +133,9 @@ Value Queries::multiply(Value codes) const {
     return MatmulOp::create(b, sweep.instruction->name, lhs, rhs, sum,
                             sweep.usedQueries());
   };
-  Value levels = factor(Factor::Levels);
-  // A float's scale is one.
-  Value scale = keys.encoding.getCodeType() ? Value() : factor(Factor::Scale);
+  Value levels =
+      factorOf(b, Factor::Levels, codes, keys, /*finite=*/keys.servesScores);
+  Value scale = keys.hasScale() ? factor(Factor::Scale) : Value();
   Value zeros = b.fill(shape, 0);
   Value sum = zeros;
   for (Value term : terms)

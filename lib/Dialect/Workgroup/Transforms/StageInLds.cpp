@@ -75,8 +75,11 @@ static Value stage(TileBuilder &b, Value tile, const Layout &reader,
                    /*swizzled=*/false));
 }
 
+/// Once in a split, an exchange in rounds is quick enough, and takes less LDS.
 static void moveBetweenWaves(KernelOp kernel) {
   kernel.walk([](ConvertLayoutOp op) {
+    if (!op->getParentOfType<scf::ForOp>())
+      return;
     TileBuilder b(op.getLoc(), op);
     Value buffer;
     // A tile that has just come through LDS is still there.
@@ -85,8 +88,7 @@ static void moveBetweenWaves(KernelOp kernel) {
         llvm::count_if(load.getBuffer().getUsers(),
                        llvm::IsaPred<LdsStoreOp>) == 1)
       buffer = load.getBuffer();
-    else if (hasLayout(op.getType()) &&
-             !layoutOf(op.getSource()).suppliesWavesOf(layoutOf(op)))
+    else if (crossesWaves(op))
       buffer = stage(b, op.getSource(), layoutOf(op), shapeOf(op).columns,
                      /*perWave=*/false);
     if (!buffer)
@@ -101,6 +103,12 @@ static void moveBetweenWaves(KernelOp kernel) {
 static bool isQueries(Value rhs, Operation *product) {
   auto loop = product->getParentOfType<scf::ForOp>();
   return loop && loop.isDefinedOutsideOfLoop(rhs) && hasLayout(rhs.getType());
+}
+
+/// As the waves hold them that prepared them.
+static Value findPrepared(Value queries) {
+  auto exchange = queries.getDefiningOp<ConvertLayoutOp>();
+  return exchange && crossesWaves(exchange) ? exchange.getSource() : queries;
 }
 
 /// The queries go to LDS too. In registers they would take a quarter of a
@@ -129,7 +137,7 @@ static void stageOperands(ForEachSplitOp splits, const Sweep &sweep) {
         bufferOf(rows, Axis::Column, shapeOf(rows).columns, shapeOf(rows).rows);
     Value rhs = op.getRhs();
     if (int64_t ofWave = sweep.instruction->n(); isQueries(rhs, op))
-      rhs = bufferOf(rhs, Axis::Row, ofWave * sweep.teamWaves(),
+      rhs = bufferOf(findPrepared(rhs), Axis::Row, ofWave * sweep.queryWaves(),
                      ofWave * groupWaves);
     TileBuilder b(op.getLoc(), op);
     op.replaceAllUsesWith(LdsMatmulOp::create(b, op.getInstruction(), lhs, rhs,
@@ -159,7 +167,9 @@ static void keepQueriesInLds(ForEachSplitOp splits) {
     int64_t columns = layout.extent(Axis::Column);
     if (IntegerAttr used = product.getColumnsAttr())
       columns = std::min(columns, used.getInt());
-    Value buffer = stage(b, queries, layout, columns, layout.waves.empty());
+    Value prepared = findPrepared(queries);
+    Value buffer =
+        stage(b, prepared, layout, columns, layoutOf(prepared).waves.empty());
     b.setInsertionPoint(product);
     product.getRhsMutable().assign(
         LdsLoadOp::create(b, queries.getType(), buffer));

@@ -16,8 +16,7 @@ Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding) {
 }
 
 StepReader::StepReader(TileBuilder &b, LoadCodesOp load, ValueRange sections)
-    : b(b), decoding(Sweep::around(load).decoding(
-                load.getSide().value_or(Side::Key), load.getPart())),
+    : b(b), decoding(decodingOf(load, Sweep::around(load))),
       packets(sections.front()) {
   TileRowBuilder rowBuilder(b, decoding.channels,
                             TileRowBuilder::Rounding::Any);
@@ -44,7 +43,7 @@ Value StepReader::dropNonFinite(Value condition, Value bias) {
                               b.select(isFinite, bias, NAN)};
   });
   packets = after[0];
-  operand = {};
+  operand = folded = {};
   return after[1];
 }
 
@@ -63,8 +62,11 @@ Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
 Value StepReader::largestScale() const {
   Value stored = b.reduceRows(Combiner::Max, factors.scale);
   Value floored = b.max(stored, smallestScale);
+  // The groups' ratios to it must be exact in f16.
+  if (decoding.groups > 1)
+    floored = b.powerOfTwoBelow(floored);
   // The maximum drops a NaN. This brings it back, and makes one of an infinity.
-  return decoding.encoding.getCodeType() ? floored : b.fma(stored, 0, floored);
+  return decoding.hasScale() ? b.fma(stored, 0, floored) : floored;
 }
 
 /// A row of one group has a padded tile of two.
@@ -80,30 +82,16 @@ Value StepReader::groupRatios(bool finite) const {
     return {};
   Value unit = b.mul(b.reciprocal(largestScale()), decoding.largestRatio());
   Value ratios = b.mul(factors.scale, b.expand(unit, factors.scale));
-  return finite ? b.min(ratios, decoding.largestRatio()) : ratios;
+  return finite ? b.min(ratios, 2 * decoding.largestRatio()) : ratios;
 }
 
 Value StepReader::levels(bool finite) {
   if (operand)
     return operand;
   operand = decode(decoding.decoder, decoding.decoded, groupRatios(finite));
-  if (evensOutRows())
+  if (decoding.evensOutRows())
     evenOutRows();
   return operand;
-}
-
-/// A value's weight includes its scale, which must therefore be near the row's
-/// true size. With a level at or near zero it may be far above, and would push
-/// the other tokens' weights out of f16's range.
-bool StepReader::evensOutRows() const {
-  constexpr float widestRatio = 64;
-  // Other rows reach their largest level, or have an offset to make up for it.
-  if (decoding.side == Side::Key || decoding.groups > 1 ||
-      decoding.encoding.hasOffset() || decoding.encoding.getCodeType())
-    return false;
-  auto [smallest, largest] = std::ranges::minmax(llvm::map_to_vector(
-      decoding.levels, [](float level) { return std::abs(level); }));
-  return smallest * widestRatio < largest || !learned.empty();
 }
 
 /// Multiplies each row by the power of two that brings its norm near 2^8.
@@ -144,7 +132,7 @@ Value StepReader::inverseNorm(Value squares) const {
 
 Value StepReader::tokenScale() {
   Value scale = largestScale();
-  if (!evensOutRows() && !decoding.encoding.normalizesLevels())
+  if (!decoding.evensOutRows() && !decoding.encoding.normalizesLevels())
     return scale;
   // Neither kind of row has groups, whose ratios alone may not be finite.
   levels(/*finite=*/false);
@@ -166,7 +154,7 @@ void StepReader::foldFactors() {
     largest *= codeUnit / gain;
     gain = codeUnit;
   }
-  largest = evensOutRows() ? evenNorm : largest;
+  largest = decoding.evensOutRows() ? evenNorm : largest;
   Value factor = b.mul(tokenScale(), 1 / gain);
   // Capping the factor first keeps the product finite.
   Value size = b.mul(b.min(factor, 0x1p127 / largest), largest);
@@ -208,19 +196,27 @@ void StepReader::foldFactors() {
                : b.mul(folded, scale);
 }
 
-/// Works the row out in f32, and rounds it once, over the power of two that
-/// brings it well within f16's range.
-void StepReader::multiplyOut() {
+/// The power of two that brings each row well within f16's range. It is NaN if
+/// a factor is not finite.
+Value StepReader::unitOfRows() const {
   constexpr double usualSize = 0x1p10;
-  Value sizes = b.fma(math::AbsFOp::create(b, factors.scale),
-                      std::ranges::max(decoding.levels),
-                      math::AbsFOp::create(b, factors.offset));
+  float largest = 0;
+  for (float level : decoding.levels)
+    largest = std::fmax(largest, level);
+  Value sizes = math::AbsFOp::create(b, factors.scale);
+  sizes = factors.offset
+              ? b.fma(sizes, largest, math::AbsFOp::create(b, factors.offset))
+              : b.mul(sizes, largest);
   Value unit = b.powerOfTwoBelow(b.max(
       b.mul(b.reduceRows(Combiner::Max, sizes), 1 / usualSize), smallestScale));
   // The maximum drops a NaN. This brings it back, and makes one of an infinity.
-  foldedScale = b.fma(b.reduceRows(Combiner::Sum, sizes), 0, unit);
+  return b.fma(b.reduceRows(Combiner::Sum, sizes), 0, unit);
+}
+
+/// Works the row out in f32, over its unit, and rounds it once.
+void StepReader::multiplyOut() {
   Value isFinite = b.equal(foldedScale, foldedScale);
-  Value inverse = b.reciprocal(unit);
+  Value inverse = b.reciprocal(foldedScale);
   Value codes =
       b.resize(decode(decoding.decoder, decoding.decoded, /*ratios=*/{}),
                b.getF32Type());
@@ -235,8 +231,9 @@ void StepReader::multiplyOut() {
     return b.expand(b.select(b.expand(isFinite, groups), groups, 0), codes);
   };
   Value scale = spread(b.mul(factors.scale, 1 / decoding.decoded.gain));
-  folded =
-      b.resize(b.fma(codes, scale, spread(factors.offset)), b.getF16Type());
+  folded = b.resize(factors.offset ? b.fma(codes, scale, spread(factors.offset))
+                                   : b.mul(codes, scale),
+                    b.getF16Type());
 }
 
 DecodedLevels StepReader::sketchLevels() const {
@@ -245,15 +242,17 @@ DecodedLevels StepReader::sketchLevels() const {
 }
 
 Value StepReader::build(Factor factor, bool finite) {
-  if (decoding.multipliesOut() && !folded)
+  if (decoding.roundsOnce && !foldedScale)
+    foldedScale = unitOfRows();
+  if (decoding.roundsOnce && !folded && factor == Factor::Levels)
     multiplyOut();
-  if (decoding.foldsFactors && !folded)
+  if (decoding.foldsFactors && !foldedScale)
     foldFactors();
   switch (factor) {
   case Factor::Levels:
     return folded ? folded : levels(finite);
   case Factor::Scale:
-    return folded ? foldedScale : tokenScale();
+    return foldedScale ? foldedScale : tokenScale();
   case Factor::Offset:
     return factors.offset;
   case Factor::SketchLevels:

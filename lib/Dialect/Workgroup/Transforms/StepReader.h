@@ -28,9 +28,9 @@ private:
   Value tokenScale();
   Value squaredLevels() const;
   Value inverseNorm(Value squares) const;
-  bool evensOutRows() const;
   void evenOutRows();
   void foldFactors();
+  Value unitOfRows() const;
   void multiplyOut();
   DecodedLevels sketchLevels() const;
 

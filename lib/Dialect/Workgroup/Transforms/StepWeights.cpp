@@ -25,8 +25,7 @@ StepWeights::StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op,
   scale = factorOf(b, Factor::Scale, codes, values);
   Value isLive =
       LiveOp::create(b, tileType(shapeOf(scale), b.getI1Type()), tokens);
-  bias =
-      values.encoding.getCodeType() ? b.fill(shapeOf(scale), 0) : b.log2(scale);
+  bias = values.hasScale() ? b.log2(scale) : b.fill(shapeOf(scale), 0);
   bias = b.select(isLive, bias, negativeInfinity);
   // A weight of zero would not hide a NaN.
   if (hides && values.encoding.getCodeType()) {
@@ -34,11 +33,16 @@ StepWeights::StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op,
         b, codes, bias, isPlain ? differs : b.materialize(b.getI1Type(), 1));
     codes = drop.getNewCodes();
     bias = drop.getNewBias();
+    if (values.servesScores)
+      loaded.replaceUsesWithIf(codes, [](OpOperand &use) {
+        auto factor = dyn_cast<FactorOp>(use.getOwner());
+        return factor && factor.getFactor() == Factor::Levels;
+      });
   }
   if (!sweep.hasProducers())
     return;
-  // A team's scales are powers of two, so this is exact.
-  bias = b.resize(bias, b.getF16Type());
+  if (values.hasExactScale())
+    bias = b.resize(bias, b.getF16Type());
   bias = ConvertLayoutOp::create(b, bias.getType(), bias, /*buffer=*/Value());
 }
 
@@ -79,6 +83,10 @@ Value StepWeights::maskedLogits() const {
     logits =
         b.select(b.less(b.iota(shapeOf(logits), Axis::Column), used.getInt()),
                  logits, negativeInfinity);
+  // Each channel wave has scored some tokens, and needs the weights of all.
+  if (sweep.channelWaves() > 1 && !sweep.hasProducers())
+    return ConvertLayoutOp::create(b, logits.getType(), logits,
+                                   /*buffer=*/Value());
   return logits;
 }
 
@@ -101,7 +109,7 @@ Value StepWeights::weighAnyStep(Sums &sums) {
   auto softmax =
       SoftmaxStepOp::create(b, logits.getType(), sums.shift.getType(),
                             rescaled.getTypes(), logits, sums.shift, rescaled);
-  if (sweep.schedule.getCooperative())
+  if (sweep.stagesSteps())
     softmax.setLargestLog2(largestLog2InTeam);
   sums = Sums::from(softmax.getResults().drop_front());
   Value weights = softmax.getWeights();
@@ -172,7 +180,8 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
 
 Value StepWeights::weigh(Sums &sums) {
   bool hasUsualSteps =
-      sweep.schedule.getCooperative() && isPlain && !sweep.usedQueries();
+      sweep.stagesSteps() && isPlain && values.hasExactScale() &&
+ !values.roundsOnce;
   return hasUsualSteps ? weighUsualStepFirst(sums) : weighAnyStep(sums);
 }
 

@@ -117,8 +117,8 @@ Value TileRowBuilder::multiply(Value rows, ArrayRef<float> matrix) {
                              /*columns=*/IntegerAttr());
 }
 
-Value TileRowBuilder::interleave(Value rows, bool inverse) {
-  return InterleaveOp::create(b, rows.getType(), rows, inverse);
+Value TileRowBuilder::interleave(Value rows, int64_t ways, int64_t length) {
+  return InterleaveOp::create(b, rows.getType(), rows, ways, length);
 }
 
 } // namespace mlir::kvq::wg

@@ -24,7 +24,7 @@ public:
   Value butterfly(Value rows, int64_t size) override;
   Value scaleChannels(Value rows, ArrayRef<float> factors) override;
   Value multiply(Value rows, ArrayRef<float> matrix) override;
-  Value interleave(Value rows, bool inverse) override;
+  Value interleave(Value rows, int64_t ways, int64_t length) override;
 
   /// Sets the padding of f32 rows.
   Value fillPadding(Value rows, double value);

@@ -5,6 +5,7 @@ import numpy as np
 
 from kvq.formats import Float
 from kvq.reference.bits import F16_MAX, Fields
+from kvq.reference.encodings.groups import value_range
 from kvq.reference.rotations import Rows
 from kvq.tensors import Array
 
@@ -35,7 +36,7 @@ class FloatCodec:
 
     def faults(self, rows: Rows, stored: Fields) -> dict[str, Array]:
         """Rows with no slack allow one result only, down to the sign of a zero."""
-        low, high = rows.values - rows.slack, -(-rows.values - rows.slack)
+        low, high = value_range(rows)
         rank = self._rank(stored)
         is_off = (rank < self._rank(self.encode(low))) | (rank > self._rank(self.encode(high)))
         is_nan = np.isnan(self.decode(stored))

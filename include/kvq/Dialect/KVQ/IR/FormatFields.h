@@ -31,6 +31,8 @@ struct FormatFields {
   /// Zero for all of the key's.
   int64_t ropeChannels = 0;
   int64_t rawFirst = 0, rawLast = 0;
+  /// Whether attention's key starts with the value.
+  bool isLatent = false;
   bool fieldsLast = false;
   int64_t slotAlignment = 1;
 };

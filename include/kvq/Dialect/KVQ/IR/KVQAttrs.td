@@ -157,13 +157,60 @@ def KVQ_MXFP4Attr : KVQ_Encoding<"MXFP4", "mxfp4", [{
     the nearest E2M1 value, with ties toward −∞ and no negative zero.
     `scale_factor` is an f32 that defaults to 0.156; decoding does not use it.
     A group with a NaN, or a magnitude of 2^64 or more, stores 255, which is NaN.
+
+    With `round_up`, e = ceil(log2(absmax / 6)), so nothing is clipped. Ties then
+    go to the even code, a negative number keeps its sign at zero, and an
+    all-zero group stores 127.
   }];
   let parameters = (ins DefaultValuedParameter<"::mlir::FloatAttr",
-      "::mlir::Builder($_ctxt).getF32FloatAttr(0.156F)">:$scale_factor);
+      "::mlir::Builder($_ctxt).getF32FloatAttr(0.156F)">:$scale_factor,
+    DefaultValuedParameter<"bool", "false">:$round_up);
   let assemblyFormat = "(`<` struct(params)^ `>`)?";
-  let builders = [AttrBuilder<(ins), [{
-    return $_get($_ctxt, ::mlir::Builder($_ctxt).getF32FloatAttr(0.156F));
+  let builders = [AttrBuilder<(ins CArg<"float", "0.156F">:$factor,
+                                   CArg<"bool", "false">:$roundsUp), [{
+    return $_get($_ctxt, ::mlir::Builder($_ctxt).getF32FloatAttr(factor), roundsUp);
   }]>];
+}
+
+def KVQ_NVFP4Attr : KVQ_Encoding<"NVFP4", "nvfp4", [{
+    unsigned getBits() const { return 4; }
+    int64_t getGroupSize(int64_t headDim) const;
+  }]> {
+  let summary = "E2M1 codes, and an E4M3 scale for every 16 channels";
+  let description = [{
+    A group's scale is max(absmax · f32(1/6), 2^-9), rounded to E4M3 and at most
+    448. x · f32(1 / scale) goes to the nearest E2M1 value, with ties to the even
+    code, and keeps its sign. A group with a NaN stores a scale of NaN. Decoding
+    ignores a scale's sign. With `transposed`, scale s of n lies at byte
+    (n / 4) · (s mod 4) + s div 4, and n must be a power of two from 4 on.
+
+    NVFP4's second, f32 scale is the format's `key_scale` or `value_scale`.
+  }];
+  let parameters = (ins DefaultValuedParameter<"bool", "false">:$transposed);
+  let assemblyFormat = "(`<` struct(params)^ `>`)?";
+  let genVerifyDecl = 0;
+}
+
+def KVQ_ScaledFP8Attr : KVQ_Encoding<"ScaledFP8", "scaled_fp8", [{
+    Value decodeLevels(RowBuilder &rowBuilder, Value codes,
+                       int64_t headDim) const;
+    unsigned getBits() const { return 8; }
+    FloatType getCodeType() const;
+    int64_t getGroupSize(int64_t /*headDim*/) const { return getGroup(); }
+  }]> {
+  let summary = "OCP's E4M3 codes, and an f32 scale for each group of channels";
+  let description = [{
+    A group's scale is max(absmax · f32(1/448), 1e-4), rounded up to a power of
+    two, and x / scale is rounded to the nearest even. Decoding takes any scale
+    that is not negative. A group with a NaN, or a magnitude of 2^64 or more,
+    stores a scale of NaN.
+
+    ```mlir
+    #deepseek = #kvq.scaled_fp8<group = 128>
+    ```
+  }];
+  let parameters = (ins "int64_t":$group);
+  let assemblyFormat = "`<` struct(params) `>`";
 }
 
 def KVQ_FloatEncodingAttr : KVQ_Encoding<"FloatEncoding", "float", [{
@@ -328,6 +375,15 @@ def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
                           rope_channels = 64, layout = aos>
     ```
 
+    With `latent`, attention's key is the value followed by the stored key, as in
+    MLA: the value is the latent, and the stored key is the RoPE part. A slot then
+    holds its value first. Beside a preset, the latent is stored as the preset's
+    key would be, and the RoPE part in bf16, or in the preset's own floats.
+
+    ```mlir
+    #latent = #kvq.format<preset = "turboquant_4bit_nc", latent = true, layout = soa>
+    ```
+
     Under `aos` a block is `[BS][Hk][K codes, K fields, V codes, V fields]`.
     Under `soa` it is `[BS][Hk][K codes, V codes]` followed by
     `[Hk][each K field, each V field][BS][count]`. In both, each part of a key
@@ -351,6 +407,7 @@ def KVQ_FormatAttr : KVQ_Attr<"Format", "format"> {
     RotationAttrInterface getRotation(Side side) const {
       return getFields().of(side).rotation;
     }
+    bool isLatent() const { return getFields().isLatent; }
     /// Empty for a key that is encoded whole.
     SmallVector<PartAttr> getKeyParts() const;
     /// Whether some part of the side has a rotation.

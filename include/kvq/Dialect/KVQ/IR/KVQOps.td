@@ -269,6 +269,14 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     `chunk_value`, unquantized, and only the tokens before them come from the
     cache. They are in the bases of `query` and of `output`.
 
+    A `latent` format's k is v followed by the stored key, in the cache and in the
+    chunk. So the query's first channels are in the basis of `output`.
+
+    With no `seq_lens`, attention is sparse. `block_table[r]` then lists the slots
+    of the tokens that row r sees, and a negative one is padding. To a score
+    region, each list is a sequence. It takes no `query_start_loc`, `window` or
+    `lookahead`, and no format with `rope` or raw tokens.
+
     A sequence has NaN as the output and lse of all its rows if its length is
     negative, if its table cannot hold its cached tokens, or if its rows
     descend, leave the query or are more than `max_query_len`. A row is NaN if it
@@ -310,6 +318,11 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
              !raw, !raw) -> !rows
       return %output : !rows
     }
+    func.func @sparse(%query: !rows, %cache: !cache, %slots: tensor<?x?xi32>) -> !rows {
+      %output = kvq.paged_attention %query, %cache[%slots] rotate_query
+          : (!rows, !cache, tensor<?x?xi32>) -> !rows
+      return %output : !rows
+    }
     func.func @alibi(%query: !rows, %cache: !cache, %table: tensor<?x?xi32>,
                      %lens: tensor<?xi32>, %slopes: tensor<24xf32>) -> !rows {
       %output = kvq.paged_attention %query, %cache[%table, %lens]
@@ -332,7 +345,7 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
     KVQ_Shaped<KVQ_Rows, "[rows, Hq, D]">:$query,
     KVQ_CacheType:$cache,
     KVQ_Shaped<TensorRankOf<[I32], [2]>, "[batch, table width]">:$block_table,
-    KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch]">:$seq_lens,
+    Optional<KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch]">>:$seq_lens,
     Optional<KVQ_Shaped<TensorRankOf<[I32], [1]>, "[batch + 1]">>:$query_start_loc,
     Optional<KVQ_Shaped<TensorRankOf<[F32], [1]>, "[Hq]">>:$sinks,
     Optional<KVQ_Shaped<KVQ_Rows, "[rows, Hk, D]">>:$chunk_key,
@@ -353,7 +366,7 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
   let hasRegionVerifier = 1;
   let useCustomPropertiesEncoding = 1;
   let assemblyFormat = [{
-    $query `,` $cache `[` $block_table `,` $seq_lens `]`
+    $query `,` $cache `[` $block_table (`,` $seq_lens^)? `]`
     oilist(`query_start_loc` `(` $query_start_loc `)`
          | `max_query_len` `(` $max_query_len `)`
          | `sinks` `(` $sinks `)`
@@ -371,6 +384,7 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
   let extraClassDeclaration = [{
     /// `scale`, or its default.
     double getSoftmaxScale();
+    bool isSparse() { return !getSeqLens(); }
     /// Null without a score region.
     Block *getScore() {
       return getScores().empty() ? nullptr : &getScores().front().front();

@@ -15,10 +15,14 @@ def KVQ_CacheType : KVQ_Type<"Cache", "cache"> {
     number of blocks is a run-time value. Its storage is a
     `tensor<? x block_size x kv_heads x slot bytes x i8>`. Values have
     `head_dim` channels, as keys do, unless `value_dim` gives another number.
+    A `latent` format's keys share the values' channels, so it stores keys of only
+    `head_dim` − `value_dim`, which may be none.
 
     ```mlir
     !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
                         block_size = 32, kv_heads = 4, head_dim = 128>
+    !mla = !kvq.cache<#kvq.format<preset = "fp8_ds_mla", layout = aos>,
+                      block_size = 64, kv_heads = 1, head_dim = 576, value_dim = 512>
     ```
   }];
   let parameters = (ins "::mlir::kvq::FormatAttr":$format,
@@ -37,11 +41,9 @@ def KVQ_CacheType : KVQ_Type<"Cache", "cache"> {
   }]>];
   let extraClassDeclaration = [{
     RankedTensorType getStorageType() const;
-    int64_t getChannels(Side side) const {
-      return side == Side::Key ? getHeadDim()
-                               : getValueDim().value_or(getHeadDim());
-    }
-    /// Values have one.
+    /// Those that it stores.
+    int64_t getChannels(Side side) const;
+    /// Values have one, and keys of no channels have none.
     SmallVector<RowPart, 1> getParts(Side side) const;
     /// The key's channels whose mean turns with RoPE. Zero for none.
     int64_t getRopeChannels() const;

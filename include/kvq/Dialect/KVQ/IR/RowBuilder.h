@@ -37,8 +37,9 @@ public:
   virtual Value scaleChannels(Value rows, ArrayRef<float> factors) = 0;
   /// rows * matrix, for a square matrix in row-major order.
   virtual Value multiply(Value rows, ArrayRef<float> matrix) = 0;
-  /// Puts each eight channels in the order 0, 4, 1, 5, 2, 6, 3, 7, or back.
-  virtual Value interleave(Value rows, bool inverse) = 0;
+  /// Cuts the columns into runs of `length`, and interleaves each `ways` runs.
+  /// Two runs of four give 0, 4, 1, 5, 2, 6, 3, 7, and four runs of two undo that.
+  virtual Value interleave(Value rows, int64_t ways, int64_t length) = 0;
 
   ImplicitLocOpBuilder &builder;
   /// For an encoding that learns its levels: each of them, as f32 [rows, 1].
@@ -73,7 +74,7 @@ struct Sketch {
 /// A scalar, or one scalar per group, stored beside a row's codes.
 struct Field {
   StringRef name;
-  /// f16 or i8, or i32 for a plane of bits.
+  /// f16, f32 or i8, or i32 for a plane of bits.
   Type type;
   int64_t count = 1;
 };

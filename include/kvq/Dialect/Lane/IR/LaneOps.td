@@ -153,8 +153,9 @@ def Lane_AwaitPhaseOp : Lane_Op<"await_phase"> {
 }
 
 def Lane_GroupBarrierOp : Lane_Op<"group_barrier"> {
-  let summary = "A barrier for the waves of one group";
-  let arguments = (ins I32:$group);
+  let summary = "A barrier for the waves of `count` groups, from `group` on";
+  let arguments = (ins I32:$group,
+      DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<8>]>, "1">:$count);
 }
 
 def Lane_SetRegistersOp : Lane_Op<"set_registers"> {

@@ -37,6 +37,9 @@ inline constexpr StringLiteral dynamicLdsAttrName = "kvq_tile.dynamic_lds";
 inline constexpr StringLiteral overlapsAttrName = "kvq_tile.overlaps";
 /// On a kernel whose last waves are to become producers: their registers.
 inline constexpr StringLiteral producersAttrName = "kvq_tile.producers";
+/// On a kernel: how many of its workgroups a compute unit must have registers
+/// for, if several.
+inline constexpr StringLiteral residentAttrName = "kvq_tile.resident";
 /// On a loop that runs at least once, from zero or more, and whose loads may
 /// run a step early.
 inline constexpr StringLiteral streamingAttrName = "kvq_tile.streaming";
@@ -130,6 +133,8 @@ LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
                        int64_t together);
 /// Whether `op` is in the producers' region of a `specialize`.
 bool isProducer(Operation *op);
+/// Whether some wave needs elements that only others hold.
+bool crossesWaves(ConvertLayoutOp op);
 /// Null for a buffer that passes through a loop, a branch or a call.
 LdsAllocOp findAllocation(Value buffer);
 /// Checks that each buffer that `kernel` uses has a slot.

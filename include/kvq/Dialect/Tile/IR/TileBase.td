@@ -116,7 +116,9 @@ def Tile_ScheduleAttr : Tile_Attr<"Schedule", "schedule"> {
     DefaultValuedParameter<"bool", "false">:$cooperative,
     DefaultValuedParameter<"int64_t", "0">:$split_cost,
     DefaultValuedParameter<"int64_t", "0">:$producer_registers,
-    DefaultValuedParameter<"int64_t", "0">:$stages);
+    DefaultValuedParameter<"int64_t", "0">:$stages,
+    DefaultValuedParameter<"int64_t", "1">:$channel_waves,
+    DefaultValuedParameter<"int64_t", "1">:$resident);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 

@@ -63,10 +63,10 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
 
     The body gets the sequence, its length clamped to `0 ... max_length`, and the
     split's first token and its end. A split is never empty, and those of one
-    sequence go to consecutive workers.
+    sequence go to consecutive workers. With no `lengths`, each is `max_length`.
   }];
   let arguments = (ins
-    I32:$worker, GlobalPointer:$lengths, I32:$batch, I32:$max_length,
+    I32:$worker, Optional<GlobalPointer>:$lengths, I32:$batch, I32:$max_length,
     ConfinedAttr<I64Attr, [IntPositive]>:$step,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$workers,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$splits,
@@ -76,7 +76,7 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     UnitAttr:$ascending);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    `of` $worker `lengths` $lengths `[` $batch `]` `up` `to` $max_length
+    `of` $worker (`lengths` $lengths^)? `[` $batch `]` `up` `to` $max_length
     attr-dict-with-keyword $region
   }];
   let hasVerifier = 1;
@@ -220,10 +220,7 @@ def Tile_LdsAllocOp : Tile_Op<"lds_alloc"> {
   }]>];
   let extraClassDeclaration = [{
     /// Of all its copies, in a workgroup of `waves`.
-    int64_t getBytes(int64_t waves) {
-      return getType().getBytes() * getStages().value_or(1) *
-             (getType().getPerWave() ? waves : 1);
-    }
+    int64_t getBytes(int64_t waves);
   }];
 }
 
@@ -342,8 +339,9 @@ def Tile_StageOp : Tile_Op<"stage", [Pure, AllTypesMatch<["buffers", "result"]>]
 }
 
 def Tile_GroupBarrierOp : Tile_Op<"group_barrier", [MemoryEffects<[MemWrite<Lds>]>]> {
-  let summary = "A barrier for one group of waves";
-  let assemblyFormat = "attr-dict";
+  let summary = "A barrier for one group of waves, or for `all` of the consumers";
+  let arguments = (ins UnitAttr:$all);
+  let assemblyFormat = "(`all` $all^)? attr-dict";
 }
 
 //===----------------------------------------------------------------------===//
@@ -392,8 +390,9 @@ def Tile_ConvertLayoutOp : Tile_ReshapingOp<"convert_layout", MemoryTile,
   let summary = "Moves the elements to other lanes or registers";
   let description = [{
     Lanes trade elements through `buffer`, which holds nothing before or after.
-    Between waves, `--kvq-stage-in-lds` must replace the op. Before there are
-    layouts, it marks where producers hand a tile to consumers.
+    Waves trade them in rounds, with barriers for the whole team, so within a step
+    `--kvq-stage-in-lds` replaces the op. Before there are layouts, it marks where
+    some waves hand a tile to others.
   }];
   let arguments = (ins MemoryTile:$source, Optional<Tile_LdsType>:$buffer);
   let assemblyFormat = [{
@@ -437,13 +436,14 @@ def Tile_ButterflyOp : Tile_Op<"butterfly", [Pure, SameOperandsAndResultType]> {
   let assemblyFormat = "$source `by` $stage_scale attr-dict `:` type($source)";
 }
 
-def Tile_InterleaveOp : Tile_ReshapingOp<"interleave", TileOf<[F32]>, TileOf<[F32]>> {
-  let summary = "Puts each eight columns in the order 0, 4, 1, 5, 2, 6, 3, 7";
+def Tile_InterleaveOp : Tile_ReshapingOp<"interleave", TileOf<[I32, F32]>,
+    TileOf<[I32, F32]>, [SameOperandsAndResultElementType]> {
+  let summary = "Interleaves each `ways` runs of `length` columns";
   let description = "Only the layout changes; no data moves.";
-  let arguments = (ins TileOf<[F32]>:$source, UnitAttr:$inverse);
+  let arguments = (ins TileOf<[I32, F32]>:$source, Alignment:$ways, Alignment:$length);
   let extraClassDeclaration = [{
     /// The layout of the result, for a source of `layout`.
-    static Layout apply(const Layout &layout, bool inverse);
+    static Layout apply(const Layout &layout, int64_t ways, int64_t length);
   }];
 }
 
@@ -586,7 +586,7 @@ def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]
   let description = [{
     A buffer's order starts with 64 neighbours along one axis, and then 8 along
     the other. `lhs` may hold the operand `transposed`. Tiles have the
-    instruction's own order.
+    instruction's own order. Groups share out the result's columns, or its rows.
   }];
   let arguments = (ins StrAttr:$instruction,
                        Arg<Tile_LdsType, "", [MemRead<Lds>]>:$lhs,

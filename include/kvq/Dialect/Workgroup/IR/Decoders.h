@@ -24,9 +24,15 @@ struct DecodeJob {
   int64_t tableBytes() const;
   /// bf16 for bf16 codes, and otherwise f16.
   FloatType operandType() const;
-  /// Whether each element must be worked out in f32. A product can take neither
-  /// an offset nor an odd scale for each group.
-  bool multipliesOut() const { return groups > 1 && encoding.hasOffset(); }
+  /// Whether each element must be worked out in f32. A product can take no offset
+  /// for each group, and f16 no scale of many bits.
+  bool multipliesOut() const {
+    return groups > 1 && (encoding.hasOffset() || encoding.getCodeType());
+  }
+  /// Plain floats have none.
+  bool hasScale() const { return !encoding.getFields(channels).empty(); }
+  /// Whether each row of levels is scaled to a like norm before its product.
+  bool evensOutRows() const;
   /// Null unless the codes are FP8.
   std::optional<Fp8Kind> fp8Kind() const;
 
@@ -47,14 +53,26 @@ struct DecodedLevels {
   double gain = 1;
 };
 
+/// Who multiplies a decoded tile.
+enum class Users : uint8_t {
+  /// The wave that decodes it.
+  Wave,
+  /// A team, for one product.
+  Team,
+  /// A team, for both products.
+  BothProducts
+};
+
 /// A job with its decoder.
 struct Decoding : DecodeJob {
   Decoding(const DecodeJob &job, Decoder decoder,
-           const MatrixInstruction &instruction, bool isShared);
+           const MatrixInstruction &instruction, Users users);
 
   /// The type of `kvq_wg.factor`'s result. Null if there is no such factor.
   Type getFactorType(Factor factor, int64_t rows) const;
   bool hasOffset() const { return encoding.hasOffset() && !foldsFactors; }
+  /// Whether `kvq_wg.factor`'s scale is a power of two.
+  bool hasExactScale() const { return foldsFactors || !hasScale(); }
   /// `kvq_wg.factor`'s levels times its scale are this many times the row.
   double gain() const { return foldsFactors ? 1 : unfoldedGain(); }
   double unfoldedGain() const;
@@ -68,6 +86,10 @@ struct Decoding : DecodeJob {
   /// The f16 instruction.
   const MatrixInstruction &instruction;
   DecodedLevels decoded;
+  /// Whether it gives values that are keys too.
+  bool servesScores;
+  /// Whether the row is worked out in f32, and rounded to f16 just once.
+  bool roundsOnce;
   /// Whether a row's scale and offset go into its levels. A team does that
   /// once, where each of its queries would otherwise apply them. Keys cannot:
   /// the rounding of their elements would move the logits too far, unless they

@@ -24,18 +24,27 @@ struct Batch {
     return cache.getType().getFormat().getFields();
   }
 
+  /// If so, `blockTable` lists each query row's slots.
+  bool isSparse() const { return !seqLens; }
+  /// A tensor with a row for each sequence.
+  Value sequences() const { return isSparse() ? blockTable : seqLens; }
+
   Operation *op = nullptr;
   TypedValue<RankedTensorType> query;
   TypedValue<CacheType> cache;
-  Value blockTable, seqLens;
+  Value blockTable;
   /// These may be null.
-  Value queryStartLoc, chunkKey, chunkValue, ropeTable, rawCache, rawSlots;
+  Value seqLens, queryStartLoc, chunkKey, chunkValue, ropeTable, rawCache,
+      rawSlots;
   int64_t maxQueryLen = 1;
   /// Zero for none.
   int64_t window = 0, lookahead = 0;
   LoweringAttr lowering;
   DictionaryAttr schedules;
 };
+
+/// The parts of a side that attention decodes. A latent is the keys' last one.
+SmallVector<RowPart, 1> listDecodedParts(CacheType cache, Side side);
 
 /// Up to here, all of a sequence's query rows are one segment.
 inline constexpr int64_t longestSpeculation = 16;
@@ -73,7 +82,8 @@ struct Sweep {
     return kind != SweepKind::Raw && kind != SweepKind::Chunk;
   }
   bool canWarm() const {
-    return target->warmsRanges && readsCache() && !cutsSequences();
+    return target->warmsRanges && readsCache() && !cutsSequences() &&
+           !batch.isSparse();
   }
   /// Whether a split that has all of its queries' tokens writes their results.
   bool finishesRows() const {
@@ -88,8 +98,16 @@ struct Sweep {
   }
 
   /// As the sweep reads them: raw ones are floats, and not rotated. Where the
-  /// keys' mean turns, the `rope_table` is their last part.
+  /// keys' mean turns, the `rope_table` is their last part. So is a latent.
   SmallVector<RowPart, 1> parts(Side side) const;
+  /// The side that stores a part, and the part's number there.
+  std::pair<Side, size_t> origin(Side side, size_t part) const;
+  /// Whether a latent's decoded values serve as its keys too. Only producers
+  /// leave a tile where both products can read it. Elsewhere, decoding it again
+  /// costs less than moving it between lanes.
+  bool decodesLatentOnce() const {
+    return batch.format().isLatent && schedule && hasProducers();
+  }
   /// The tensor that holds a part.
   Value source(Side side, size_t part) const;
   Decoder decoder(Side side, size_t part) const;
@@ -105,6 +123,15 @@ struct Sweep {
   /// A team is the waves that share tiles: one, or all of a workgroup.
   int64_t teamWaves() const {
     return schedule.getCooperative() ? schedule.getWaves() : 1;
+  }
+  /// Of those, this many take the same queries, and share out the output's
+  /// channels. Without producers, they also share out the tokens to score.
+  int64_t channelWaves() const { return schedule.getChannelWaves(); }
+  /// Those that take different queries.
+  int64_t queryWaves() const { return teamWaves() / channelWaves(); }
+  /// Whether each step is decoded into LDS, for waves of different queries.
+  bool stagesSteps() const {
+    return schedule && schedule.getCooperative() && queryWaves() > 1;
   }
   /// Whether further waves do a team's loading and decoding.
   bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
@@ -153,6 +180,11 @@ struct Sweep {
 /// Why the sweep cannot have producers, if it cannot.
 std::optional<std::string> findProducerObstacle(const Sweep &sweep);
 
+/// The same for waves that each decode only some of the values' channels.
+std::optional<std::string> findChannelObstacle(const Sweep &sweep);
+
+/// Fewer would leave a lane too few codes for a whole packet.
+inline constexpr int64_t fewestChannelsPerWave = 128;
 /// More would gain less from sharing a decode than they lose to registers.
 inline constexpr int64_t mostQueriesPerWave = 32;
 

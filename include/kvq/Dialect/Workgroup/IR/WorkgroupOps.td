@@ -92,7 +92,7 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
   }];
   let arguments = (ins
     Read<Wg_Heads>:$query, Read<KVQ_CacheType>:$cache,
-    Read<TensorRankOf<[I32], [2]>>:$block_table, Read<Wg_Integers>:$seq_lens,
+    Read<TensorRankOf<[I32], [2]>>:$block_table, Read<Optional<Wg_Integers>>:$seq_lens,
     Read<Optional<Wg_Integers>>:$query_start_loc,
     Read<Optional<Wg_Heads>>:$chunk_key, Read<Optional<Wg_Heads>>:$chunk_value,
     Read<Optional<TensorRankOf<[F16], [2]>>>:$rope_table,
@@ -103,7 +103,7 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
     Tile_LoweringAttr:$lowering, DictionaryAttr:$schedules);
   let results = (outs Wg_BatchType:$result);
   let assemblyFormat = [{
-    $query `,` $cache `[` $block_table `,` $seq_lens `]`
+    $query `,` $cache `[` $block_table (`,` $seq_lens^)? `]`
     oilist(`query_start_loc` `(` $query_start_loc `)`
          | `max_query_len` `(` $max_query_len `)`
          | `chunk` `(` $chunk_key `,` $chunk_value `)`
@@ -172,8 +172,8 @@ def Wg_TokensOp : Wg_NamingOp<"tokens", ["tokens"], [NoMemoryEffect]> {
   let summary = "One step of a split's tokens";
   let description = [{
     `first` is a multiple of the step, within the split. A token past the
-    split's end, or before every query's window, is *dead*: its bytes may hold
-    anything.
+    split's end, before every query's window or with a negative slot is *dead*:
+    its bytes may hold anything.
   }];
   let arguments = (ins Wg_SplitType:$split, I32:$first);
   let results = (outs Wg_RowsType:$result);
@@ -319,8 +319,8 @@ def Wg_LoadCodesOp : Wg_Op<"load_codes",
   let summary = "Loads one part of each row";
   let description = [{
     `tensor` is a cache, quantized rows, or the raw chunk, whose floats are
-    their own codes. Quantized rows have no `side`. A sweep's `rope_table` is one
-    more part of the keys. `centroids` are as for `encode`.
+    their own codes. Quantized rows have no `side`. A sweep's `rope_table`, or its
+    latent, is one more part of the keys. `centroids` are as for `encode`.
   }];
   let arguments = (ins Read<Wg_Encoded>:$tensor, Wg_RowsType:$rows,
                        Variadic<FloatTile>:$centroids,
@@ -352,6 +352,7 @@ def Wg_StoreCodesOp : Wg_Op<"store_codes"> {
 
 def Wg_ScoresOp : Wg_NamingOp<"scores", ["scores"], [NoMemoryEffect]> {
   let summary = "`scale · keys · queriesᵀ`: a row for each token";
+  let description = "Producers decode a latent once, so their keys are its values.";
   let arguments = (ins Wg_CodesType:$keys, FloatTile:$queries, F64Attr:$scale);
   let results = (outs FloatTile:$result);
   let assemblyFormat = [{
@@ -498,8 +499,8 @@ def Wg_FactorOp : Wg_Op<"factor", [NoMemoryEffect,
     token whose stored scale is not finite. All are finite for a dead token.
     With `finite`, so are the levels of a token whose scale is NaN.
 
-    A team's values have their scale and offset in their levels. Their `scale` is
-    one, unless the row's size is far from that.
+    A team's values have their scale and offset in their levels, unless they are
+    keys too. Their `scale` is one, unless the row's size is far from that.
 
     A scaled matrix instruction takes `packets` and `group_scales` instead.
   }];

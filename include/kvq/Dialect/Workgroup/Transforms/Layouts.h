@@ -23,6 +23,8 @@ struct Product {
   int64_t mRun = 0, kRun = 0;
   /// These share out n, and each needs all of the left operand.
   int64_t waves = 1;
+  /// There are this many sets of them, which share out m.
+  int64_t mWaves = 1;
 };
 
 /// The neighbouring channels that a lane should take, to load their codes in

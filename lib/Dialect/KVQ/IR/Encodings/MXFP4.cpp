@@ -1,29 +1,38 @@
-#include "Support.h"
+#include "Minifloats.h"
 
-#include <array>
 #include <cmath>
 
 namespace mlir::kvq {
 
 static constexpr int64_t groupSize = 32;
-static constexpr std::array<float, 8> magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-static constexpr int32_t mantissaBits = 23;
+static constexpr int32_t exponentBias = 127;
 static constexpr int32_t largestExponent = 254;
 static constexpr int32_t nanExponent = 255;
-/// Beside a scale this large, attention's f32 weights would lose other tokens.
-static constexpr float unstorableMagnitude = 0x1p64F;
 
-/// The biased exponent of the power of two nearest to `x` on a log scale.
-static Value nearestExponent(ImplicitLocOpBuilder &b, Value x) {
-  // The sum carries into the exponent just when the mantissa exceeds sqrt(2).
-  constexpr int32_t firstMantissaAboveSqrt2 = 0x3504F4;
+/// The biased exponent of `x`, or the next one from `firstMantissaUp` on.
+static Value roundExponent(ImplicitLocOpBuilder &b, Value x,
+                           int32_t firstMantissaUp) {
+  // The sum then carries into the exponent.
   const Value bits = convert<arith::BitcastOp>(b, x, b.getI32Type());
   const Value rounded = arith::AddIOp::create(
-      b, bits, splatI32(b, x, (1 << mantissaBits) - firstMantissaAboveSqrt2));
+      b, bits, splatI32(b, x, (1 << mantissaBits) - firstMantissaUp));
   Value exponent =
       arith::ShRUIOp::create(b, rounded, splatI32(b, x, mantissaBits));
   exponent = arith::MaxUIOp::create(b, exponent, splatI32(b, x, 1));
   return arith::MinUIOp::create(b, exponent, splatI32(b, x, largestExponent));
+}
+
+static Value chooseExponent(ImplicitLocOpBuilder &b, MXFP4Attr encoding,
+                            Value absmax) {
+  constexpr int32_t firstAboveSqrt2 = 0x3504F4;
+  // E2M1's largest value is 4 * 1.5.
+  constexpr int32_t firstAboveOneAndAHalf = 0x400001;
+  const bool roundsUp = encoding.getRoundUp();
+  const float factor =
+      roundsUp ? 0.25F : encoding.getScaleFactor().getValue().convertToFloat();
+  return roundExponent(
+      b, arith::MulFOp::create(b, absmax, splatF32(b, absmax, factor)),
+      roundsUp ? firstAboveOneAndAHalf : firstAboveSqrt2);
 }
 
 /// 2^(127 - exponent), exactly.
@@ -41,8 +50,9 @@ static Value nearestCode(RowBuilder &rowBuilder, Value rows) {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   // Each threshold lies just above its midpoint, so that ties go down.
   SmallVector<float> thresholds;
-  for (size_t i = 1; i < magnitudes.size(); ++i) {
-    const float midpoint = (magnitudes[i - 1] + magnitudes[i]) / 2;
+  const SmallVector<float> levels = listE2M1();
+  for (size_t i = 1; i < levels.size() / 2; ++i) {
+    const float midpoint = (levels[i - 1] + levels[i]) / 2;
     thresholds.push_back(std::nextafter(midpoint, INFINITY));
     thresholds.push_back(std::nextafter(-midpoint, INFINITY));
   }
@@ -59,7 +69,10 @@ static Value nearestCode(RowBuilder &rowBuilder, Value rows) {
 }
 
 LogicalResult MXFP4Attr::verify(function_ref<InFlightDiagnostic()> emitError,
-                                FloatAttr scaleFactor) {
+                                FloatAttr scaleFactor, bool roundUp) {
+  if (roundUp && scaleFactor != get(scaleFactor.getContext()).getScaleFactor())
+    return emitError() << "expected either a scale_factor or round_up, but got "
+                          "both";
   if (scaleFactor.getType().isF32() && scaleFactor.getValue().isNormal() &&
       !scaleFactor.getValue().isNegative())
     return success();
@@ -84,20 +97,14 @@ SmallVector<Field> MXFP4Attr::getFields(int64_t headDim) const {
 int64_t MXFP4Attr::getGroupSize(int64_t /*headDim*/) const { return groupSize; }
 
 SmallVector<float> MXFP4Attr::getLevels(int64_t /*headDim*/) const {
-  SmallVector<float> levels(magnitudes.begin(), magnitudes.end());
-  for (const float magnitude : magnitudes)
-    levels.push_back(-magnitude);
-  return levels;
+  return listE2M1();
 }
 
 EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows,
                               int64_t /*headDim*/) const {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   const Value absmax = rowBuilder.reduce(Reduction::AbsMax, rows, groupSize);
-  const Value factor =
-      splatF32(b, absmax, getScaleFactor().getValue().convertToFloat());
-  const Value exponent =
-      nearestExponent(b, arith::MulFOp::create(b, absmax, factor));
+  const Value exponent = chooseExponent(b, *this, absmax);
   const Value scaled = arith::MulFOp::create(
       b, rows, rowBuilder.broadcast(inversePowerOfTwo(b, exponent), rows));
 
@@ -106,11 +113,18 @@ EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows,
   const Value isUnstorable =
       arith::CmpFOp::create(b, arith::CmpFPredicate::UGE, absmax,
                             splatF32(b, absmax, unstorableMagnitude));
-  Value stored =
-      arith::SelectOp::create(b, isZero, splatI32(b, exponent, 0), exponent);
+  Value stored = arith::SelectOp::create(
+      b, isZero, splatI32(b, exponent, getRoundUp() ? exponentBias : 0),
+      exponent);
   stored = arith::SelectOp::create(b, isUnstorable,
                                    splatI32(b, stored, nanExponent), stored);
-  return {nearestCode(rowBuilder, scaled),
+  const Value codes =
+      getRoundUp()
+          ? roundToE2M1(rowBuilder, scaled,
+                        arith::CmpFOp::create(b, arith::CmpFPredicate::OLT,
+                                              scaled, splatF32(b, scaled, 0)))
+          : nearestCode(rowBuilder, scaled);
+  return {codes,
           {convert<arith::TruncIOp>(b, stored, b.getI8Type())}};
 }
 

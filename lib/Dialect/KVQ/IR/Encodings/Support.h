@@ -57,6 +57,15 @@ verifyMatrixSize(function_ref<InFlightDiagnostic()> emitError,
 }
 
 inline LogicalResult
+verifyWholeGroups(function_ref<InFlightDiagnostic()> emitError, int64_t group,
+                  int64_t headDim) {
+  if (headDim % group == 0)
+    return success();
+  return emitError() << "expected a head size that is a multiple of the group, "
+                     << group << ", but got " << headDim;
+}
+
+inline LogicalResult
 verifyWholeBytes(function_ref<InFlightDiagnostic()> emitError, unsigned bits,
                  int64_t headDim) {
   if (headDim * bits % 8 == 0)

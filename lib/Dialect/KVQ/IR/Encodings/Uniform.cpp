@@ -16,10 +16,8 @@ LogicalResult UniformAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 LogicalResult
 UniformAttr::verifyHeadDim(function_ref<InFlightDiagnostic()> emitError,
                            int64_t headDim) const {
-  if (headDim % getGroupSize(headDim) != 0)
-    return emitError() << "expected a head size that is a multiple of the "
-                       << "group, " << getGroupSize(headDim) << ", but got "
-                       << headDim;
+  if (failed(verifyWholeGroups(emitError, getGroupSize(headDim), headDim)))
+    return failure();
   return verifyWholeBytes(emitError, getBits(), headDim);
 }
 

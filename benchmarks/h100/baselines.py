@@ -69,6 +69,29 @@ def _xqa(workload: Workload, step: Tensors, caches: list[torch.Tensor]) -> list[
     return [partial(attend, tuple(cache)) for cache in caches]
 
 
+def flash_mla(workload: Workload, steps: list[Tensors]) -> list[Call]:
+    """On a cache that kvq wrote. The first call makes the schedule that the others keep."""
+    torch.ops.load_library(PACKAGES / "vllm" / "_flashmla_C.abi3.so")
+    ops, scale = torch.ops._flashmla_C, workload.head_dim**-0.5
+    schedule = [None, None]
+
+    def attend(step: Tensors) -> None:
+        query, cache, output = step["query"][:, None], step["cache"], step["output"][:, None]
+        if workload.chosen:
+            results = ops.sparse_decode_fwd(
+                *(query, cache, step["slots"][:, None], None, None, *schedule),
+                *(None, None, None, workload.latent, scale, output, False),
+            )
+        else:
+            results = ops.dense_decode_fwd(
+                *(query, cache.view(torch.bfloat16), workload.latent, step["seq_lens"]),
+                *(step["block_table"], scale, False, *schedule, output),
+            )
+        schedule[:] = results[2:]
+
+    return [partial(attend, step) for step in steps]
+
+
 def _inputs(peer: Peer) -> tuple[Tensors, list[torch.Tensor]]:
     """A step, and copies of its keys and values to rotate among."""
     workload = peer.workload

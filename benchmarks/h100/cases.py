@@ -10,8 +10,8 @@ from kvq.config import Config
 from low_bits import KEY_AND_VALUE_BITS, with_bits
 
 CHIP = "sm_90"
-# vLLM's default.
-BLOCK_SIZE = 16
+# vLLM's default, and the only size that FlashMLA takes.
+BLOCK_SIZE, LATENT_BLOCK_SIZE = 16, 64
 TURBOQUANT, ULTRAQUANT = "turboquant_4bit_nc", "ultraquant_4bit"
 FORMATS = {
     "TurboQuant soa": (TURBOQUANT, "soa"),
@@ -24,6 +24,15 @@ CALIBRATED, CALIBRATED_WORKLOADS = ("kvq_4bit", "kvq_3bit"), ("L1", "L2", "L3", 
 # The format that vLLM serves on this card.
 VLLM_FORMAT = "TurboQuant aos"
 PEERS = FA3_BF16, FA3_FP8, XQA_FP8 = "FA3 BF16", "FA3 FP8", "XQA FP8"
+FLASH_MLA = "FlashMLA"
+# The first has the targets. FlashMLA reads the last two, for dense and for sparse attention.
+LATENT_FORMATS = {
+    "TurboQuant": (TURBOQUANT, "soa"),
+    "mxfp4_mla": ("mxfp4_mla", "aos"),
+    "nvfp4_ds_mla": ("nvfp4_ds_mla", "aos"),
+    "BF16": ("bf16", "aos"),
+    "fp8_ds_mla": ("fp8_ds_mla", "aos"),
+}
 VLLM, READ = "TurboQuant aos, vLLM", "Plain read"
 K = 1024
 
@@ -38,6 +47,10 @@ class Workload:
     lengths: tuple[int, ...]
     queries: tuple[int, ...]
     raw_chunk: bool = False
+    # The channels that a key shares with its value.
+    latent: int | None = None
+    # For sparse attention, how many of its tokens a query sees.
+    chosen: int | None = None
 
     @classmethod
     def even(cls, heads: tuple[int, int, int], batch: int, context: int, queries: int = 1) -> Self:
@@ -48,8 +61,14 @@ class Workload:
     def is_decode(self) -> bool:
         return max(self.queries) == 1
 
+    @property
+    def block_size(self) -> int:
+        return LATENT_BLOCK_SIZE if self.latent else BLOCK_SIZE
+
     def config(self, preset: str, layout: str) -> Config:
-        config = Config(preset, layout, self.head_dim, self.q_heads, self.kv_heads, BLOCK_SIZE)
+        config = Config(preset, layout, self.head_dim, self.q_heads, self.kv_heads, self.block_size)
+        if self.latent:
+            config = replace(config, value_dim=self.latent, latent=True, sparse=bool(self.chosen))
         if self.is_decode:
             return config
         return replace(config, max_query_len=max(self.queries), raw_chunk=self.raw_chunk)
@@ -77,6 +96,11 @@ WORKLOADS = {
         for name, s in SHAPES.items()
     },
     "Ragged": Workload(*_MINIMAX, _RAGGED, (1,) * len(_RAGGED)),
+}
+LATENT_WORKLOADS = {
+    f"{kind} {heads}": Workload(heads, 1, 576, (16 * K,) * 64, (1,) * 64, latent=512, chosen=chosen)
+    for kind, chosen, counts in (("Dense", None, (16, 32, 64, 128)), ("Sparse", 2 * K, (64, 128)))
+    for heads in counts
 }
 # Other formats, vLLM's own kernel and a plain read are timed on this one.
 BASE = "L1"
@@ -123,6 +147,11 @@ def _attentions() -> Iterator[tuple[str, str, Case]]:
             yield label, name, Attention(workload.config(name, "soa"), workload)
         for name in (FA3_BF16, FA3_FP8, *[XQA_FP8] * workload.is_decode):
             yield label, name, Peer(name, workload)
+    for label, workload in LATENT_WORKLOADS.items():
+        for name, cache_format in LATENT_FORMATS.items():
+            yield label, name, Attention(workload.config(*cache_format), workload)
+        config = workload.config(*LATENT_FORMATS["fp8_ds_mla" if workload.chosen else "BF16"])
+        yield label, FLASH_MLA, Attention(config, workload, by_vllm=True)
 
 
 def _other_kernels() -> dict[str, Case]:

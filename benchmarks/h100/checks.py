@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from h100.cases import BLOCK_SIZE, Workload
+from h100.cases import Workload
 from h100.workloads import Tensors
 from kvq import reference
 from kvq.config import Config
@@ -52,7 +52,7 @@ def _causal_rows(
 
 
 def _last_blocks(workload: Workload, step: Tensors) -> torch.Tensor:
-    return step["block_table"][-1, : -(-workload.lengths[-1] // BLOCK_SIZE)].long()
+    return step["block_table"][-1, : -(-workload.lengths[-1] // workload.block_size)].long()
 
 
 def paged_attention(config: Config, workload: Workload, step: Tensors, bound: float) -> Check:
@@ -76,6 +76,25 @@ def paged_attention(config: Config, workload: Workload, step: Tensors, bound: fl
         return sides
 
     return _causal_rows(workload, step, tokens, bound)
+
+
+def latent_attention(config: Config, workload: Workload, step: Tensors, bound: float) -> Check:
+    """Of the last sequence, by a list of its slots in a cache of just its blocks."""
+    blocks, size = _last_blocks(workload, step), workload.block_size
+    slots = torch.arange(workload.lengths[-1])
+    if config.sparse:
+        chosen = step["slots"][-1].long()
+        slots = (chosen[:, None] // size == blocks).int().argmax(1) * size + chosen % size
+    query, output = (_to_numpy(step[name][-1:]) for name in ("query", "output"))
+    inputs = config.format, query, _to_numpy(step["cache"][blocks]), _to_numpy(slots[None])
+    is_finite = bool(step["output"].isfinite().all())
+
+    def check() -> list[str]:
+        expected = reference.sparse_attention(*inputs, value_dim=config.value_dim)
+        error = reference.relative_error(output, expected) if is_finite else np.inf
+        return [f"expected an error within {bound}, got {error:.1e}"] * (error > bound)
+
+    return check
 
 
 def plain_attention(workload: Workload, step: Tensors, cache: torch.Tensor) -> Check:

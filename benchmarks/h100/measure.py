@@ -43,7 +43,10 @@ def _vllm_format() -> tuple[str, str]:
 def _time_attention(case: Attention, bundle: Bundle) -> tuple[float, Check]:
     steps = workloads.attention_step(bundle, case.config, case.workload)
     calls: list[Call]
-    if case.by_vllm:
+    if case.by_vllm and case.workload.latent:
+        calls, bound = baselines.flash_mla(case.workload, steps), checks.PEER_BOUND
+        calls[0]()
+    elif case.by_vllm:
         splits = vllm_calls.MAX_SPLITS
         calls = [vllm_calls.decode("triton", *_vllm_format(), s, splits, _upload) for s in steps]
         steps[0]["output"], bound = calls[0](), checks.PEER_BOUND
@@ -51,7 +54,8 @@ def _time_attention(case: Attention, bundle: Bundle) -> tuple[float, Check]:
         calls = workloads.launchers(bundle["attention"], steps)
         calls[0]()
         bound = reference.attention_bound()
-    check = checks.paged_attention(case.config, case.workload, steps[0], bound)
+    judge = checks.latent_attention if case.workload.latent else checks.paged_attention
+    check = judge(case.config, case.workload, steps[0], bound)
     return microseconds(calls), check
 
 

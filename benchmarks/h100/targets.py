@@ -76,5 +76,9 @@ CALIBRATED = [
     for label in cases.CALIBRATED_WORKLOADS
     if WORKLOADS[label].is_decode
 ]
+LATENT = [
+    Target(label, "TurboQuant", cases.FLASH_MLA, limit)
+    for label, limit in zip(cases.LATENT_WORKLOADS, (0.5, 0.5, 0.75, 1.05, 1, 1), strict=True)
+]
 ON_H200 = [*LAYOUTS, *CALIBRATED]
-TARGETS = [*ATTENTION, *STORES, *ON_H200]
+TARGETS = [*ATTENTION, *STORES, *LATENT, *ON_H200]

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from h100.cases import BLOCK_SIZE, Workload
+from h100.cases import Workload
 from h100.timing import L2_BYTES, Call, copies_needed
 from kvq import Bundle, Entry
 from kvq.config import Config
@@ -36,27 +36,35 @@ def empty_cache(config: Config, blocks: int) -> torch.Tensor:
 
 
 def tokens_to_store(config: Config, cache: torch.Tensor, slots: torch.Tensor) -> Tensors:
-    heads = partial(random_heads, len(slots), config.kv_heads, config.head_dim)
-    return {"key": heads(), "value": heads(), "slot_mapping": slots, "cache": cache}
+    channels = config.format.channels(config.head_dim, config.value_dim)
+    key, value = (random_heads(len(slots), config.kv_heads, count) for count in channels)
+    return {"key": key, "value": value, "slot_mapping": slots, "cache": cache}
 
 
 def count_blocks(workload: Workload) -> int:
-    return sum(-(-length // BLOCK_SIZE) for length in workload.lengths)
+    return sum(-(-length // workload.block_size) for length in workload.lengths)
 
 
 def batch_of(workload: Workload) -> Tensors:
     """The queries, and the indices of shuffled blocks."""
-    counts = [-(-length // BLOCK_SIZE) for length in workload.lengths]
+    counts = [-(-length // workload.block_size) for length in workload.lengths]
     owned = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     query = random_heads(sum(workload.queries), workload.q_heads, workload.head_dim)
     starts = [0, *accumulate(workload.queries)]
     return {
         "query": query,
-        "output": torch.full_like(query, torch.nan),
+        "output": torch.full_like(query[..., : workload.latent], torch.nan).contiguous(),
         "block_table": torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True).cuda(),
         "seq_lens": torch.tensor(workload.lengths, dtype=torch.int32, device="cuda"),
         "query_start_loc": torch.tensor(starts, dtype=torch.int32, device="cuda"),
     }
+
+
+def _choose_slots(workload: Workload, table: torch.Tensor) -> torch.Tensor:
+    """Tokens at random, and in no order."""
+    tokens = torch.rand(len(table), min(workload.lengths), device="cuda").argsort()
+    tokens, size = tokens[:, : workload.chosen], workload.block_size
+    return (table.gather(1, tokens // size) * size + tokens % size).int()
 
 
 def copy_cache(cache: torch.Tensor, step: Tensors) -> list[torch.Tensor]:
@@ -80,7 +88,7 @@ def attention_step(bundle: Bundle, config: Config, workload: Workload) -> list[T
     """One step, once for each copy of the cache to rotate among."""
     blocks = count_blocks(workload)
     cache, of_format = empty_cache(config, blocks), _format_tensors(config, workload)
-    for slots in torch.arange(blocks * BLOCK_SIZE).cuda().split(_STORED_AT_ONCE):
+    for slots in torch.arange(blocks * config.block_size).cuda().split(_STORED_AT_ONCE):
         # Any codes will do, so the tokens need neither their own positions nor raw slots.
         places = {"positions": torch.zeros_like(slots).int(), "raw_slot_mapping": slots * 0 - 1}
         tokens = tokens_to_store(config, cache, slots) | of_format | places
@@ -89,4 +97,8 @@ def attention_step(bundle: Bundle, config: Config, workload: Workload) -> list[T
     if config.raw_chunk:
         for name in ("chunk_key", "chunk_value"):
             step[name] = random_heads(len(step["query"]), config.kv_heads, config.head_dim)
+    if workload.chosen:
+        copies = copies_needed(len(workload.lengths) * workload.chosen * config.slot_bytes)
+        lists = [_choose_slots(workload, step["block_table"]) for _ in range(copies)]
+        return [step | {"cache": cache, "slots": slots} for slots in lists]
     return [step | {"cache": copy} for copy in copy_cache(cache, step)]

@@ -17,6 +17,11 @@ struct AttentionLayer {
   int64_t valueHeadDim = 0;
   /// Where the config states headDim.
   LocationAttr headDimLoc;
+  /// For MLA, the channels of the latent and of the RoPE part. The other sizes
+  /// are then those of the heads that it expands to.
+  int64_t latentDim = 0, ropeDim = 0;
+  /// Whether an indexer chooses the tokens that each query sees.
+  bool isSparse = false;
   bool sinks = false;
   std::optional<int64_t> window;
   std::optional<double> softCap;

@@ -108,6 +108,7 @@ struct Table {
                                   .matrixInstructions = {&mma},
                                   .groupInstruction = &wgmma,
                                   .transposition = movmatrix,
+                                  .permutesByNibbles = true,
                                   .warmsRanges = true,
                                   .overlapsLaunches = true}};
 };

@@ -5,9 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from e2e.chips import with_options
 from e2e.harness import (
-    assert_no_spills_and_matrix_cores,
     assert_within,
     check_attention,
     check_load,
@@ -16,7 +14,7 @@ from e2e.harness import (
 )
 from kvq import reference
 from kvq.config import Config
-from kvq.formats import NVFP4, Codebook, Float, Hadamard, Orthogonal, ScaledFP8, Uniform
+from kvq.formats import Codebook, Float, Hadamard, Orthogonal, Uniform
 from kvq.workload import random_batch
 
 DEEPSEEK = Config("turboquant_4bit_nc", "soa", 576, 16, 1, 16, value_dim=512, latent=True)
@@ -45,3 +43,59 @@ def test_store_then_decode(target, name):
     config = FORMATS[name]
     check_store(target, config, random_batch(config, LENGTHS))
     check_attention(target, config, filled_batch(config, LENGTHS))
+
+
+@pytest.mark.parametrize("name", ["nvfp4_ds_mla", "mxfp4_mla", "fp8_ds_mla", "calibrated"])
+def test_load(target, name):
+    check_load(target, FORMATS[name], filled_batch(FORMATS[name], [21]))
+
+
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [("turboquant", 32), ("turboquant", 128), ("fp8_ds_mla", 64), ("mxfp4_mla", 40)],
+)
+def test_many_heads(target, name, heads):
+    config = replace(FORMATS[name], q_heads=heads, sinks=True)
+    check_attention(target, config, filled_batch(config, [200, 0, 33]))
+
+
+@pytest.mark.parametrize("name", ["turboquant", "fp8_ds_mla", "bf16", "uniform", "ultraquant"])
+def test_verification(target, name):
+    config = replace(FORMATS[name], max_query_len=5, soft_cap=30 if name == "uniform" else None)
+    check_attention(target, config, filled_batch(config, LENGTHS, query_lengths=[5, 1, 3, 2]))
+
+
+@pytest.mark.parametrize("name", ["turboquant", "mxfp4_mla", "calibrated", "corrected"])
+def test_continued_prefill(target, name):
+    config = replace(FORMATS[name], max_query_len=24, raw_chunk=name != "corrected")
+    check_attention(target, config, filled_batch(config, [90, 1, 20], query_lengths=[24, 1, 20]))
+
+
+@pytest.mark.parametrize("name", ["turboquant", "fp8_ds_mla", "nvfp4_ds_mla", "bf16"])
+@pytest.mark.parametrize("side", ["key", "value"])
+def test_a_nan_reaches_only_the_rows_that_see_it(target, name, side):
+    config = replace(FORMATS[name], max_query_len=5, soft_cap=None)
+    batch = random_batch(config, [40], query_lengths=[5])
+    batch[side][38, 0, 7] = np.nan
+    batch["cache"] = target.store(config, batch)
+    output = target.attend(config, batch)
+    assert np.isnan(output[3:].astype(float)).all()
+    with np.errstate(invalid="ignore"):
+        assert_within(output[:3], reference.attention_of(config, batch)[:3])
+
+
+@pytest.mark.parametrize("name", ["turboquant", "fp8_ds_mla", "nvfp4_ds_mla"])
+def test_unused_slots_may_hold_anything(target, name):
+    config = FORMATS[name]
+    batch = random_batch(config, LENGTHS)
+    batch["cache"][...] = 0xFF
+    reference.store_of(config, batch)
+    check_attention(target, config, batch)
+
+
+def test_fp8_scales_need_not_be_powers_of_two(target):
+    config = FORMATS["fp8_ds_mla"]
+    batch = filled_batch(config, LENGTHS)
+    scales = batch["cache"][..., 512:528].view(np.float32)
+    scales *= np.random.default_rng(0).uniform(1, 2, scales.shape)
+    check_attention(target, config, batch)

@@ -92,6 +92,8 @@ struct Target {
   /// Trades rows of 16 or 32 lanes without passing through LDS.
   bool swapsRows = false;
   bool convertsFp4 = false;
+  /// Its permutation of bytes is steered by nibbles, and not by bytes.
+  bool permutesByNibbles = false;
   /// What its FP8 conversions read.
   Fp8Kind fp8 = Fp8Kind::OCP;
   /// Has an f16 dot product that accumulates in f32.

@@ -171,9 +171,9 @@ Value SweepOutliner::applySoftCap(Value logits, Value tokens, double cap) {
 
 Value SweepOutliner::addStep(Value state, Value tokens, ValueRange queryParts) {
   auto order = llvm::to_vector(llvm::seq(queryParts.size()));
-  // The next step's loads follow the first product, so a latent's codes should
-  // have left their registers by then.
-  if (sweep.batch.format().isLatent && !sweep.decodesLatentOnce())
+  // A latent comes first. Its codes then leave their registers before the next
+  // step's loads, and the RoPE part's product can add to its scores.
+  if (sweep.batch.format().isLatent)
     std::ranges::rotate(order, order.end() - 1);
   auto keys = llvm::map_to_vector(order, [&](size_t part) {
     bool isShared = sweep.decodesLatentOnce() && sideOf(part) == Side::Value;
@@ -183,8 +183,9 @@ Value SweepOutliner::addStep(Value state, Value tokens, ValueRange queryParts) {
   Type type = tileType({sweep.stepTokens, sweep.tileQueries()}, b.getF32Type());
   Value logits;
   for (auto [key, part] : llvm::zip_equal(keys, order)) {
-    Value scores = ScoresOp::create(b, type, key ? key : values, queryParts[part],
-                                    b.getF64FloatAttr(op.getSoftmaxScale()));
+    Value scores =
+        ScoresOp::create(b, type, key ? key : values, queryParts[part],
+                         b.getF64FloatAttr(op.getSoftmaxScale()));
     logits = logits ? b.add(logits, scores) : scores;
   }
   if (meanLogits && mapsLogits())

@@ -61,8 +61,13 @@ static bool onlyCopies(const Sweep &sweep) {
 /// enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
-  int64_t perQuery = paddedChannels(sweep.valueChannels()) / draft.channelWaves +
-                     draft.stepTokens;
+  // A latent's RoPE part has scores of its own, unless it is bf16.
+  bool scoresTwice = sweep.batch.format().isLatent &&
+                     sweep.decoding(Side::Key).operandType().isF16() &&
+                     sweep.parts(Side::Key).size() > 1;
+  int64_t perQuery =
+      paddedChannels(sweep.valueChannels()) / draft.channelWaves +
+      draft.stepTokens * (scoresTwice ? 2 : 1);
   int64_t needed =
       perQuery * draft.waveQueries / target.lanes + workingRegisters;
   for (draft.producerRegisters = onlyCopies(sweep)
@@ -116,16 +121,16 @@ chooseProducerSchedule(const Sweep &sweep,
   draft.channelWaves = llvm::divideCeil(paddedChannels(sweep.valueChannels()),
                                         mostLdsOperandRows);
   int64_t unit = groupWaves * draft.channelWaves;
-  for (draft.waves = std::min(needed * draft.channelWaves,
-                              mostConsumers / unit * unit);
+  for (draft.waves =
+           std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
       draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;
       if (sweep.cutsSequences())
-        draft.segmentTokens =
-            std::clamp(draft.waves / draft.channelWaves * draft.waveQueries / sweep.group,
-                       limits::segmentRows, sweep.queryTokens);
+        draft.segmentTokens = std::clamp(
+            draft.waves / draft.channelWaves * draft.waveQueries / sweep.group,
+            limits::segmentRows, sweep.queryTokens);
       if (!fitRegisters(sweep, draft))
         continue;
       if (failed(fitStages(sweep, draft)))

@@ -47,6 +47,9 @@ bool LaneLowering::targetHas(Operation *op) const {
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
       .Case([&](WarmOp) { return target->warmsRanges; })
+      .Case([&](PermuteBytesOp op) {
+        return !op.getNibbles() || target->permutesByNibbles;
+      })
       .Case([&](HalfDotOp) { return target->hasHalfDot; })
       .Case([&](TransposeOp) { return target->transposition.has_value(); })
       .Case([&](ExchangeOp op) { return op.getMask() < target->lanes; })

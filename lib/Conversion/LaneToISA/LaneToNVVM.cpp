@@ -181,7 +181,8 @@ private:
 
   /// Barrier 0 is the whole workgroup's.
   Value build(GroupBarrierOp op) {
-    // Each count of threads needs a barrier of its own, and 0 is the workgroup's.
+    // Each count of threads needs a barrier of its own, and 0 is the
+    // workgroup's.
     constexpr int64_t firstOfSeveral = 9;
     Value id = add(op.getGroup(), op.getCount() == 1 ? 1 : firstOfSeveral);
     NVVM::BarrierOp::create(*this, Type(), id,
@@ -211,10 +212,12 @@ private:
 
   /// The instruction's selector has a nibble for each byte.
   Value build(PermuteBytesOp op) {
-    Value selector = op.getSelector();
-    Value pairs = bitOr(selector, shiftRight(selector, 4));
-    Value low = bitAnd(pairs, 0xFF);
-    Value nibbles = bitOr(low, bitAnd(shiftRight(pairs, 8), 0xFF00));
+    Value nibbles = op.getSelector();
+    if (!op.getNibbles()) {
+      Value pairs = bitOr(nibbles, shiftRight(nibbles, 4));
+      Value low = bitAnd(pairs, 0xFF);
+      nibbles = bitOr(low, bitAnd(shiftRight(pairs, 8), 0xFF00));
+    }
     return NVVM::PermuteOp::create(*this, op.getType(), op.getLow(),
                                    op.getHigh(), nibbles,
                                    NVVM::PermuteMode::DEFAULT);

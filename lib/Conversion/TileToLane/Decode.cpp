@@ -158,35 +158,56 @@ static LevelBytes listLevelBytes(LaneBuilder &b, DecodeOp op,
   return words;
 }
 
-/// That byte for the low nibble of each of a word's bytes.
+namespace {
+/// Steers the lookup of four codes.
+struct Selectors {
+  /// Each code's low three bits, and a choice of byte by its top bit.
+  Value index, byTopBit;
+};
+} // namespace
+
+/// That byte for each of the four codes.
 static Value permuteLevelByte(LaneBuilder &b, const LevelBytes &table,
-                              Value word) {
+                              Selectors codes) {
+  auto permute = [&](Value low, Value high, Value selector) -> Value {
+    return lane::PermuteBytesOp::create(b, low, high, selector,
+                                        b.kernel.target.permutesByNibbles);
+  };
   if (table.empty())
     return b.i32(0);
-  Value index = b.bitAnd(word, 0x07070707);
-  Value lowCodes = lane::PermuteBytesOp::create(
-      b, table[0], table.size() > 1 ? table[1] : b.i32(0), index);
+  Value lowCodes =
+      permute(table[0], table.size() > 1 ? table[1] : b.i32(0), codes.index);
   if (table.size() <= 2)
     return lowCodes;
-  Value highCodes = lane::PermuteBytesOp::create(b, table[2], table[3], index);
-  Value byTopBit =
-      b.bitOr(b.bitAnd(b.shiftRight(word, 1), 0x04040404), 0x03020100);
-  return lane::PermuteBytesOp::create(b, lowCodes, highCodes, byTopBit);
+  return permute(lowCodes, permute(table[2], table[3], codes.index),
+                 codes.byTopBit);
 }
 
+/// Pairs that are decoded together share most of their work, which CSE finds.
 static Value permutePair(LaneBuilder &b, ArrayRef<LevelBytes> levels,
                          Value word, int64_t byte) {
-  // Two neighbouring bytes share each interleaving, which CSE finds.
-  auto halves = [&](Value nibbles) {
-    Value low = permuteLevelByte(b, levels[0], nibbles);
-    Value high = permuteLevelByte(b, levels[1], nibbles);
-    int64_t first = byte & ~1;
+  // The levels of the codes `first` and `first + 1` of four.
+  auto lookUp = [&](Selectors codes, int64_t first) {
+    Value low = permuteLevelByte(b, levels[0], codes);
+    Value high = permuteLevelByte(b, levels[1], codes);
     return b.pickBytes(
         {{low, first}, {high, first}, {low, first + 1}, {high, first + 1}});
   };
-  Value even = halves(word);
-  Value odd = halves(b.shiftRight(word, 4));
+  auto select = [&](Value codes, int64_t ones, int64_t places) {
+    return Selectors{
+        b.bitAnd(codes, 7 * ones),
+        b.bitOr(b.bitAnd(b.shiftRight(codes, 1), 4 * ones), places)};
+  };
   int64_t at = byte % 2 * 2;
+  if (b.kernel.target.permutesByNibbles) {
+    auto [index, byTopBit] = select(word, 0x11111111, 0x32103210);
+    int64_t skip = byte / 2 * 16;
+    return lookUp({b.shiftRight(index, skip), b.shiftRight(byTopBit, skip)},
+                  at);
+  }
+  Value even = lookUp(select(word, 0x01010101, 0x03020100), byte & ~1);
+  Value odd =
+      lookUp(select(b.shiftRight(word, 4), 0x01010101, 0x03020100), byte & ~1);
   return b.pickBytes({{even, at}, {even, at + 1}, {odd, at}, {odd, at + 1}});
 }
 

@@ -53,6 +53,11 @@ static void copyInstead(LdsStoreOp store) {
       start->getBlock() != store->getBlock() ||
       buffer->getBlock() != store->getBlock())
     return;
+  // The copy can run while the tiles before it are decoded.
+  for (Operation *op = start; !branch && op != kept; op = op->getPrevNode())
+    if (auto other = dyn_cast<DecodeOp>(op);
+        other && other.getDecoder() != Decoder::Passthrough)
+      start = other;
   if (start->isBeforeInBlock(buffer))
     buffer->moveBefore(start);
   TileBuilder b(load.getLoc(), start);

@@ -81,13 +81,17 @@ static void loadScalarsFirst(LdsLoadOp load) {
     load->moveBefore(*products.begin());
 }
 
-/// A group multiplies only its own queries, unless the groups share out the
-/// output's channels. Then one may still need the last split's.
-static void guardQueries(Region &consumers) {
-  bool areShared = false;
-  consumers.walk([&](LdsMatmulOp product) {
-    areShared |= spread(layoutOf(product).waves, -1).row != 0;
-  });
+/// Whether the groups take the same queries, and share out the output's
+/// channels.
+static bool sharesQueries(Region &consumers) {
+  auto check = [](LdsMatmulOp product) {
+    return WalkResult(failure(spread(layoutOf(product).waves, -1).row != 0));
+  };
+  return consumers.walk(check).wasInterrupted();
+}
+
+/// Where they are shared, another group may still need the last split's.
+static void guardQueries(Region &consumers, bool areShared) {
   consumers.walk([&](LdsStoreOp store) {
     if (store.getBuffer().getType().getPerWave())
       return;
@@ -161,8 +165,11 @@ static LogicalResult specialize(gpu::GPUFuncOp kernel, int64_t registers) {
         "expected buffers with stages to hold nothing that "
         "depends on a product");
 
-  roles.getConsumers().walk(loadScalarsFirst);
-  guardQueries(roles.getConsumers());
+  bool areShared = sharesQueries(roles.getConsumers());
+  // So many channels leave no registers for scalars to wait in.
+  if (!areShared)
+    roles.getConsumers().walk(loadScalarsFirst);
+  guardQueries(roles.getConsumers(), areShared);
   for (auto &[key, members] : rings) {
     for (Region *role : roles.getRegions())
       if (llvm::none_of(members,

@@ -129,7 +129,7 @@ static double instructionsPerPair(const DecodeJob &job, Decoder decoder) {
   case Decoder::PairLut:
     return (job.encoding.getBits() == 3 ? 2 : 1) + groupScale + pairingTokens;
   case Decoder::BytePermute:
-    return 7 + groupScale + pairingTokens;
+    return (job.target.permutesByNibbles ? 5 : 7) + groupScale + pairingTokens;
   case Decoder::Fp8Shift:
     return job.fp8Kind() == Fp8Kind::FNUZ ? 9 : 6;
   case Decoder::Passthrough:
@@ -262,7 +262,7 @@ int64_t Decoding::gainPeriod() const {
 double Decoding::largestRatio() const {
   constexpr int highestExponent = 14;
   if ((side == Side::Value && !servesScores) || groups == 1 || roundsOnce ||
- decoder == Decoder::ScaledMfma)
+      decoder == Decoder::ScaledMfma)
     return 1;
   float largest = std::ranges::max(decoded.levels);
   return std::ldexp(1, highestExponent - std::ilogb(largest));

@@ -150,8 +150,8 @@ SmallVector<Value> Softmax::finish(TileBuilder &b, const Sums &sums) const {
   output = b.transpose(withoutScaleFloor(b, output));
   // A rotation needs whole rows in each wave.
   if (sweep.channelWaves() > 1)
-    output =
-        ConvertLayoutOp::create(b, output.getType(), output, /*buffer=*/Value());
+    output = ConvertLayoutOp::create(b, output.getType(), output,
+                                     /*buffer=*/Value());
   return {output, b.transpose(b.add(sums.shift, b.log2(mass)))};
 }
 
@@ -189,8 +189,7 @@ static void expandLogits(ForEachSplitOp splits, const Sweep &sweep) {
       tanhs.emplace_back(op, arePlain(op.getOperand()));
   });
   IRRewriter rewriter(splits);
-  splits.walk(
-      [&](ScoresOp op) { rewriter.replaceOp(op, expandScores(op, sweep)); });
+  splits.walk([&](ScoresOp op) { expandScores(op, sweep); });
   for (auto [op, isPlain] : tanhs) {
     TileBuilder b(op.getLoc(), op);
     bool mayCancel =

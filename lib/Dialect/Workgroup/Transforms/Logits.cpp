@@ -9,15 +9,13 @@
 
 namespace mlir::kvq::wg {
 
-/// Null unless `product` multiplies by a constant that keeps f32 far from its
-/// limits.
+/// Null unless `product` multiplies by a modest constant.
 static std::optional<double> findModestFactor(arith::MulFOp product) {
   APFloat constant(0.0);
   if (!product || !matchPattern(product.getRhs(), m_ConstantFloat(&constant)))
     return std::nullopt;
   double factor = constant.convertToDouble();
-  return factor >= 0x1p-32 && factor <= 0x1p32 ? std::optional(factor)
-                                               : std::nullopt;
+  return isModest(factor) ? std::optional(factor) : std::nullopt;
 }
 
 bool arePlain(Value logits) {

@@ -18,10 +18,14 @@ Value factorOf(TileBuilder &b, Factor factor, Value codes,
 /// gain.
 Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding);
 
-/// These give the op's result, and leave the op.
-Value expandScores(ScoresOp op, const Sweep &sweep);
+/// Replaces the op's uses, and leaves the op.
+void expandScores(ScoresOp op, const Sweep &sweep);
 Value expandTanh(TileBuilder &b, Value x, bool isPlain, bool mayCancel);
 
+/// Whether a factor keeps f32 far from its limits.
+inline bool isModest(double factor) {
+  return factor >= 0x1p-32 && factor <= 0x1p32;
+}
 /// Whether `logits` are scores, or sums, multiples or tanh of such. They hide
 /// no token, and are finite for a dead one.
 bool arePlain(Value logits);

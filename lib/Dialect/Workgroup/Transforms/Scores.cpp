@@ -20,13 +20,14 @@ class Queries {
 public:
   Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep);
 
-  Value score(Value codes) const;
+  /// `start`, which may be null, is added to the product.
+  Value score(Value codes, Value start) const;
 
 private:
   Value normalize(Value rows);
   void splitIntoTerms(Value columns);
   void splitIntoFp8Terms(Value columns);
-  Value multiply(Value codes) const;
+  Value multiply(Value codes, Value start) const;
 
   TileBuilder &b;
   const Sweep &sweep;
@@ -50,8 +51,7 @@ Decoding decodingOf(LoadCodesOp load, const Sweep &sweep) {
 }
 
 Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
-    : b(b), sweep(sweep),
-      keys(decodingOf(findLoad(op.getKeys()), sweep)),
+    : b(b), sweep(sweep), keys(decodingOf(findLoad(op.getKeys()), sweep)),
       load(op.getQueries().getDefiningOp<LoadRowsOp>()) {
   TileRowBuilder rowBuilder(b, keys.channels, TileRowBuilder::Rounding::Any);
   Value rows = rowBuilder.fillPadding(op.getQueries(), 0);
@@ -119,7 +119,7 @@ void Queries::splitIntoTerms(Value columns) {
         b.sub(columns, b.resize(terms.front(), b.getF32Type())), type));
 }
 
-Value Queries::multiply(Value codes) const {
+Value Queries::multiply(Value codes, Value start) const {
   auto factor = [&](Factor which) { return factorOf(b, which, codes, keys); };
   TileShape shape(sweep.stepTokens, sweep.tileQueries());
   if (keys.decoder == Decoder::ScaledMfma) {
@@ -137,7 +137,7 @@ Value Queries::multiply(Value codes) const {
       factorOf(b, Factor::Levels, codes, keys, /*finite=*/keys.servesScores);
   Value scale = keys.hasScale() ? factor(Factor::Scale) : Value();
   Value zeros = b.fill(shape, 0);
-  Value sum = zeros;
+  Value sum = start ? start : zeros;
   for (Value term : terms)
     sum = addProduct(levels, term, sum);
   if (scale)
@@ -152,8 +152,8 @@ Value Queries::multiply(Value codes) const {
   return b.fma(signs, b.expand(factor(Factor::SketchScale), shape), sum);
 }
 
-Value Queries::score(Value codes) const {
-  Value product = multiply(codes);
+Value Queries::score(Value codes, Value start) const {
+  Value product = multiply(codes, start);
   return b.mul(product, b.expand(toScore, product));
 }
 
@@ -164,13 +164,31 @@ Value factorOf(TileBuilder &b, Factor factor, Value codes,
                           codes, finite);
 }
 
-Value expandScores(ScoresOp op, const Sweep &sweep) {
+/// A product of bf16 has no factor but the softmax's scale. So it can start
+/// from other scores, which saves their registers.
+static arith::AddFOp findSumToContinue(ScoresOp op, const Sweep &sweep) {
+  auto sum =
+      op->hasOneUse() ? dyn_cast<arith::AddFOp>(*op->user_begin()) : nullptr;
+  if (!sum || sum.getRhs() != op || sum->getPrevNode() != op ||
+      !isModest(op.getScale().convertToDouble()) ||
+      !decodingOf(findLoad(op.getKeys()), sweep).operandType().isBF16())
+    return nullptr;
+  return sum;
+}
+
+void expandScores(ScoresOp op, const Sweep &sweep) {
   // Before the loop, if the queries come from outside it.
   TileBuilder b(op.getLoc(),
                 op.getQueries().getParentBlock()->findAncestorOpInBlock(*op));
   Queries queries(b, op, sweep);
   b.setInsertionPoint(op);
-  return queries.score(op.getKeys());
+  Value start;
+  if (arith::AddFOp sum = findSumToContinue(op, sweep)) {
+    start = scalePlain(b, sum.getLhs(), 1 / op.getScale().convertToDouble(),
+                       /*addend=*/{});
+    sum.replaceAllUsesWith(op.getResult());
+  }
+  op.replaceAllUsesWith(queries.score(op.getKeys(), start));
 }
 
 } // namespace mlir::kvq::wg

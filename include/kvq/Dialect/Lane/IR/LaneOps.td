@@ -172,7 +172,8 @@ def Lane_AwaitLaunchOp : Lane_Op<"await_launch"> {
 
 def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {
   let summary = "Each byte of `selector` picks byte 0-3 of `low` or 4-7 of `high`";
-  let arguments = (ins I32:$low, I32:$high, I32:$selector);
+  let description = "With `nibbles`, the selector's four lowest nibbles do.";
+  let arguments = (ins I32:$low, I32:$high, I32:$selector, UnitAttr:$nibbles);
   let results = (outs I32:$result);
 }
 

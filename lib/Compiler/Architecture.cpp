@@ -1,5 +1,6 @@
 #include "Architecture.h"
 
+#include "LatentHeads.h"
 #include "LayerPatterns.h"
 #include "kvq/Support/Limits.h"
 
@@ -54,6 +55,8 @@ static AttentionLayer readCommonHeads(ConfigObject &config,
   AttentionLayer layer;
   layer.queryHeads = config.requireInteger(
       config.pickKey(spellings::queryHeads), 1, limits::heads);
+  if (config.reads("kv_lora_rank"))
+    return readLatentHeads(config, layer);
   layer.kvHeads = readKVHeads(config, layer.queryHeads);
   StringRef key = config.pickKey(spellings::headDim);
   layer.headDim = config.getInteger(key, 1, limits::headDim).value_or(0);
@@ -177,6 +180,8 @@ static std::optional<double> readScale(ConfigObject &config,
       config.getPositiveNumber("query_pre_attn_scalar").value_or(headDim);
   if (type.has("double_width"))
     scalar /= 2;
+  if (type.has("yarn_scale"))
+    scalar /= std::pow(readYarnMagnitude(config), 4);
   if (type.has("unscaled") || config.getBoolean("scale_attn_weights") == false)
     scalar = 1;
   double scale = config.getPositiveNumber("attention_multiplier")
@@ -195,8 +200,9 @@ static void readVariant(ConfigObject &config, const ModelType &type,
   const StringRef valueKey =
       isSliding ? config.pickKey({"swa_v_head_dim", "v_head_dim"})
                 : "v_head_dim";
-  layer.valueHeadDim =
-      config.getInteger(valueKey, 1, limits::headDim).value_or(layer.headDim);
+  if (!layer.latentDim)
+    layer.valueHeadDim =
+        config.getInteger(valueKey, 1, limits::headDim).value_or(layer.headDim);
   layer.sinks = type.has("sinks") ||
                 config.isSet(isSliding ? "add_swa_attention_sink_bias"
                                        : "add_full_attention_sink_bias");
@@ -282,8 +288,12 @@ static void refuseIgnoredKeys(const DecoderConfig &decoder,
       if (isIgnored(key) && config.get(key)->getAsNumber() != size)
         refuse(key, "unset or " + Twine(size));
   };
-  expectSize(spellings::kvHeads, common.kvHeads);
-  expectSize(spellings::headDim, common.headDim);
+  // MLA's configs use these for other things, and no engine sizes a cache by
+  // them.
+  if (!common.latentDim) {
+    expectSize(spellings::kvHeads, common.kvHeads);
+    expectSize(spellings::headDim, common.headDim);
+  }
   expectSize({"v_head_dim"}, common.headDim);
   for (const StringRef key :
        {"attention_multiplier", "attn_logit_softcapping", "block_configs",
@@ -355,8 +365,10 @@ FailureOr<Architecture> readArchitecture(const DecoderConfig &decoder) {
 
   model.isHybrid = type.has("hybrid") || llvm::is_contained(kinds, NoCache);
   model.hasKeyBias = type.has("key_bias");
+  // A latent is normalized after its bias, and its RoPE part is not rounded
+  // far.
   for (const StringRef key : spellings::keyBias)
-    model.hasKeyBias |= config.getBoolean(key) == true;
+    model.hasKeyBias |= !common.latentDim && config.getBoolean(key) == true;
   model.ropeShare = readRopeShare(decoder);
   model.longestContext =
       config.getInteger(config.pickKey(spellings::context), 1, largestField);

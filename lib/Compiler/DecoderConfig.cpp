@@ -60,9 +60,10 @@ static void refuseUnsupported(ConfigObject &written, const ModelType &type) {
   const StringRef causal = "--model plans only causal self-attention";
   const StringRef biased =
       "--model plans no ALiBi or position bias (see --alibi)";
-  const StringRef sparse = "kvq has no sparse attention";
+  const StringRef sparse = "--model plans sparse attention only in the types "
+                           "that have it, such as deepseek_v32";
   const std::pair<StringRef, StringRef> fields[] = {
-      {"kv_lora_rank", findModelType("deepseek_v3")->refusal},
+      {"kv_lora_rank", "this type has no latent attention, as deepseek_v3 has"},
       {"is_encoder_decoder", causal},
       {"add_cross_attention", causal},
       {"cross_attention_layers", causal},
@@ -72,10 +73,13 @@ static void refuseUnsupported(ConfigObject &written, const ModelType &type) {
       {"sparse_attention_config", sparse},
       {"attention_chunk_size", "kvq has sliding windows, but no fixed chunks"}};
   ConfigObject config = written.withDefaults(type.defaults);
-  for (const auto &[key, reason] : fields)
+  for (const auto &[key, reason] : fields) {
+    const bool isPlanned =
+        config.reads(key) && (key == "kv_lora_rank" || key == "index_topk");
     if (ConfigObject &source = config.reads(key) ? config : written;
-        source.isSet(key) && !type.has(("ignores_" + key).str()))
+        source.isSet(key) && !isPlanned && !type.has(("ignores_" + key).str()))
       source.refuse(key, "unset", reason);
+  }
 
   // Among image tokens alone it leaves the text's attention causal.
   const StringRef bidirectional = "use_bidirectional_attention";
@@ -104,11 +108,11 @@ static void refuseForeignKeys(ConfigObject &config, const ModelType &type) {
            llvm::is_contained(spellings::headDim, key) ||
            llvm::is_contained(spellings::window, key) ||
            llvm::is_contained(spellings::context, key) ||
-           llvm::is_contained({"layer_types", "first_k_dense_replace",
-                               "is_decoder", "max_window_layers",
-                               "num_nextn_predict_layers",
-                               "partial_rotary_factor"},
-                              key);
+           llvm::is_contained(
+               {"layer_types", "first_k_dense_replace", "is_decoder",
+                "max_window_layers", "num_nextn_predict_layers",
+                "partial_rotary_factor", "rope_parameters", "rope_scaling"},
+               key);
   };
   for (const StringRef key : config.getKeys()) {
     if (config.isSet(key) && !type.defaults.get(key) && !isSpared(key) &&

@@ -103,7 +103,7 @@ static FailureOr<FormatFields> readPreset(Location loc,
     return refuseFlag(loc, "layout", "aos or soa", config.layout);
   if (config.preset.empty() && !config.key.empty() && !config.value.empty())
     return FormatFields{.layout = layout.value_or(CacheLayout::AoS),
- .isLatent = config.latent};
+                        .isLatent = config.latent};
   if (isNamed && !llvm::is_contained(getPresetNames(), config.preset))
     return refuseFlag(loc, "preset",
                       "one of " + llvm::join(getPresetNames(), ", "),

@@ -33,7 +33,10 @@ Kinds readListedKinds(ConfigObject &config, StringRef key) {
   Kinds kinds;
   if (const json::Array *list = config.getArray(key))
     for (const auto &[index, element] : llvm::enumerate(*list)) {
-      const std::optional<LayerKind> kind = parseKind(key, element);
+      const std::optional<LayerKind> kind =
+          element == "indexed_attention" && config.isSet("index_topk")
+              ? Full
+              : parseKind(key, element);
       if (!kind)
         config.refuse(key,
                       "full_attention, sliding_attention, or a layer with no "
@@ -181,6 +184,15 @@ static Rule getHybridRule(ConfigObject &config, StringRef pattern,
       return fullIf(isEverywhere || llvm::is_contained(listed, i));
     };
   }
+  if (pattern == "linear_config") {
+    std::optional<ConfigObject> linear = config.getObject("linear_attn_config");
+    if (!linear || !linear->get("full_attn_layers"))
+      return [=](int64_t i) { return fullIf(i > 0 && i % 4 == 0); };
+    // Kimi counts its layers from 1.
+    const std::vector<int64_t> listed =
+        linear->getIntegers("full_attn_layers", 1, count);
+    return [=](int64_t i) { return fullIf(llvm::is_contained(listed, i + 1)); };
+  }
   if (pattern == "blocks") {
     Kinds cycle = readListedKinds(config, "block_types");
     if (cycle.empty())
@@ -211,6 +223,16 @@ static Kinds deriveKinds(ConfigObject &config, StringRef pattern, int64_t count,
 
 Kinds readLayerKinds(ConfigObject &config, const ModelType &type,
                      bool hasWindow) {
+  // Each of LongCat's layers attends twice, with two caches.
+  if (type.has("attends_twice")) {
+    const int64_t count =
+        2 * config.requireInteger("num_layers", 1, mostLayers / 2);
+    if (config.getInteger("num_hidden_layers", 1, mostLayers).value_or(count) !=
+        count)
+      config.refuse("num_hidden_layers", "unset or " + Twine(count),
+                    "that is twice num_layers");
+    return Kinds(count, Full);
+  }
   const StringRef countKey = config.pickKey(spellings::layers);
   StringRef key = config.pickKey({"layer_types", "layers_block_type",
                                   "attn_type_list", "hybrid_layer_pattern"});

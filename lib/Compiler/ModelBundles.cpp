@@ -21,7 +21,8 @@ static void addModel(OutputFiles &files, const std::filesystem::path &directory,
           addInterimBundle(files, directory / name, bundle);
       interim.bundles[copy] = plan.bundles.at(name);
       for (PlannedLayer &layer : interim.layers)
-        for (std::string *folder : {&layer.decode, &layer.prefill})
+        for (std::string *folder :
+             {&layer.decode, &layer.prefill, &layer.fresh})
           if (*folder == name)
             *folder = copy;
     }

@@ -41,6 +41,8 @@ static llvm::json::Object describeBundle(const LayerConfig &config) {
                             {"block_size", config.blockSize},
                             {"max_query_len", config.maxQueryLength},
                             {"raw_chunk", config.rawChunk},
+                            {"latent", config.latent},
+                            {"sparse", config.sparse},
                             {"sinks", config.sinks},
                             {"window", config.window},
                             {"soft_cap", config.softCap},
@@ -57,7 +59,8 @@ std::string toJson(const ModelPlan &plan) {
                             {"bytes_per_token", layer.bytesPerToken},
                             {"cache_of", layer.cacheOf},
                             {"decode", orNull(layer.decode)},
-                            {"prefill", orNull(layer.prefill)}});
+                            {"prefill", orNull(layer.prefill)},
+                            {"fresh", orNull(layer.fresh)}});
   Object bundles;
   for (const auto &[name, config] : plan.bundles)
     bundles[name] = describeBundle(config);
@@ -132,12 +135,19 @@ static std::string describeHeads(const ModelPlan &plan,
   const LayerConfig &config = plan.bundles.at(layer.decode);
   std::string text;
   llvm::raw_string_ostream os(text);
-  os << config.queryHeads << " query and " << config.kvHeads << " KV heads";
-  if (config.valueDim)
-    os << ", keys of " << config.headDim << " and values of "
-       << *config.valueDim;
+  const int64_t values = config.valueDim.value_or(config.headDim);
+  if (config.latent)
+    os << config.queryHeads << " query heads on a latent of " << values
+       << " and " << config.headDim - values << " RoPE channels";
+  else if (config.valueDim)
+    os << config.queryHeads << " query and " << config.kvHeads
+       << " KV heads, keys of " << config.headDim << " and values of "
+       << values;
   else
-    os << " of size " << config.headDim;
+    os << config.queryHeads << " query and " << config.kvHeads
+       << " KV heads of size " << config.headDim;
+  if (config.sparse)
+    os << ", sparse";
   if (config.sinks)
     os << ", sinks";
   if (config.softCap)

@@ -9,6 +9,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
+#include <cmath>
 #include <set>
 
 namespace mlir::kvq {
@@ -163,11 +164,33 @@ static std::string findStem(const ModelPlan &plan, const PlannedLayer &layer,
 /// A preset's format may depend on these.
 static LayerConfig withChannels(LayerConfig config, const Architecture &model,
                                 const AttentionLayer &layer) {
+  if (layer.latentDim) {
+    config.latent = true;
+    config.sparse = layer.isSparse;
+    config.headDim = layer.latentDim + layer.ropeDim;
+    config.valueDim = layer.latentDim;
+    return config;
+  }
   config.headDim = layer.headDim;
+  if (layer.valueHeadDim != layer.headDim)
+    config.valueDim = layer.valueHeadDim;
   const auto turning = static_cast<int64_t>(static_cast<double>(layer.headDim) *
                                             model.ropeShare);
   if (!config.ropeChannels && turning != layer.headDim)
     config.ropeChannels = turning;
+  return config;
+}
+
+/// A prompt with nothing cached is cheaper on the heads that its latents expand
+/// to. They come as a raw chunk, and are not stored.
+static LayerConfig withExpandedHeads(const LayerConfig &latent,
+                                     const AttentionLayer &layer) {
+  LayerConfig config = withPreset(latent, latent.dtype);
+  config.latent = false;
+  config.rawChunk = true;
+  config.kvHeads = config.queryHeads;
+  config.headDim = layer.headDim;
+  config.valueDim = layer.valueHeadDim;
   return config;
 }
 
@@ -181,12 +204,19 @@ static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
     return success();
   layer.isSkipped = isSkipped;
   layer.cacheOf = attention.cacheOf;
-  if (attention.valueHeadDim != attention.headDim)
-    config.valueDim = attention.valueHeadDim;
   config.sinks |= attention.sinks;
   config.window = attention.window;
   config.softCap = attention.softCap;
   config.scale = attention.scale;
+  // The logits are those of the expanded heads, whatever the latent's size.
+  if (config.latent && !config.scale)
+    config.scale = 1 / std::sqrt(attention.headDim);
+  const bool hasPrefill = config.maxQueryLength > 1;
+  // Each query row has its own slots, so one bundle takes any batch.
+  if (config.sparse) {
+    config.maxQueryLength = 1;
+    config.rawChunk = false;
+  }
   if (isSkipped)
     config = withPreset(config, config.dtype);
   const FormatAttr format = getLayerFormat(loc, config);
@@ -212,9 +242,13 @@ static LogicalResult addLayer(Location loc, const AttentionLayer &attention,
   if (!layer.cacheOf)
     layer.bytesPerToken = getBytesPerToken(format, config);
   layer.rawTokens = format.getFields().rawTokens();
-  if (config.maxQueryLength > 1) {
-    layer.prefill = stem + "-prefill";
+  if (hasPrefill) {
+    layer.prefill = config.sparse ? layer.decode : stem + "-prefill";
     plan.bundles.emplace(layer.prefill, config);
+  }
+  if (hasPrefill && config.latent && !config.sparse) {
+    layer.fresh = "fresh-prefill";
+    plan.bundles.emplace(layer.fresh, withExpandedHeads(config, attention));
   }
   config.maxQueryLength = 1;
   config.rawChunk = false;
@@ -236,7 +270,8 @@ static LogicalResult addCapacity(Location loc, StringRef format,
     const LayerConfig &config = plan.bundles.at(layer.decode);
     const int64_t channels =
         config.kvHeads *
-        (config.headDim + config.valueDim.value_or(config.headDim));
+        (config.headDim +
+         (config.latent ? 0 : config.valueDim.value_or(config.headDim)));
     const int64_t bytes =
         elementBytes ? *elementBytes * channels : layer.bytesPerToken;
     capacity.bytesPerToken += bytes;
@@ -306,6 +341,11 @@ FailureOr<ModelPlan> planModel(Location loc, llvm::SourceMgr &sources,
       getLayerFormat(loc, withChannels(common, *model, *firstWithCache));
   if (!format)
     return failure();
+  if (format.isLatent() && !firstWithCache->latentDim)
+    return refuseFlag(loc, "preset",
+                      "a format of keys and values, as " + model->modelType +
+                          " has no latent attention",
+                      getFormatName(format));
   common.layout = stringifyCacheLayout(format.getLayout());
   llvm::raw_string_ostream(plan.format) << format;
   const FailureOr<std::set<int64_t>> skipped =

@@ -218,6 +218,40 @@ zamba2               54  2560 32  null -    -    4096   n(nnnnnf)nnnnfnnnfnn lay
                      +double_width +ignores_kv_channels +ignores_attention_head_dim
 zaya                 40  2048 8   2    128  null 131072 (f)  attention_bias +hybrid
 
+# Multi-head latent attention. Kimi K2 comes with code of its own.
+axk1                 61  7168 64  -    -    -    32768  full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+axk2                 48  2048 32  -    -    -    131072 (f) index_topk=2048 +yarn_scale
+                     kv_lora_rank=128 qk_rope_head_dim=32 qk_nope_head_dim=64 v_head_dim=64
+bailing_hybrid       42  2560 32  -    -    -    262144 interval layer_types layer_group_size=6 +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+deepseek_v2          32  4096 32  -    -    -    2048   full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+deepseek_v3          61  7168 128 -    -    -    4096   full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+deepseek_v32         61  7168 128 -    -    -    163840 (f) index_topk=2048 +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+glm4_moe_lite        47  2048 20  -    null -    202752 full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=192 v_head_dim=256
+glm5_next_text       45  4096 64  -    -    -    1048576 (nnnf) index_topk=2048
+                     kv_lora_rank=512 qk_rope_head_dim=0 qk_nope_head_dim=256 v_head_dim=256
+glm_moe_dsa          78  6144 64  -    -    -    202752 (f) index_topk=2048 +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=192 v_head_dim=256
+hy_v4                34  2816 32  -    -    -    262144 (f) index_topk=2048 +yarn_scale +sinks
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=192 v_head_dim=256
+kimi_k2              ?   ?    ?   -    -    -    null   full +yarn_scale
+                     kv_lora_rank=? qk_rope_head_dim=? qk_nope_head_dim=? v_head_dim=?
+kimi_linear          27  2304 32  -    -    -    1048576 linear_config layer_types linear_attn_config model_max_length
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+longcat_flash        num_layers=28 6144 64 - - - 131072 full +yarn_scale +attends_twice
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+minicpm3             62  2560 40  -    -    -    32768  full +yarn_scale
+                     kv_lora_rank=256 qk_rope_head_dim=32 qk_nope_head_dim=64 v_head_dim=null
+sarvam_mla           32  4096 64  -    -    -    4096   full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+youtu                32  2048 16  -    -    -    131072 full +yarn_scale
+                     kv_lora_rank=512 qk_rope_head_dim=64 qk_nope_head_dim=128 v_head_dim=128
+
 # These are not in Transformers, and come with code of their own.
 bailing_moe          ?   ?    ?   ?    ?    -    null   full use_bias use_qkv_bias
 bailing_moe_linear   ?   ?    ?   ?    ?    -    null   groups layer_group_size=? use_bias
@@ -242,11 +276,13 @@ gemma4                   holds gemma4_text
 gemma4_unified           holds gemma4_unified_text
 glm4v                    holds glm4v_text
 glm4v_moe                holds glm4v_moe_text
+glm5_next                holds glm5_next_text +flat
 got_ocr2                 holds qwen2
 idefics2                 holds mistral
 idefics3                 holds llama
 internvl                 holds qwen2
 internvl_chat            holds qwen2
+kimi_k25                 holds deepseek_v3
 lfm2_vl                  holds lfm2
 llama4                   holds llama4_text
 llava                    holds llama
@@ -266,10 +302,8 @@ smolvlm                  holds llama
 step3p7                  holds step3p5
 vipllava                 holds llama
 
-refused: this model uses multi-head latent attention (MLA), which caches one latent vector for all
-  heads, and kvq's formats hold a key and a value for each KV head
-axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note dots3_note_text
-glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 kimi_linear longcat_flash minicpm3 sarvam_mla youtu
+refused: it mixes sparse and sliding latent attention, which --model does not plan
+dots3_note dots3_note_text
 
 refused: its decoder has cross-attention, and kvq's attention is causal self-attention
 bart bigbird_pegasus blenderbot blenderbot-small blt marian mbart mllama mllama_text_model musicgen
@@ -284,7 +318,7 @@ xlm xlnet
 refused: it adds ALiBi or another bias to its logits, which --model does not plan (see --alibi)
 bloom cpmant doge inkling_text inkling2_text inkling2_loop_text mpt
 
-refused: its attention is sparse or compressed, and kvq's reads every token in its window
+refused: its attention is sparse or compressed in a way that --model does not plan
 big_bird deepseek_v4 kolibri1_1 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text
 reformer
 

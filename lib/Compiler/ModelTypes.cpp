@@ -42,6 +42,9 @@ static void parseDecoder(ArrayRef<StringRef> cells, ModelType &type) {
     else
       type.defaults[key] = value.empty() ? nullptr : parseDefault(value);
   }
+  if (type.has("yarn_scale"))
+    for (const StringRef key : {"rope_parameters", "rope_scaling"})
+      type.defaults[key] = nullptr;
 }
 
 /// With the indented lines that continue it.
@@ -104,6 +107,10 @@ ModelType ModelType::forOtherType() const {
   ModelType type = *this;
   for (const StringRef key : spellings::keyBias)
     type.defaults.try_emplace(key, nullptr);
+  for (const StringRef key :
+       {"kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"})
+    if (defaults.get("kv_lora_rank"))
+      type.defaults[key] = ConfigObject::unknownDefault;
   for (const ArrayRef<StringRef> keys : sizeColumns)
     for (const StringRef key : keys)
       if (json::Value *size = type.defaults.get(key);

@@ -55,8 +55,9 @@ inline constexpr StringRef headDim[] = {"head_dim", "attention_head_dim",
 inline constexpr StringRef window[] = {"sliding_window", "window_size",
                                        "attention_window_size",
                                        "local_attention_window"};
-inline constexpr StringRef context[] = {
-    "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"};
+inline constexpr StringRef context[] = {"max_position_embeddings",
+                                        "n_positions", "max_seq_len",
+                                        "seq_length", "model_max_length"};
 /// Any of these that a class reads gives its keys a bias.
 inline constexpr StringRef keyBias[] = {
     "attention_bias", "qkv_bias", "use_qkv_bias", "add_qkv_bias",

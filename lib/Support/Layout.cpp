@@ -213,7 +213,8 @@ Layout Layout::withWavesAlong(Axis axis, int64_t count) const {
     if (auto reg = findLast(result.registers); reg != result.registers.rend()) {
       wave = *reg;
       llvm::erase(result.registers, wave);
-    } else if (auto lane = findLast(result.lanes); lane != result.lanes.rend()) {
+    } else if (auto lane = findLast(result.lanes);
+               lane != result.lanes.rend()) {
       wave = std::exchange(*lane, result.registers.empty()
                                       ? Bit{}
                                       : result.registers.pop_back_val());

@@ -27,7 +27,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 class Layer:
     """One rank's part of a layer. One with no KV cache has no configurations.
 
-    With `cache_of`, it stores nothing and reads that layer's cache.
+    With `cache_of`, it stores nothing and reads that layer's cache. With MLA, `fresh` serves a
+    prompt with nothing cached, on the heads that its latents expand to.
     """
 
     attention: Literal["full", "sliding", "none"]
@@ -36,6 +37,7 @@ class Layer:
     decode: Config | None
     prefill: Config | None
     cache_of: int | None
+    fresh: Config | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,7 @@ def plan(
             bundles.get(layer["decode"]),
             bundles.get(layer["prefill"]),
             layer["cache_of"],
+            bundles.get(layer["fresh"]),
         )
         for layer in described["layers"]
     )
@@ -145,7 +148,7 @@ def boundary_layers(layers: int, format: Format | str, *, hybrid: bool = False) 
     format = resolve_for_any_head(format)
     # The rule asks only whether a format needs any. A preset stands in, as it fits any head size.
     is_plain = isinstance(format.key, Float) and isinstance(format.value, Float)
-    needs_none = is_plain or format.key_mean or isinstance(format.value, Octave)
+    needs_none = is_plain or format.latent or format.key_mean or isinstance(format.value, Octave)
     kinds = ["full_attention"] * layers + ["linear_attention"] * hybrid
     model = {"model_type": "qwen3_next", "num_hidden_layers": len(kinds), "layer_types": kinds}
     planned = plan(model, "fp8" if needs_none else "ultraquant_4bit", max_query_len=1)

@@ -52,6 +52,24 @@ def small_model(kind="llama", **changes):
     return model.eval()
 
 
+def small_deepseek(latent=128, rope_channels=32):
+    """With MLA and YaRN, and no experts."""
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0}
+    rope |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 64}
+    return small_model(
+        "deepseek_v3",
+        kv_lora_rank=latent,
+        qk_rope_head_dim=rope_channels,
+        head_dim=rope_channels,
+        qk_nope_head_dim=32,
+        v_head_dim=32,
+        q_lora_rank=32,
+        num_key_value_heads=4,
+        rope_parameters=rope,
+        max_position_embeddings=256,
+    )
+
+
 def on_kvq(model, device="cpu", dtype=torch.float32):
     model = copy.deepcopy(model).to(device, dtype)
     model.set_attn_implementation("kvq")

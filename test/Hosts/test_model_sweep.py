@@ -14,7 +14,16 @@ from Hosts.tiny_models import CAUSAL_TYPES, WINDOW, tiny_fields, tiny_model
 from kvq import CompileError
 from kvq.models import plan
 
-SAMPLE = ["gemma2", "gemma3n_text", "gpt2", "jetmoe", "mimo_v2_flash", "nemotron_h", "qwen2"]
+SAMPLE = [
+    "deepseek_v3",
+    "gemma2",
+    "gemma3n_text",
+    "gpt2",
+    "jetmoe",
+    "mimo_v2_flash",
+    "nemotron_h",
+    "qwen2",
+]
 DECODERS_OF_MULTIMODAL = ["glm4v_moe_text", "glm4v_text", "qwen2_5_vl_text", "qwen2_vl_text"]
 DECODERS_OF_MULTIMODAL += ["qwen3_vl_moe_text", "qwen3_vl_text", "step3p5"]
 TYPES = CAUSAL_TYPES + DECODERS_OF_MULTIMODAL
@@ -27,6 +36,7 @@ SCALE_THE_QUERY = ("opt", "xglm")
 NO_WINDOW = {"minimax": None, "moshi": 512, "nemotron_h": None}
 
 ALTERNATING = ["sliding_attention", "full_attention"] * 3
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale_all_dim": 0.7}
 # Each goes to every type, whether its class reads those keys or not.
 PROBES = [
     {"head_dim": 64},
@@ -45,6 +55,7 @@ PROBES = [
     {"num_attention_heads_per_layer": [4, 6, 8, 4, 4, 2]},
     {"multi_query": False, "new_decoder_architecture": True, "num_kv_heads": 2},
     {"attention_chunk_size": None},
+    {"kv_lora_rank": 64, "qk_nope_head_dim": 16, "rope_parameters": YARN},
     *(
         dict.fromkeys(("attention_bias", "qkv_bias", "use_qkv_bias", "use_bias", "bias"), is_on)
         for is_on in (False, True)
@@ -93,10 +104,13 @@ def assert_plan_is_true(fields, model, observed):
     parameters = [name for name, _ in model.named_parameters()]
     for index, seen in observed.items():
         layer, config = layers[index], layers[index].decode
-        assert (config.kv_heads, TOKENS, config.head_dim) == seen.key.shape
-        assert (config.kv_heads, TOKENS, config.value_dim or config.head_dim) == seen.value.shape
+        sizes = config.format.channels(config.head_dim, config.value_dim)
+        # With MLA, Transformers caches the latent as its key, and the RoPE part as its value.
+        cached = (seen.value, seen.key) if config.latent else (seen.key, seen.value)
+        assert [(config.kv_heads, TOKENS, size) for size in sizes] == [x.shape for x in cached]
         assert config.q_heads == len(seen.weights)
-        assert reads_heads_in_groups(seen)
+        assert config.latent or reads_heads_in_groups(seen)
+        assert config.sparse == has_field(model, "^index_topk")
         owner = min(i for i, other in observed.items() if torch.equal(other.key, seen.key))
         assert layer.cache_of == (None if owner == index else owner)
         assert config.sinks == any(re.search(rf"\.{index}\..*sinks$", f".{n}") for n in parameters)
@@ -124,7 +138,7 @@ def is_not_causal(model):
 
 # A phrase of each refusal, and what shows it to be true of a model.
 REASONS = {
-    "latent attention": lambda model: has_field(model, "kv_lora_rank"),
+    "sliding latent": lambda model: has_field(model, "kv_lora") and has_field(model, "sliding_at"),
     "cross-attention": lambda model: (
         has_weight(model, "encoder_attn|cross_attn") or has_field(model, "cross_attention_layers")
     ),

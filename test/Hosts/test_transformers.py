@@ -151,7 +151,9 @@ def test_refusal_of_a_model_on_another_attention():
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("deepseek_v3", {}, r"got latent attention \(MLA\)"),
+        ("deepseek_v32", {}, "got 'indexed_attention'"),
+        ("deepseek_v3", {"calibration": "unread"}, r"no calibration with latent attention"),
+        ("llama", {"format": "fp8_ds_mla"}, "got a latent's, fp8_ds_mla"),
         ("llama4_text", {}, "got 'chunked_attention'"),
         ("t5", {}, "expected a decoder-only model, got t5"),
         ("llama", {"format": "q4"}, "got 'q4'"),

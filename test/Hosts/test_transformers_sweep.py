@@ -13,6 +13,7 @@ from kvq.transformers.layer import PagedLayer
 
 SAMPLE = [
     "bloom",
+    "deepseek_v3",
     "falcon_h1",
     "gemma3n_text",
     "gemma4_text",
@@ -30,9 +31,6 @@ def _by_type(reasons):
 
 REFUSED = _by_type(
     {
-        "latent attention": "axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 "
-        "dots3_note dots3_note_text glm4_moe_lite glm_moe_dsa hy_v4 kimi_linear longcat_flash "
-        "minicpm3 sarvam_mla youtu",
         "attention Transformers can replace": "big_bird bloom cpmant gpt_neo gpt_neox_japanese "
         "megatron-bert mpt mvp openai-gpt prophetnet rembert roformer trocr xglm xlm",
         "which has its own kind": "minimax reformer rwkv xlnet xlstm",
@@ -40,7 +38,8 @@ REFUSED = _by_type(
         "expected a layer with keys and values": "falcon_mamba mamba mamba2",
         "got 'chunked_attention'": "llama4 llama4_text",
         "got 'heavily_compressed_attention'": "deepseek_v4",
-        "got 'indexed_attention'": f"kolibri1_1 {_QWEN4}",
+        "got 'indexed_attention'": f"kolibri1_1 {_QWEN4} axk2 deepseek_v32 dots3_note "
+        "dots3_note_text glm_moe_dsa hy_v4",
         "got cross-attention": "mllama",
         # Theirs differ from token to token.
         "got the argument sinks": "inkling2_text inkling2_loop_text",

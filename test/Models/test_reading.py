@@ -95,7 +95,7 @@ def test_files_that_are_no_config(contents, line, message, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"kv_lora_rank": 512}, "got 512: this model uses multi-head latent attention (MLA), "),
+        ({"kv_lora_rank": 512}, "got 512: this type has no latent attention, as deepseek_v3 has"),
         ({"is_encoder_decoder": True}, "plans only causal self-attention"),
         ({"architectures": ["BertForMaskedLM"]}, "architectures[0] to be a decoder"),
         ({"alibi": True}, "no ALiBi or position bias"),

@@ -3,6 +3,8 @@
 The model runs in PyTorch's own ops, and vLLM's kernels in Triton's interpreter.
 """
 
+from unittest import mock
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform, PlatformEnum
 
@@ -20,6 +22,16 @@ class HostPlatform(CpuPlatform):
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """The CPU's own MLA kernels need other blocks, and no chunked prefill."""
+        with mock.patch("vllm.config.ModelConfig.use_mla", False):
+            super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def num_compute_units(cls, device_id=0):
+        return 1
+
+    @classmethod
     def get_device_communicator_cls(cls):
         """It uses torch.distributed alone."""
         return Platform.get_device_communicator_cls()
@@ -29,6 +41,8 @@ class HostPlatform(CpuPlatform):
         """The registry's choice for each layer's cache type, as on a GPU."""
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+        if attn_selector_config.use_mla:
+            return AttentionBackendEnum.TRITON_MLA.get_path()
         family = attn_selector_config.kv_cache_dtype.partition("_")[0].upper()
         names = {"AUTO": "TRITON_ATTN", "ULTRAQUANT": "ULTRAQUANT"}
         return AttentionBackendEnum[names.get(family, "TURBOQUANT")].get_path()

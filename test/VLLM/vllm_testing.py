@@ -11,6 +11,7 @@ import vllm.engine.arg_utils  # It binds the platform, so it must not be importe
 import vllm.plugins
 import vllm.v1.worker.cpu.shm  # Turns PyTorch's calls to an accelerator into no-ops.
 from vllm import ModelRegistry
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.granite import GraniteForCausalLM
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
@@ -36,6 +37,7 @@ torch.accelerator.empty_host_cache = lambda: None
 # Given only the name, vLLM would start a process to inspect the class.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 ModelRegistry.register_model("GraniteForCausalLM", GraniteForCausalLM)
+ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 
 
 def machine(vendor, *capabilities):
@@ -59,7 +61,7 @@ def forget_plugins():
     vllm.plugins.plugins_loaded = False
     fits_this_vllm.cache_clear()
     _cached_get_attn_backend.cache_clear()
-    for member in MEMBERS:
+    for member in (*MEMBERS, AttentionBackendEnum.TRITON_MLA):
         member.clear_override()
 
 

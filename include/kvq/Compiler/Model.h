@@ -43,6 +43,8 @@ struct PlannedLayer {
   std::optional<int64_t> cacheOf;
   /// Keys of ModelPlan::bundles; empty if there is no such bundle.
   std::string decode, prefill;
+  /// For MLA, the same for a prompt with nothing cached, on expanded heads.
+  std::string fresh;
 };
 
 /// What one rank's caches take in one format.

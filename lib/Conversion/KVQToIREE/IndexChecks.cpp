@@ -223,7 +223,8 @@ void checkIndices(ImplicitLocOpBuilder &b, Operation *op,
   auto attention = dyn_cast<PagedAttentionOp>(op);
   if (!attention || !attention.getQueryStartLoc())
     return;
-  const size_t lengths = attention.getSeqLensMutable().begin()->getOperandNumber();
+  const size_t lengths =
+      attention.getSeqLensMutable().begin()->getOperandNumber();
   const int64_t longest = attention.getMaxQueryLenAttr().getInt();
   dispatch.addInput(operands[lengths + 1]);
   check.run(dispatch, executable, startCheck,

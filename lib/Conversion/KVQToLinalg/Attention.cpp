@@ -382,11 +382,12 @@ static Softmax attendTokens(ReferenceBuilder &b, PagedAttentionOp op,
         b, {b.make<arith::MaxSIOp>(first, sequence.cached), end}, state,
         [&](Value token, Softmax softmax) {
           const Value index = b.make<arith::AddIOp>(token, rowOfTokenZero);
-          return addToken(b, op, operands, softmax, query, token, [&](Side side) {
-            return rowOf(side == Side::Key ? operands.getChunkKey()
-                                           : operands.getChunkValue(),
-                         index);
-          });
+          return addToken(
+              b, op, operands, softmax, query, token, [&](Side side) {
+                return rowOf(side == Side::Key ? operands.getChunkKey()
+                                               : operands.getChunkValue(),
+                             index);
+              });
         });
   }
   return Softmax(addSink(b, Softmax(state), operands.getSinks()));

@@ -2,6 +2,7 @@ kvq_add_mlir_library(KVQToWorkgroup
   AttentionKernels.cpp
   Footprint.cpp
   KernelOutliner.cpp
+  LatentSchedule.cpp
   OutlineKernels.cpp
   ProducerSearch.cpp
   RowKernels.cpp

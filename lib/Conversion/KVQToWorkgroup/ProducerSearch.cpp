@@ -43,8 +43,7 @@ static bool hasEnoughQueries(const Sweep &sweep) {
 }
 
 static bool suitsOptions(const SelectSchedulePassOptions &options) {
-  return options.cooperative && options.groupQueries && options.waves == 0 &&
-         options.waveQueries == 0 &&
+  return allowsTeams(options) &&
          (options.stepTokens == 0 || options.stepTokens >= shortestStep);
 }
 

@@ -9,11 +9,11 @@ namespace mlir::kvq::wg {
 
 struct ScheduleDraft {
   static ScheduleDraft of(ScheduleAttr s) {
-    return {s.getWaveQueries(), s.getStepTokens(), s.getWaves(),
-            s.getWorkgroups(),  s.getSplits(),     s.getSegmentTokens(),
-            s.getWarmSteps(),   s.getLoadAhead(),  s.getQueryInLds(),
-            s.getCooperative(), s.getSplitCost(),  s.getProducerRegisters(),
-            s.getStages(), s.getChannelWaves(), s.getResident()};
+    return {s.getWaveQueries(), s.getStepTokens(),   s.getWaves(),
+            s.getWorkgroups(),  s.getSplits(),       s.getSegmentTokens(),
+            s.getWarmSteps(),   s.getLoadAhead(),    s.getQueryInLds(),
+            s.getCooperative(), s.getSplitCost(),    s.getProducerRegisters(),
+            s.getStages(),      s.getChannelWaves(), s.getResident()};
   }
   ScheduleAttr build(MLIRContext *context) const {
     return ScheduleAttr::get(context, waveQueries, stepTokens, waves,

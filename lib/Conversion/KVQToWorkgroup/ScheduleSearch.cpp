@@ -77,7 +77,7 @@ ScheduleSearch::ScheduleSearch(const Sweep &sweep,
   for (Side side : bothSides)
     for (auto [index, part] : llvm::enumerate(sweep.parts(side)))
       if (sweep.source(side, index) != sweep.batch.ropeTable &&
- sweep.origin(side, index).first == side)
+          sweep.origin(side, index).first == side)
         tokenBytes +=
             llvm::sum_of(getSectionBytes(part.encoding, part.channels));
 }
@@ -243,6 +243,8 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
   // A sequence has too few raw tokens to share out.
   if (sweep.kind == SweepKind::Raw)
     options.splits = 1;
+  if (ScheduleAttr forLatent = chooseLatentSchedule(sweep, options))
+    return forLatent;
   FailureOr<ScheduleAttr> withProducers =
       chooseProducerSchedule(sweep, options);
   if (failed(withProducers) || *withProducers)

@@ -16,6 +16,14 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
 FailureOr<ScheduleAttr>
 chooseProducerSchedule(const Sweep &sweep,
                        const SelectSchedulePassOptions &options);
+/// The same for a team that shares out a latent's channels.
+ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
+                                  const SelectSchedulePassOptions &options);
+/// Whether `options` leave the waves' number and work open.
+inline bool allowsTeams(const SelectSchedulePassOptions &options) {
+  return options.cooperative && options.groupQueries && options.waves == 0 &&
+         options.waveQueries == 0;
+}
 /// One that every sweep can have.
 ScheduleAttr getSmallestSchedule(const Sweep &sweep);
 

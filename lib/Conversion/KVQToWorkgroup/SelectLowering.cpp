@@ -97,7 +97,8 @@ SelectLoweringPass::chooseAll(PagedAttentionOp op, const Target &target,
   int64_t freeBytes =
       target.maxLdsBytesPerWorkgroup - exchangeBytesPerLane * target.lanes;
   for (Side side : bothSides) {
-    SmallVector<RowPart, 1> parts = listDecodedParts(op.getCache().getType(), side);
+    SmallVector<RowPart, 1> parts =
+        listDecodedParts(op.getCache().getType(), side);
     for (auto [index, part] : llvm::enumerate(parts)) {
       std::string name = (stringifySide(side) + "s").str();
       if (parts.size() > 1)

@@ -98,16 +98,16 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
                         bytesTo(rhs, {0, groupWaves * instruction.n()})));
   Value left = b.addressOf(lane.getLhs());
   if (int64_t rows = spread(layoutOf(op).waves, groupWaves).row)
-    left = b.add(left, b.mul(b.div(b.waveId(), groupWaves),
-                             bytesTo(lhs, {0, rows})));
+    left = b.add(left,
+                 b.mul(b.div(b.waveId(), groupWaves), bytesTo(lhs, {0, rows})));
   IntegerAttr stride;
   if (op.getTransposed())
     stride = b.getI32IntegerAttr(bytesTo(lhs, {0, swizzledRowBytes / 2}));
   bool startsAtZero = matchPattern(op.getAddend(), m_AnyZeroFloat());
-  return {lane::LdsMmaOp::create(
-      b, lane.getAddend().getType(), left, right,
-      startsAtZero ? Value() : lane.getAddend(), lhsOffsets, rhsOffsets, stride,
-      lhs.getElement().isBF16())};
+  return {lane::LdsMmaOp::create(b, lane.getAddend().getType(), left, right,
+                                 startsAtZero ? Value() : lane.getAddend(),
+                                 lhsOffsets, rhsOffsets, stride,
+                                 lhs.getElement().isBF16())};
 }
 
 static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,

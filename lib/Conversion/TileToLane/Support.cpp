@@ -152,7 +152,8 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
         return failure();
   if (needsOtherWaves(op))
     return op->emitOpError("expected each wave to hold what it needs; only "
- "lds_store, lds_load and a team's convert_layout move data between waves");
+                           "lds_store, lds_load and a team's convert_layout "
+                           "move data between waves");
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case([&](DecodeOp decode) { return checkDecode(decode, target); })
       .Case([&](ConvertLayoutOp convert) {

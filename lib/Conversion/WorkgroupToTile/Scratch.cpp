@@ -19,8 +19,8 @@ CountAttr Size::toCount(const Batch &batch, int64_t divisor) const {
   if (!batch.queryStartLoc || perRow == 0)
     return countOf(constant, perSequence + perRow, batch.sequences(), divisor);
   MLIRContext *context = batch.op->getContext();
-  return CountAttr::get(context, constant, perSequence, roleOf(batch.sequences()),
-                        divisor, perRow,
+  return CountAttr::get(context, constant, perSequence,
+                        roleOf(batch.sequences()), divisor, perRow,
                         StringAttr::get(context, roleOf(batch.query)));
 }
 

@@ -108,7 +108,8 @@ Value SplitExpander::loadSection(LoadSectionOp op) {
   Value tile = source->load(step, op);
   // No scale could undo a dead token's NaN.
   if (op.getSection() == 0 && findPart(op).encoding.getCodeType())
-    return KeepRowsOp::create(b, tile, source->isLive(step, perRow(layoutOf(tile))));
+    return KeepRowsOp::create(b, tile,
+                              source->isLive(step, perRow(layoutOf(tile))));
   return tile;
 }
 
@@ -229,7 +230,8 @@ static Split beginSplits(KernelBuilder &b, const SweepPlan &plan,
   Value lengths;
   Value maxLength;
   if (plan.kind == SweepKind::Only) {
-    lengths = plan.batch.isSparse() ? Value() : b.pointer(plan.batch.seqLens, 4);
+    lengths =
+        plan.batch.isSparse() ? Value() : b.pointer(plan.batch.seqLens, 4);
     maxLength = plan.maxLength(b);
   } else {
     Value offset = plan.scratch.lengthOffset(b, b.i32(0));

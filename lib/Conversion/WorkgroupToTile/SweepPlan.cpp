@@ -38,7 +38,8 @@ SmallVector<int32_t> SweepPlan::recordBits() const {
 }
 
 Value SweepPlan::maxLength(KernelBuilder &b) const {
-  int64_t perEntry = batch.isSparse() ? 1 : batch.cache.getType().getBlockSize();
+  int64_t perEntry =
+      batch.isSparse() ? 1 : batch.cache.getType().getBlockSize();
   Value width =
       b.min(b.extent(batch.blockTable, 1), limits::sequence / perEntry);
   Value length = b.mul(width, perEntry);

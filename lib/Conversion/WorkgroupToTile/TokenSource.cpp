@@ -189,8 +189,8 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
 }
 
 /// Checks the entries of `tensor` from the step up to its end. Each entry is
-/// for `tokens` tokens, and `toBlocks` gives the blocks that they name. The lanes
-/// share the entries, which costs far less than a check in each step.
+/// for `tokens` tokens, and `toBlocks` gives the blocks that they name. The
+/// lanes share the entries, which costs far less than a check in each step.
 static Value findBadEntry(KernelBuilder &b, const Step &step,
                           const CacheAccess &cache, Value tensor,
                           int64_t tokens, function_ref<Value(Value)> toBlocks) {
@@ -216,7 +216,8 @@ static Value findBadEntry(KernelBuilder &b, const Step &step,
 
 Value PagedSource::hasBadBlock(const Step &step) const {
   return findBadEntry(b, step, cache, plan.batch.blockTable,
-                      cache.type.getBlockSize(), [](Value blocks) { return blocks; });
+                      cache.type.getBlockSize(),
+                      [](Value blocks) { return blocks; });
 }
 
 Value SlotSource::hasBadBlock(const Step &step) const {

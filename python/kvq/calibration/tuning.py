@@ -33,10 +33,10 @@ def tune(wanted: Format, layer: LayerStatistics, context: int) -> TunedLayer:
 
     A mean that does not turn is its average over the first `context` positions.
     """
-    heads, head_dim = layer.key.variance.shape
+    (heads, key_dim), value_dim = layer.key.variance.shape, layer.value.variance.shape[1]
     cache_format = _fitted(wanted, layer)
     key, bias_left = _as_cached(layer.key, layer.rope, cache_format, context)
-    shapes = cache_format.parameter_shapes(heads, head_dim, layer.value.variance.shape[1])
+    shapes = cache_format.parameter_shapes(heads, wanted.head_dim(key_dim, value_dim), value_dim)
     parameters = {}
     for name, shape in shapes.items():
         side, kind = name.split("_")

@@ -4,7 +4,17 @@
 its MLIR attribute, which `parse` reads back.
 """
 
-from kvq.formats.encodings import MXFP4, NVFP4, QJL, Codebook, Encoding, Float, Octave, ScaledFP8, Uniform
+from kvq.formats.encodings import (
+    MXFP4,
+    NVFP4,
+    QJL,
+    Codebook,
+    Encoding,
+    Float,
+    Octave,
+    ScaledFP8,
+    Uniform,
+)
 from kvq.formats.format import GRANULARITIES, LAYOUTS, ROPE_PERIOD, Format
 from kvq.formats.parts import Part, Parts
 from kvq.formats.presets import LATENT_PRESETS, PRESETS

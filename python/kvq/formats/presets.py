@@ -4,7 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from kvq.formats.encodings import MXFP4, NVFP4, Codebook, Encoding, Float, Octave, ScaledFP8, Uniform
+from kvq.formats.encodings import (
+    MXFP4,
+    NVFP4,
+    Codebook,
+    Encoding,
+    Float,
+    Octave,
+    ScaledFP8,
+    Uniform,
+)
 from kvq.formats.parts import Part, Parts
 from kvq.formats.rotations import Hadamard, NoRotation, Rotation
 

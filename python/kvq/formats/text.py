@@ -20,7 +20,9 @@ def _format(**given: Any) -> Format:
     if "preset" not in given:
         return Format(**given)
     name, layout, head_dim = (given.pop(each, None) for each in ("preset", "layout", "head_dim"))
-    preset = Format.preset(name, layout, head_dim, given.get("rope_channels"), given.get("latent", False))
+    preset = Format.preset(
+        name, layout, head_dim, given.get("rope_channels"), given.get("latent", False)
+    )
     if "rope" not in given and preset.rope == "none":
         given.pop("rope_channels", None)
     return replace(preset, **given)

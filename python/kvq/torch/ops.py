@@ -245,7 +245,10 @@ _launch_store = _launcher("store_", lambda _: [])
 _define("store_", f"(Tensor(a!) cache, {_STORE}) -> ()", lambda _: [], (), _store_in_place)
 _define("store", f"(Tensor cache, {_STORE}) -> Tensor", _store_results, (), _store_in_a_copy)
 _define("load", f"({_LOAD}) -> (Tensor, Tensor)", _load_results, _STAYS_IN_ORDER)
-for _name, _schema in {"paged_attention": _ATTENTION, "sparse_attention": _SPARSE_ATTENTION}.items():
+for _name, _schema in {
+    "paged_attention": _ATTENTION,
+    "sparse_attention": _SPARSE_ATTENTION,
+}.items():
     _define(_name, f"({_schema}) -> Tensor", _attention_results, _STAYS_IN_ORDER)
     _define(
         f"{_name}_with_lse",

@@ -48,7 +48,9 @@ def settle(
     if weights.module is not None and wanted.key not in _UNQUANTIZED:
         bias = key_bias.key_bias_size(weights.module, weights.q_heads, *shape)
     settled = LayerFormat(wanted)
-    if wanted.parameter_shapes(*shape):
+    if wanted.parameter_shapes(
+        shape[0], wanted.head_dim(shape[1], weights.value_dim), weights.value_dim
+    ):
         statistics = (
             calibration.layer(index, shape, weights.sample(), heads)
             if calibration

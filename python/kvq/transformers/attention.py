@@ -10,11 +10,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvq.torch.weights import AttentionWeights
 from kvq.transformers.blocks import Step
+from kvq.transformers.latent import Expansion
 from kvq.transformers.layer import PagedLayer
 from kvq.transformers.masks import CausalMask, Pattern, as_bias, describe_mask, pattern_of
 from kvq.transformers.stand_in import StandIn
 
 IMPLEMENTATION = "kvq"
+# The keyword in which the Update of an MLA layer comes.
+LATENT_UPDATE = "kvq_latent_update"
 # Models hand their attention every keyword that they get. These are known to change no logit.
 _BYSTANDERS = frozenset(
     {
@@ -82,6 +85,10 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     options = {name: option for name, option in options.items() if option is not None}
+    if update := options.pop(LATENT_UPDATE, None):
+        update.layer.awaits_attention = False
+        _check_options(module, options)
+        return _attend_latent(module, query, key, value, update, attention_mask, options), None
     if not isinstance(key, CachedStates):
         if key.shape[2] > query.shape[2] == 1 and isinstance(attention_mask, CausalMask):
             logger.warning_once(
@@ -120,6 +127,34 @@ def _refuse(arguments: set[str]) -> None:
         )
 
 
+def _attend_latent(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: Any,
+    value: Any,
+    update: Update,
+    mask: object,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    """Only in a first pass are `key` and `value` of any use: they are its expanded heads."""
+    expansion = Expansion.of(module, update.value, update.key)
+    if not update.layer.get_seq_length():
+        expansion.check(update.value, update.key, key, value)
+        if update.layer.allocator.raw_prefill:
+            _store(module, update.layer, *_rows(query, update), mask, options.get("position_ids"))
+            return attend_raw(module, query, key, value, mask, options)[0]
+    options = {"scaling": query.shape[3] ** -0.5} | options
+    return expansion.expand(_attend_cached(module, expansion.absorb(query), update, mask, options))
+
+
+def _rows(query: torch.Tensor, update: Update) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    # Under autocast, a rotary embedding leaves queries and keys in float32.
+    device = update.key.device
+    autocast = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if autocast else update.key.dtype
+    return query.to(device, dtype), update.key.to(dtype), update.value.to(dtype)
+
+
 def _attend_cached(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -127,11 +162,7 @@ def _attend_cached(
     mask: object,
     options: dict[str, Any],
 ) -> torch.Tensor:
-    # Under autocast, a rotary embedding leaves queries and keys in float32.
-    device = update.key.device
-    autocast = torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type) if autocast else update.key.dtype
-    rows = query.to(device, dtype), update.key.to(dtype), update.value.to(dtype)
+    device, rows = update.key.device, _rows(query, update)
     position_bias = options.get("position_bias")
     if position_bias is not None and isinstance(mask, CausalMask):
         mask = mask.as_tensor("position_bias")
@@ -153,7 +184,8 @@ def _attend_cached(
             soft_cap=options.get("softcap"),
             sinks=None if sinks is None else sinks.to(device, torch.float32),
         )
-    return output.to(query.device, dtype if autocast else query.dtype)
+    autocast = torch.is_autocast_enabled(device.type)
+    return output.to(query.device, rows[0].dtype if autocast else query.dtype)
 
 
 def _is_all_raw(layer: PagedLayer, pattern: Pattern, count: int) -> bool:

@@ -14,8 +14,8 @@ from transformers.cache_utils import (
 
 from kvq import models
 from kvq.calibration import Calibration
-from kvq.formats import Format, resolve, resolve_for_any_head
-from kvq.transformers.attention import IMPLEMENTATION, CachedStates, Update
+from kvq.formats import Format, resolve
+from kvq.transformers.attention import IMPLEMENTATION, LATENT_UPDATE, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
 from kvq.transformers.support import (
@@ -50,9 +50,12 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._config = config.get_text_config(decoder=True)
         types, options = get_layer_types_and_kwargs(self._config)
         check_layers(types)
-        formats = _format_of_each(types, format, boundary_layers)
+        is_latent = _is_latent(self._config)
+        formats = _format_of_each(types, format, boundary_layers, is_latent)
         context, rope_share = models.context_of(self._config), models.rope_share_of(self._config)
         if calibration is not None:
+            if is_latent:
+                raise ValueError("expected no calibration with latent attention (MLA), got one")
             calibration = Calibration.load(calibration)
             calibration.check_model(self._config)
         allocators: dict[int | None, BlockAllocator] = {}
@@ -65,7 +68,7 @@ class PagedCache(Cache):  # type: ignore[misc]
             if window not in allocators:
                 allocators[window] = BlockAllocator(block_size, window, raw_prefill)
             layer_class = HybridPagedLayer if kind in HYBRID_TYPES else PagedLayer
-            facts = ModelFacts(index, context, rope_share, calibration)
+            facts = ModelFacts(index, context, rope_share, calibration, is_latent)
             layers.append(layer_class(formats[index], allocators[window], facts, **option))
         super().__init__(layers=layers)
 
@@ -85,8 +88,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         value_states: torch.Tensor,
         layer_idx: int,
         *_: Any,
+        kwargs: dict[str, Any] | None = None,
         **__: Any,
-    ) -> tuple[CachedStates, CachedStates]:
+    ) -> tuple[Any, Any]:
         """Gives no tensors: any attention but kvq's would see only the new tokens in them."""
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         if not isinstance(layer, PagedLayer):
@@ -94,8 +98,35 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "expected keys only for the attention layers of the cache's config, got some for "
                 f"layer {layer_idx}. Give PagedCache this model's own config"
             )
+        if _is_latent(self._config):
+            return self._update_latent(layer, key_states, value_states, kwargs)
         update = Update(layer, key_states, value_states, self._advice())
         return CachedStates(update, key_states), CachedStates(update, value_states)
+
+    def _update_latent(
+        self,
+        layer: PagedLayer,
+        latent: torch.Tensor,
+        rope: torch.Tensor,
+        attention_keywords: dict[str, Any] | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The model expands what this gives, so the update goes among its attention's keywords."""
+        if attention_keywords is None or latent.shape[1] != 1:
+            raise ValueError(
+                "expected an MLA model to cache its latents, as Transformers' own classes do, "
+                f"got keys of shape {tuple(latent.shape)} from other code"
+            )
+        if layer.awaits_attention or self._config._attn_implementation != IMPLEMENTATION:
+            raise ValueError(
+                f"expected a PagedCache's latents to reach the attention {IMPLEMENTATION!r}, "
+                f"got another. {self._advice()}"
+            )
+        layer.awaits_attention = True
+        attention_keywords[LATENT_UPDATE] = Update(layer, rope, latent, self._advice())
+        if not layer.get_seq_length():
+            return latent, rope
+        # Any other attention must not take the new tokens for all of them.
+        return latent[:, :, :1] * torch.nan, rope[:, :, :1] * torch.nan
 
     def _advice(self) -> str:
         switch = f"model.set_attn_implementation({IMPLEMENTATION!r})"
@@ -122,14 +153,23 @@ class PagedCache(Cache):  # type: ignore[misc]
         raise NotImplementedError("a PagedCache cannot drop sequences from its batch")
 
 
-def _checked(given: Format | str) -> Format | str:
+def _is_latent(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "kv_lora_rank", None))
+
+
+def _checked(given: Format | str, is_latent: bool) -> Format | str:
     """Octave's presets stay names until a layer knows its head size."""
-    found = resolve_for_any_head(given)
-    return given if found != resolve(given, "soa", head_dim=128) else found
+    found = resolve(given, "soa", head_dim=64, latent=is_latent)
+    if found.latent and not is_latent:
+        raise ValueError(f"expected a format of keys and values, got a latent's, {given}")
+    return given if found != resolve(given, "soa", head_dim=128, latent=is_latent) else found
 
 
 def _format_of_each(
-    types: list[str], given: Format | str | Sequence[Format | str | None], boundary: int | None
+    types: list[str],
+    given: Format | str | Sequence[Format | str | None],
+    boundary: int | None,
+    is_latent: bool,
 ) -> list[Format | str | None]:
     """None for a layer that stays unquantized."""
     count = len(types)
@@ -137,14 +177,15 @@ def _format_of_each(
         if len(given) != count:
             raise ValueError(f"expected a format for each of {count} layers, got {len(given)}")
         formats, boundary = (
-            [None if each is None else _checked(each) for each in given],
+            [None if each is None else _checked(each, is_latent) for each in given],
             boundary or 0,
         )
     else:
-        formats = [_checked(given)] * count
+        formats = [_checked(given, is_latent)] * count
     if boundary is None:
         hybrid = any(kind not in ATTENTION_TYPES for kind in types)
-        skipped = models.boundary_layers(count, formats[0] or "bf16", hybrid=hybrid)
+        first = resolve(formats[0] or "bf16", "soa", head_dim=64, latent=is_latent)
+        skipped = models.boundary_layers(count, first, hybrid=hybrid)
     else:
         skipped = [index for index in range(count) if not boundary <= index < count - boundary]
     return [None if index in skipped else each for index, each in enumerate(formats)]

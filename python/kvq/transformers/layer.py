@@ -28,6 +28,8 @@ class ModelFacts:
     # The share of a key's channels that RoPE turns.
     rope_share: float = 1
     calibration: Calibration | None = None
+    # With MLA, a layer's key is the RoPE part alone, and its value the latent.
+    is_latent: bool = False
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -36,6 +38,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     supports_early_init = False
     raw: torch.Tensor | None = None
     _facts = ModelFacts()
+    # With MLA, whether the last tokens that it was given have yet to reach kvq's attention.
+    awaits_attention = False
     # Until `start`, and in what release 0.1 pickled.
     _settled: LayerFormat | None = None
 
@@ -53,7 +57,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         self.format: Any = self._chosen_format
         self.blocks = torch.empty(0, dtype=torch.uint8)
         self.raw = self._settled = None
-        self.is_initialized = False
+        self.is_initialized = self.awaits_attention = False
         self._positions = 0
         self.allocator.reset()
 
@@ -78,9 +82,12 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         raise NotImplementedError("a paged layer takes its keys through PagedCache.update")
 
     def start(self, weights: AttentionWeights, key: torch.Tensor) -> None:
-        plain = Format.preset("f16" if key.dtype == torch.float16 else "bf16", "aos")
-        facts, sizes = self._facts, (weights.head_dim, weights.value_dim)
-        wanted = resolve(self.format or plain, "soa", sizes[0], int(sizes[0] * facts.rope_share))
+        facts, dtype = self._facts, "f16" if key.dtype == torch.float16 else "bf16"
+        plain = Format.preset(dtype, "aos", latent=facts.is_latent)
+        sizes = plain.head_dim(weights.head_dim, weights.value_dim), weights.value_dim
+        quantized = weights.value_dim if facts.is_latent else weights.head_dim
+        turning = int(quantized * facts.rope_share)
+        wanted = resolve(self.format or plain, "soa", quantized, turning, facts.is_latent)
         try:
             place = facts.calibration, facts.index
             self._settled = settle(wanted, weights, key.device, facts.context, *place)
@@ -132,10 +139,10 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             torch.ops.kvq.store_(self.raw, *rows, raw.slot_mapping, self._raw_text)
 
     def load(
-        self, slots: torch.Tensor, positions: torch.Tensor, head_dim: int, value_dim: int
+        self, slots: torch.Tensor, positions: torch.Tensor, key_dim: int, value_dim: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What the slots decode to, as float32 `[tokens, heads, D]`."""
-        inputs = self.blocks, slots, self._format_text, head_dim
+        inputs = self.blocks, slots, self._format_text, self.format.head_dim(key_dim, value_dim)
         key, value = torch.ops.kvq.load(
             *inputs, value_dim=value_dim, **self._parameters_at(positions)
         )

@@ -15,10 +15,6 @@ def check_model(config: PreTrainedConfig) -> None:
         raise ValueError(f"expected a decoder-only model, got {name}")
     if layers := getattr(text, "cross_attention_layers", None):
         raise ValueError(f"expected only self-attention, got cross-attention in layers {layers}")
-    if rank := getattr(text, "kv_lora_rank", None):
-        raise ValueError(
-            f"expected keys and values for each head, got latent attention (MLA) of rank {rank}"
-        )
     # Transformers knows no class for a model with code of its own. Its first pass tells.
     if (model_class := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), None)) is None:
         return

@@ -1,9 +1,7 @@
 """One of vLLM's attention layers on kvq's kernels."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from vllm import envs
@@ -18,6 +16,7 @@ from kvq.formats import PRESETS, Format
 from kvq.torch.binding import ELEMENT_TYPES
 from kvq.torch.devices import launch
 from kvq.torch.tuning import LargeKeyBiasError, LayerFormat
+from kvq.vllm.engine import note_engine
 from kvq.vllm.hand_back import Obstacle, hand_back, is_bidirectional, worst_of_all_ranks
 from kvq.vllm.kernels import LayerKernels, LayerKind, kernels_for
 from kvq.vllm.layer_format import UnquantizedError, adopt, settle_layer
@@ -45,8 +44,6 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
     supports_dcp = True
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
-    # The newest layer's, while its engine lives. vLLM asks the backend for layouts without one.
-    engine_config: ClassVar[Callable[[], Any]] = staticmethod(lambda: None)
 
     def __init__(
         self,
@@ -84,7 +81,7 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
         self.parent: torch.nn.Module | None = None
 
         self._vllm_config = get_current_vllm_config()
-        KvqAttentionImpl.engine_config = weakref.ref(self._vllm_config)
+        note_engine(self._vllm_config)
         self.layout = layout_for(kv_cache_dtype, self.num_kv_heads, self._vllm_config)
         self._f32_sinks = None if sinks is None else torch.empty_like(sinks, dtype=torch.float32)
         self._alibi_slopes = None

@@ -5,20 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import platforms
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
 
 from kvq.formats import Format
 from kvq.vllm.attention import BLOCK_SIZES, CACHE_TYPES, DTYPES, KvqAttentionImpl
+from kvq.vllm.engine import engine_config, newest_engine_config
 from kvq.vllm.metadata import KvqMetadataBuilder
 from kvq.vllm.options import Options
 from kvq.vllm.page import RAW_BLOCK_SIZE, bytes_per_slot
 from kvq.vllm.plugin import OWN_CACHE_TYPES, chip_with
-
-
-def _engine_config() -> Any:
-    return get_current_vllm_config_or_none() or KvqAttentionImpl.engine_config()
 
 
 def _formats_of(mode: KVQuantMode, head_size: int) -> list[Format]:
@@ -26,7 +23,7 @@ def _formats_of(mode: KVQuantMode, head_size: int) -> list[Format]:
     name = mode.name.lower()
     if mode != KVQuantMode.CUSTOM and not mode.is_octave:
         return [Format.preset(name, "aos")] if name in CACHE_TYPES else []
-    config = _engine_config()
+    config = engine_config()
     cache_type = name if mode.is_octave else config.cache_config.cache_dtype
     return Options.of(config, cache_type).all_formats(head_size)
 
@@ -58,7 +55,7 @@ class _KvqBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        config = _engine_config()
+        config = engine_config()
         if config and config.cache_config.cache_dtype in OWN_CACHE_TYPES:
             formats = _formats_of(KVQuantMode.CUSTOM, config.model_config.get_head_size())
             if any(each.raw_first for each in formats):
@@ -72,7 +69,7 @@ class _KvqBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         by_layer, by_block = KVCacheLayout.LBNHC, KVCacheLayout.BLNHC
-        config = KvqAttentionImpl.engine_config()
+        config = newest_engine_config()
         return (by_block, by_layer) if config and _packs_better(config) else (by_layer, by_block)
 
     @classmethod

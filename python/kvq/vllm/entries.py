@@ -50,7 +50,9 @@ def load_entry(config: Config, device: torch.device) -> kvq.Entry:
     arguments |= _parameters(config)
     if config.format.rope != "none":
         arguments["positions"] = TensorType((None,), "i32")
-    return _entry("load", arguments, [_rows(config.kv_heads, config)] * 2, device)
+    channels = config.format.channels(config.head_dim, config.value_dim)
+    results = [TensorType((None, config.kv_heads, each), config.dtype) for each in channels]
+    return _entry("load", arguments, results, device)
 
 
 def merge_entry(config: Config, device: torch.device) -> kvq.Entry:

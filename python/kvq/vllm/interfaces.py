@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import Any
 
+_MLA = "vllm.model_executor.layers.attention.mla_attention"
 # What kvq calls or reads, with the parameters or fields that it names.
 _USED = {
     "vllm.model_executor.layers.attention:Attention": (
@@ -13,6 +14,12 @@ _USED = {
         "per_layer_sliding_window prefix attn_type attn_backend head_size_v use_mm_prefix "
         "mm_prefix_clamp_sliding_window"
     ),
+    f"{_MLA}:MLACommonImpl._compute_prefill_context": "q attn_metadata k_scale",
+    f"{_MLA}:MLACommonPrefillMetadata.ContextChunk": (
+        "request_slice token_slice num_context_tokens cu_seq_lens starts token_to_seq"
+    ),
+    f"{_MLA}:accumulate_mla_context_chunk": "chunk attn_output attn_softmax_lse output output_lse",
+    f"{_MLA}:init_mla_context_partial": "chunked_context attn_output attn_softmax_lse num_tokens",
     "vllm.v1.attention.backend:CommonAttentionMetadata": (
         "query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound num_reqs "
         "num_actual_tokens max_query_len max_seq_len block_table_tensor causal mm_req_doc_ranges"
@@ -61,7 +68,8 @@ def _override_mismatches(ours: type) -> Iterator[str]:
         if name.startswith("_") and name != "__init__":
             continue
         passed, taken = (inspect.signature(f).parameters for f in (theirs, getattr(ours, name)))
-        if list(taken)[: len(passed)] != list(passed):
+        passes_all_on = any(each.kind == each.VAR_POSITIONAL for each in taken.values())
+        if not passes_all_on and list(taken)[: len(passed)] != list(passed):
             yield f"expected {base.__name__}.{name}({', '.join(taken)}), got ({', '.join(passed)})"
 
 

@@ -80,8 +80,8 @@ def _formats(given: Any, cache_type: str, layers: int) -> tuple[str | None, ...]
         )
     for index, each in enumerate(formats):
         try:
-            if each is not None:
-                resolve_for_any_head(each)
+            if each is not None and resolve_for_any_head(each).latent:
+                raise ValueError(f"expected a format of keys and values, got a latent's, {each}")
         except ValueError as error:
             raise ValueError(f"format {index}: {error}") from None
     return tuple(formats)

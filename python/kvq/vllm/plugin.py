@@ -8,10 +8,12 @@ from typing import Any
 BACKENDS = {
     "TURBOQUANT": "kvq.vllm.backend.KvqTurboQuantBackend",
     "ULTRAQUANT": "kvq.vllm.backend.KvqUltraQuantBackend",
+    "TRITON_MLA": "kvq.vllm.latent.KvqLatentBackend",
 }
 # The cache types that kvq adds to vLLM's. The last takes its formats from the user.
 CUSTOM = "kvq_custom"
 OWN_CACHE_TYPES = ("kvq_4bit", "kvq_3bit", CUSTOM)
+LATENT_CACHE_TYPE = "kvq_4bit_mla"
 _CHIPS = {("cuda", 9, 0): "sm_90", ("rocm", 9, 4): "gfx942", ("rocm", 9, 5): "gfx950"}
 
 # vLLM shows only the loggers under its own.
@@ -64,7 +66,7 @@ def register() -> None:
             logger.warning("kvq leaves the %s backend to %s", member.name, member.get_path())
             continue
         register_backend(member, path)
-    for name in OWN_CACHE_TYPES:
+    for name in (*OWN_CACHE_TYPES, LATENT_CACHE_TYPE):
         if not is_known_kv_cache_dtype(name):
             register_kv_cache_dtype(name)(type(name, (_CacheType,), {"name": name}))
     _keep_flash_attention_version(EngineArgs)

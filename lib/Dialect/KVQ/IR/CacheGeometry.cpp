@@ -41,7 +41,8 @@ CacheGeometry::CacheGeometry(CacheType type)
             part.encoding.hasBitPlanes() && &section == &sections->back();
         const bool isField = !isFirst && !isHighPlane;
         const int rank = (side == first ? 0 : 2) + (isFirst ? 0 : 1);
-        order.push_back({&section, isField, isField ? rankOfFields : rank, order.size()});
+        order.push_back(
+            {&section, isField, isField ? rankOfFields : rank, order.size()});
         codeBytes += isField ? 0 : section.bytes;
         slotSize += section.bytes;
       }

@@ -209,9 +209,9 @@ ParseResult FormatParser::parseField() {
 }
 
 ParseResult FormatParser::applyPreset(SMLoc loc) {
-  FailureOr<FormatFields> merged =
-      getPreset([&] { return parser.emitError(loc); }, parser.getContext(),
-                preset, {fields.layout, headDim, fields.ropeChannels, fields.isLatent});
+  FailureOr<FormatFields> merged = getPreset(
+      [&] { return parser.emitError(loc); }, parser.getContext(), preset,
+      {fields.layout, headDim, fields.ropeChannels, fields.isLatent});
   if (failed(merged))
     return failure();
   // Some presets take rope_channels as an option, and have no such field.

@@ -131,8 +131,8 @@ static FormatFields mxfp4Latent(MLIRContext *context, const PresetOptions &) {
           .isLatent = true};
 }
 
-/// A latent moves the logits, so it is stored with a key's care. The RoPE part is
-/// small, and has large outliers.
+/// A latent moves the logits, so it is stored with a key's care. The RoPE part
+/// is small, and has large outliers.
 static FormatFields toLatent(const FormatFields &usual) {
   constexpr int64_t widestAccess = 16;
   FormatFields fields{.value = usual.keyParts ? usual.value : usual.key,
@@ -250,7 +250,8 @@ StringRef FormatAttr::getPresetName() const {
 
 bool needsBoundaryLayers(FormatAttr format) {
   const FormatFields fields = format.getFields();
-  return !fields.key.hasMean && !fields.isLatent && !isa<OctaveAttr>(fields.value.encoding) &&
+  return !fields.key.hasMean && !fields.isLatent &&
+         !isa<OctaveAttr>(fields.value.encoding) &&
          !(isa_and_present<FloatEncodingAttr>(fields.key.encoding) &&
            isa<FloatEncodingAttr>(fields.value.encoding));
 }

@@ -79,9 +79,9 @@ Value CallBuilder::viewAs(Value bytes, FormatAttr format, Type keys,
   // A latent's stored keys lack the channels that its query starts with.
   const int64_t headDim =
       sizes[2] + (format.isLatent() && !get("query") ? sizes[3] : 0);
-  const auto type = CacheType::getChecked([&] { return b.emitError(); },
-                                          b.getContext(), format, sizes[0],
-                                          sizes[1], headDim, std::optional(sizes[3]));
+  const auto type = CacheType::getChecked(
+      [&] { return b.emitError(); }, b.getContext(), format, sizes[0], sizes[1],
+      headDim, std::optional(sizes[3]));
   return type ? ViewAsCacheOp::create(b, type, bytes) : Value();
 }
 
@@ -168,8 +168,9 @@ Operation *CallBuilder::buildAttention() {
     return number ? b.getFloatAttr(type, *number) : FloatAttr();
   };
   auto op = PagedAttentionOp::create(
-      b, result(0), result(1), get("query"), cache, slots ? slots : get("block_table"),
-      get("seq_lens"), get("query_start_loc"), get("sinks"), get("chunk_key"),
+      b, result(0), result(1), get("query"), cache,
+      slots ? slots : get("block_table"), get("seq_lens"),
+      get("query_start_loc"), get("sinks"), get("chunk_key"),
       get("chunk_value"), parameters, score->captures, /*rotate_query=*/false,
       /*unrotate_output=*/false, real(call.scale, b.getF64Type()),
       integer(call.maxQueryLength), integer(call.window),

@@ -6,7 +6,7 @@ namespace mlir::kvq {
 
 void ExtentNames::relateAttention(PagedAttentionOp op) {
   const Dimension rows = at(op.getQuery(), 0);
-  const Dimension batch = 
+  const Dimension batch =
       at(op.isSparse() ? op.getBlockTable() : op.getSeqLens(), 0);
   for (const Value result : op.getResults())
     equal.unionSets(rows, at(result, 0));

@@ -189,11 +189,11 @@ FailureOr<CacheType> QuantizeCachePass::findType(const Layer &layer,
   auto refuse = [&] { return emitError(loc); };
   const CacheType old = layer.type;
   const bool isLatent = old.getFormat().isLatent();
-  const FailureOr<FormatFields> fields =
-      readFormat(getOperation().getLoc(), text, layout,
-                 {.headDim = old.getChannels(isLatent ? Side::Value : Side::Key),
-                  .ropeChannels = ropeChannels,
-                  .isLatent = isLatent});
+  const FailureOr<FormatFields> fields = readFormat(
+      getOperation().getLoc(), text, layout,
+      {.headDim = old.getChannels(isLatent ? Side::Value : Side::Key),
+       .ropeChannels = ropeChannels,
+       .isLatent = isLatent});
   if (failed(fields))
     return failure();
   if (fields->isLatent && !isLatent)

@@ -181,11 +181,13 @@ LogicalResult LdsMatmulOp::verify() {
     shares *= bit.axis == Axis::Row ? 2 : 1;
   m /= shares;
   bool fits =
-      (shares == 1 || (getTransposed() && m >= swizzledRowBytes / 2 && n == groupColumns)) &&
+      (shares == 1 ||
+       (getTransposed() && m >= swizzledRowBytes / 2 && n == groupColumns)) &&
       m >= known->m() && m <= mostLdsOperandRows && k >= known->k() &&
       n >= groupColumns && llvm::isPowerOf2_64(lhs.getColumns()) &&
       isOperand(lhs, Axis::Column, lhs.getRows()) &&
-      result == repeat(known->result, m, n).repeatedOverWaves(Axis::Row, shares) &&
+      result ==
+          repeat(known->result, m, n).repeatedOverWaves(Axis::Row, shares) &&
       (rhs ? rhs.getRows() == k && rhs.getElement() == lhs.getElement() &&
                  std::cmp_equal(llvm::PowerOf2Ceil(rhs.getColumns()), n) &&
                  isOperand(rhs, Axis::Row, groupColumns)

@@ -115,7 +115,8 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
           .Case(argumentsAttrName,
                 array && llvm::all_of(array, llvm::IsaPred<ArgumentAttr>))
           .Cases({streamingAttrName, overlapsAttrName}, isa<UnitAttr>(value))
-          .Cases({dynamicLdsAttrName, producersAttrName, residentAttrName}, isCount(value))
+          .Cases({dynamicLdsAttrName, producersAttrName, residentAttrName},
+                 isCount(value))
           .Default(false);
   if (!isValid)
     return op->emitOpError() << "expected an internal attribute as kvq's "

@@ -226,11 +226,11 @@ LogicalResult InterleaveOp::verify() {
   TileShape shape = shapeOf(getSource());
   if (shape.columns / getWays() < getLength())
     return emitOpError() << "expected " << getWays() << " runs of "
-                         << getLength() << " columns, but got "
-                         << shape.columns << " columns";
-  return expectShape(
-      *this, "the result", getResult(),
-      shape.layout ? apply(*shape.layout, getWays(), getLength()) : shape);
+                         << getLength() << " columns, but got " << shape.columns
+                         << " columns";
+  return expectShape(*this, "the result", getResult(),
+                     shape.layout ? apply(*shape.layout, getWays(), getLength())
+                                  : shape);
 }
 
 LogicalResult TransformOp::verify() {

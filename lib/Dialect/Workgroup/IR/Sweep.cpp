@@ -120,7 +120,7 @@ static LogicalResult adoptLowering(Sweep &sweep) {
            << "expected an f16 matrix instruction of " << sweep.target->chip
            << ", but got '" << lowering.getInstruction() << "'";
   if (size_t parts =
- listDecodedParts(sweep.batch.cache.getType(), Side::Key).size();
+          listDecodedParts(sweep.batch.cache.getType(), Side::Key).size();
       lowering.getKey().size() != parts)
     return op->emitOpError()
            << "expected a decoder for each of the key's " << parts
@@ -222,7 +222,8 @@ static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   constexpr int64_t longestStep = 128;
   bool hasProducers = schedule.getProducerRegisters() != 0;
   int64_t longest = hasProducers || schedule.getChannelWaves() > 1
- ? longestStep : 2 * target.lanes;
+                        ? longestStep
+                        : 2 * target.lanes;
   if (!llvm::isPowerOf2_64(step) || step < sweep.shortestStep() ||
       step > longest)
     return refuse() << "step-tokens to be a power of two from "

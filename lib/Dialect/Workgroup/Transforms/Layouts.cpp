@@ -55,8 +55,8 @@ static Layout tileOf(const Layout &operand, const Order &rows,
 }
 
 static Order orderOfM(const Product &product) {
-  return orderWithRuns(product.instruction->lhs, Axis::Row, product.m / product.mWaves,
-                       product.mRun);
+  return orderWithRuns(product.instruction->lhs, Axis::Row,
+                       product.m / product.mWaves, product.mRun);
 }
 
 static Order orderOfK(const Product &product) {

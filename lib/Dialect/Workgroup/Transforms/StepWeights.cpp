@@ -179,9 +179,8 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
 }
 
 Value StepWeights::weigh(Sums &sums) {
-  bool hasUsualSteps =
-      sweep.stagesSteps() && isPlain && values.hasExactScale() &&
- !values.roundsOnce;
+  bool hasUsualSteps = sweep.stagesSteps() && isPlain &&
+                       values.hasExactScale() && !values.roundsOnce;
   return hasUsualSteps ? weighUsualStepFirst(sums) : weighAnyStep(sums);
 }
 

@@ -32,7 +32,9 @@ class NVFP4Codec:
     def __init__(self, encoding: NVFP4, head_dim: int) -> None:
         count = head_dim // GROUP
         group = np.arange(count)
-        self._byte_of_group = count // 4 * (group % 4) + group // 4 if encoding.transposed else group
+        self._byte_of_group = (
+            count // 4 * (group % 4) + group // 4 if encoding.transposed else group
+        )
 
     def encode(self, rows: Array) -> Fields:
         scales = _scale_bytes(groups.absmax(rows, GROUP))

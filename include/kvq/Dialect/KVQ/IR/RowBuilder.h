@@ -38,7 +38,8 @@ public:
   /// rows * matrix, for a square matrix in row-major order.
   virtual Value multiply(Value rows, ArrayRef<float> matrix) = 0;
   /// Cuts the columns into runs of `length`, and interleaves each `ways` runs.
-  /// Two runs of four give 0, 4, 1, 5, 2, 6, 3, 7, and four runs of two undo that.
+  /// Two runs of four give 0, 4, 1, 5, 2, 6, 3, 7, and four runs of two undo
+  /// that.
   virtual Value interleave(Value rows, int64_t ways, int64_t length) = 0;
 
   ImplicitLocOpBuilder &builder;

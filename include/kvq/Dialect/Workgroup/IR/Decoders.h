@@ -24,8 +24,8 @@ struct DecodeJob {
   int64_t tableBytes() const;
   /// bf16 for bf16 codes, and otherwise f16.
   FloatType operandType() const;
-  /// Whether each element must be worked out in f32. A product can take no offset
-  /// for each group, and f16 no scale of many bits.
+  /// Whether each element must be worked out in f32. A product can take no
+  /// offset for each group, and f16 no scale of many bits.
   bool multipliesOut() const {
     return groups > 1 && (encoding.hasOffset() || encoding.getCodeType());
   }

@@ -124,8 +124,7 @@ EncodedRows MXFP4Attr::encode(RowBuilder &rowBuilder, Value rows,
                         arith::CmpFOp::create(b, arith::CmpFPredicate::OLT,
                                               scaled, splatF32(b, scaled, 0)))
           : nearestCode(rowBuilder, scaled);
-  return {codes,
-          {convert<arith::TruncIOp>(b, stored, b.getI8Type())}};
+  return {codes, {convert<arith::TruncIOp>(b, stored, b.getI8Type())}};
 }
 
 DecodeFactors MXFP4Attr::decodeFactors(RowBuilder &rowBuilder,

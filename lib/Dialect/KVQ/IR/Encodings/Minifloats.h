@@ -18,7 +18,8 @@ Value extendE4M3(ImplicitLocOpBuilder &b, Value codes, FloatType type);
 
 /// The value of each code.
 SmallVector<float> listE2M1();
-/// Saturates. A tie goes to the even code, and the sign is that of `isNegative`.
+/// Saturates. A tie goes to the even code, and the sign is that of
+/// `isNegative`.
 Value roundToE2M1(RowBuilder &rowBuilder, Value rows, Value isNegative);
 
 } // namespace mlir::kvq

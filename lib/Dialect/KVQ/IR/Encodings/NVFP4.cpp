@@ -39,7 +39,8 @@ EncodedRows NVFP4Attr::encode(RowBuilder &rowBuilder, Value rows,
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   const auto e4m3 = b.getType<Float8E4M3FNType>();
   const Value absmax = rowBuilder.reduce(Reduction::AbsMax, rows, groupSize);
-  Value wanted = arith::MulFOp::create(b, absmax, splatF32(b, absmax, 1.0F / 6));
+  Value wanted =
+      arith::MulFOp::create(b, absmax, splatF32(b, absmax, 1.0F / 6));
   wanted = arith::MaxNumFOp::create(b, wanted, splatF32(b, wanted, 0x1p-9F));
   wanted = arith::MinNumFOp::create(b, wanted, splatF32(b, wanted, 448));
   Value scales = roundToE4M3(b, wanted, e4m3);

@@ -50,11 +50,12 @@ EncodedRows ScaledFP8Attr::encode(RowBuilder &rowBuilder, Value rows,
   scale = convert<arith::BitcastOp>(b, bits, b.getF32Type());
 
   const Value inverse = arith::DivFOp::create(b, splatF32(b, scale, 1), scale);
-  EncodedRows encoded = FloatEncodingAttr::get(getCodeType())
-                            .encode(rowBuilder,
-                                    arith::MulFOp::create(
-                                        b, rows, rowBuilder.broadcast(inverse, rows)),
-                                    headDim);
+  EncodedRows encoded =
+      FloatEncodingAttr::get(getCodeType())
+          .encode(rowBuilder,
+                  arith::MulFOp::create(b, rows,
+                                        rowBuilder.broadcast(inverse, rows)),
+                  headDim);
   const Value isUnstorable =
       arith::CmpFOp::create(b, arith::CmpFPredicate::UGE, absmax,
                             splatF32(b, absmax, unstorableMagnitude));

@@ -30,11 +30,15 @@ class Case:
     query_tokens: int = 1
     # TurboQuant's key and value bits, in place of the preset's.
     bits: tuple[int, int] | None = None
+    # The channels of a latent.
+    latent: int | None = None
 
     @property
     def config(self) -> Config:
         heads = (self.group * self.kv_heads, self.kv_heads)
         config = Config(self.preset, self.layout, self.head_dim, *heads, BLOCK_SIZE)
+        if self.latent:
+            config = replace(config, value_dim=self.latent, latent=True)
         if self.bits:
             config = with_bits(config, *self.bits)
         return replace(config, max_query_len=self.query_tokens if self.query_tokens > 1 else None)
@@ -95,7 +99,8 @@ CALIBRATED = [
     for case in DECODES
     if (case.preset, case.layout) == (TURBOQUANT, "soa")
 ]
-VARIANTS = [*SPECULATIVE, *LOW_BITS, *CALIBRATED, *PREFILLS, FP8]
+LATENTS = [Case("gfx950", TURBOQUANT, layout, 576, 16, 1, latent=512) for layout in ("soa", "aos")]
+VARIANTS = [*LATENTS, *SPECULATIVE, *LOW_BITS, *CALIBRATED, *PREFILLS, FP8]
 
 BATCHES = {name: Batch(name, (SHAPES[name].context,) * SHAPES[name].batch) for name in "AEF"}
 BATCHES["skewed"] = Batch("G", (1 << 10,) * 31 + (128 << 10,) + (1 << 10,) * 32)

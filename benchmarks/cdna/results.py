@@ -14,6 +14,7 @@ from cdna.cases import (
     DECODES,
     FORMATS,
     FP8,
+    LATENTS,
     LOW_BITS,
     PREFILLS,
     SPECULATIVE,
@@ -41,6 +42,7 @@ def variant_verdicts(counts: Mapping[Case, Decode]) -> list[targets.Verdict]:
         )
         for case in cases
     ]
+    verdicts += [targets.latent_issue_load(case, counts[case]) for case in LATENTS]
     verdicts += [targets.prefill_on_matrix_cores(case, counts[case]) for case in PREFILLS]
     return verdicts + [targets.against_fp8(case, counts[case], counts[FP8]) for case in AGAINST_FP8]
 

@@ -87,6 +87,11 @@ def calibrated_slots(case: Case, decode: Decode, turboquant: Decode) -> Verdict:
     return Verdict(name, case, decode.token.slots / turboquant.token.slots, 1.08)
 
 
+def latent_issue_load(case: Case, decode: Decode) -> Verdict:
+    name = f"Issue load, a TurboQuant latent with {case.group} heads on {case.chip}"
+    return Verdict(name, case, load(case, decode.token.slots), 1)
+
+
 def prefill_on_matrix_cores(case: Case, prefill: Decode) -> Verdict:
     share = matrix_share(case, prefill.token)
     return Verdict("MFMA's share of a prefill's issue slots", case, share, 0.6, at_least=True)

@@ -59,11 +59,26 @@ def _verdicts(judged: Iterable[Target], times: Times) -> str:
     return table(["Case", "Measured µs", "Over", "Target", "Ratio"], rows)
 
 
+def _latent_table(times: Times) -> str:
+    kernels = (cases.FLASH_MLA, *cases.LATENT_FORMATS)
+    rows = [
+        [
+            each.workload,
+            *_times_of(each.workload, kernels, times),
+            f"≤ {each.limit:.2f}",
+            _judged(each, times),
+        ]
+        for each in targets.LATENT
+    ]
+    return table(["Query heads", *kernels, "Target on an H100", "TurboQuant's ratio"], rows)
+
+
 def tables(machine: str, times: Times) -> dict[str, str]:
     """Of a whole run, by the name of the page's marker."""
     measured = f"Measured in one run on: {machine}."
     if "H200" in machine:
-        return {"h200": f"{measured}\n\n{_verdicts(targets.ON_H200, times)}"}
+        parts = measured, _verdicts(targets.ON_H200, times), _latent_table(times)
+        return {"h200": "\n\n".join(parts)}
     attention = [
         [label, *_shape(WORKLOADS[label]), *_times_of(label, PEERS, times), *cells]
         for label, cells in _by_workload(targets.ATTENTION, times).items()
@@ -84,6 +99,7 @@ def tables(machine: str, times: Times) -> dict[str, str]:
         "machine": measured,
         "attention": table(["Shape", *shape, *PEERS, "Target", *FORMATS], attention),
         "calibrated": table(["Shape", *calibrated, "kvq_4bit's ratio"], by_workload),
+        "latent": _latent_table(times),
         "others": table([f"Shape {BASE}", "Measured µs"], others),
         "stores": table(["Tokens", VLLM, "Target", *FORMATS], stores),
     }

@@ -98,6 +98,9 @@ def write_dialect(folder, workspace):
         "wide_rows": rng.standard_normal((10, 1, 64), np.float32),
         "wide_query": rng.standard_normal((3, 1, 64), np.float32),
         "wide_mean": rng.standard_normal((1, 64), np.float32),
+        "latent": np.zeros((3, 4, 1, 57), np.uint8),
+        "nvfp4": np.zeros((3, 4, 1, 72), np.uint8),
+        "chosen": np.array([[8, -1, 2], [-1, -1, -1], [5, 5, 11]], np.int32),
     }
     bundle = kvq.Bundle(kvq.compile(folder / "dialect.mlir", "cpu", cache=workspace))
     results = {}

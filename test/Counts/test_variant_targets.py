@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cdna import count_kvq, targets
-from cdna.cases import AGAINST_FP8, FP8, SPECULATIVE_TOKENS, TURBOQUANT, ULTRAQUANT, Case
+from cdna.cases import AGAINST_FP8, FP8, LATENTS, SPECULATIVE_TOKENS, TURBOQUANT, ULTRAQUANT, Case
 from Counts.test_targets import assert_met
 
 
@@ -34,6 +34,12 @@ def test_query_tokens_share_one_read(plain):
 )
 def test_fewer_bits_cost_little_more(case):
     assert_met(targets.low_bit_slots(case, count_kvq.decode(case), count_kvq.decode(case.plain)))
+
+
+@pytest.mark.parametrize("case", LATENTS, ids=str)
+def test_a_latent_can_be_memory_bound(case):
+    assert_met(targets.latent_issue_load(case, count_kvq.decode(case)))
+    assert_met(targets.spills(case, count_kvq.report(case)))
 
 
 def test_ultraquant_against_fp8():

@@ -4,8 +4,12 @@ import random
 
 import pytest
 
+from e2e.generator.attend import Attend
+from e2e.generator.layer import Layer
 from e2e.generator.options import REFUSAL, draw_options
 from e2e.generator.program import ROW_STEPS, Program
+from e2e.generator.sparse import AttendSparsely
+from e2e.generator.store import Store
 from e2e.harness import run_unchecked
 from kvq import CompileError
 
@@ -23,6 +27,14 @@ def test_generated_program(target, seed):
     program = Program(rng, on_gpu)
     options = draw_options(rng, [step.layer.format for step in program.steps]) if on_gpu else ""
     check(target, rng, program, options)
+
+
+@pytest.mark.filterwarnings("ignore:.*spills:kvq.CompileWarning")
+def test_generated_latents_and_lists_of_slots(target, seed):
+    rng = random.Random(f"latent {target.chip} {seed}")
+    draw_layer = rng.choice((Layer.draw, Layer.draw_grouped, *[Layer.draw_latent] * 3))
+    attend = AttendSparsely if draw_layer == Layer.draw or rng.random() < 0.35 else Attend
+    check(target, rng, Program(rng, target.chip != "cpu", [Store, attend], draw_layer))
 
 
 def test_generated_ops_on_rows(target, seed):

@@ -11,19 +11,26 @@ namespace mlir::kvq::wg {
 static constexpr int64_t teamWaves = 4;
 /// One team's exchanges hide behind the other's products.
 static constexpr int64_t teamsPerUnit = 2;
+static constexpr int64_t teamLdsBytes = 64 << 10;
+/// The sums of more would spill.
+static constexpr int64_t mostQueries = 16;
 static constexpr int64_t warmSteps = 2;
 
 ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
                                   const SelectSchedulePassOptions &options) {
   const Target &target = *sweep.target;
   int64_t queries = sweep.queryTokens * sweep.group;
-  int64_t block = sweep.instruction->n();
+  // In a narrow wave the queries would take most of the registers.
+  bool keepsQueryInLds = target.maxLdsBytesOnRequest != 0;
+  // Such a wave still holds one instruction's queries alone.
+  int64_t fewest = keepsQueryInLds ? sweep.instruction->n() + 1 : 1;
   if (!sweep.batch.format().isLatent || sweep.kind == SweepKind::Raw ||
-      sweep.cutsSequences() || queries <= block || queries > 2 * block ||
+      sweep.cutsSequences() || queries < fewest || queries > mostQueries ||
       paddedChannels(sweep.valueChannels()) <
           teamWaves * fewestChannelsPerWave ||
-      target.maxLdsBytesOnRequest == 0 || findChannelObstacle(sweep) ||
-      !allowsTeams(options) || options.stepTokens != 0)
+      target.ldsBytesPerUnit < teamsPerUnit * teamLdsBytes ||
+      findChannelObstacle(sweep) || !allowsTeams(options) ||
+      options.stepTokens != 0)
     return {};
   int64_t units =
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
@@ -34,8 +41,10 @@ ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
       .workgroups = options.splits != 0 ? 0 : units * teamsPerUnit,
       .splits = options.splits,
       .warmSteps = options.warm && sweep.canWarm() ? warmSteps : 0,
-      .loadAhead = false,
-      .queryInLds = true,
+      // Group scales leave no registers for it, and warming does its job.
+      .loadAhead =
+          !target.warmsRanges && sweep.decoding(Side::Value).groups == 1,
+      .queryInLds = keepsQueryInLds,
       .cooperative = true,
       .channelWaves = teamWaves,
       .resident = teamsPerUnit}

@@ -16,6 +16,8 @@ static constexpr int64_t mostStages = 4;
 static constexpr int64_t fewestProducerRegisters = 80;
 /// Those that a consumer needs beside its output and its scores.
 static constexpr int64_t workingRegisters = 40;
+/// In place of the scores', those that join the groups' channels into rows.
+static constexpr int64_t exchangeRegisters = 32;
 /// Preparing the queries and writing the results, in steps.
 static constexpr int64_t splitCost = 3;
 
@@ -64,12 +66,16 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   bool scoresTwice = sweep.batch.format().isLatent &&
                      sweep.decoding(Side::Key).operandType().isF16() &&
                      sweep.parts(Side::Key).size() > 1;
-  int64_t perQuery =
-      paddedChannels(sweep.valueChannels()) / draft.channelWaves +
-      draft.stepTokens * (scoresTwice ? 2 : 1);
+  auto countRegisters = [&](int64_t perQuery) {
+    return perQuery * draft.waveQueries / target.lanes;
+  };
   int64_t needed =
-      perQuery * draft.waveQueries / target.lanes + workingRegisters;
-  for (draft.producerRegisters = onlyCopies(sweep)
+      countRegisters(paddedChannels(sweep.valueChannels()) /
+                     draft.channelWaves) +
+      std::max(countRegisters(draft.stepTokens * (scoresTwice ? 2 : 1)),
+               draft.channelWaves > 1 ? exchangeRegisters : 0) +
+      workingRegisters;
+  for (draft.producerRegisters = onlyCopies(sweep) && draft.channelWaves == 1
                                      ? fewestProducerRegisters
                                      : target.startRegisters(draft.waves);
        draft.producerRegisters >= fewestProducerRegisters;
@@ -124,6 +130,9 @@ chooseProducerSchedule(const Sweep &sweep,
            std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
+      // A producer's share of so many channels would spill.
+      if (draft.channelWaves > 1 && step > shortestStep)
+        continue;
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
       draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;
       if (sweep.cutsSequences())

@@ -166,7 +166,26 @@ static Values gather(LaneBuilder &b, GatherOp op, GatherOp::Adaptor lane) {
   return {b.gather(picks, element)};
 }
 
+/// LLVM would sink a tile's arithmetic into the branch that stores it, but not
+/// its exchanges between lanes. Both halves of each butterfly then stay live.
+static Value finishFirst(LaneBuilder &b, Value tile) {
+  constexpr int64_t halfOfAllRegisters = 128;
+  auto type = cast<VectorType>(tile.getType());
+  if (type.getNumElements() < halfOfAllRegisters ||
+      !type.getElementType().isF32())
+    return tile;
+  Values numbers;
+  for (int64_t i : llvm::seq(type.getNumElements())) {
+    Value word =
+        arith::BitcastOp::create(b, b.getI32Type(), b.extract(tile, i));
+    numbers.push_back(arith::BitcastOp::create(b, b.getF32Type(),
+                                               lane::PinOp::create(b, word)));
+  }
+  return vector::FromElementsOp::create(b, type, numbers);
+}
+
 static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
+  Value tile = finishFirst(b, lane.getValue());
   Runs runs(b, op.getValue().getType(), op.getAlignment(), op.getColumns(),
             op.getColumnBits().value_or(ArrayRef<int32_t>()));
   int64_t copies = 0;
@@ -182,9 +201,9 @@ static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
       Value start =
           b.offsetBy(lane.getPointer(), b.add(offset, runs.laneBytes));
       for (int64_t column : columns) {
-        Value run = b.gather(
-            lane.getValue(), runs.element, runs.length,
-            [&](int64_t i) { return runs.registerOf(row, column + i); });
+        Value run = b.gather(tile, runs.element, runs.length, [&](int64_t i) {
+          return runs.registerOf(row, column + i);
+        });
         auto write = [&] {
           b.storeRun(run, b.offsetBy(start, column * runs.width), runs.length,
                      runs.element, op.getAlignment());

@@ -20,7 +20,7 @@
 
 // -----
 
-// expected-error @below {{expected one of the presets turboquant_4bit_nc, turboquant_k3v4_nc, turboquant_3bit_nc, turboquant_k8v4, ultraquant_4bit, bf16, f16, fp8, fp8_fnuz, kvq_4bit, kvq_3bit, ultraquant_4bit_wide, octave_k3v4, octave_k3v3, octave_k3v3_compact, but got 'turbo'}}
+// expected-error @below {{expected one of the presets turboquant_4bit_nc, turboquant_k3v4_nc, turboquant_3bit_nc, turboquant_k8v4, ultraquant_4bit, bf16, f16, fp8, fp8_fnuz, kvq_4bit, kvq_3bit, ultraquant_4bit_wide, octave_k3v4, octave_k3v3, octave_k3v3_compact, fp8_ds_mla, nvfp4_ds_mla, mxfp4_mla, but got 'turbo'}}
 #a = #kvq.format<preset = "turbo", layout = aos>
 
 // -----
@@ -50,7 +50,7 @@
 
 // -----
 
-// expected-error @below {{expected preset, head_dim, key, value, key_rotation, value_rotation, key_scale, value_scale, key_mean, value_mean, key_matrix, value_matrix, rope, rope_channels, raw_first, raw_last, fields_last, slot_alignment or layout, but got 'keys'}}
+// expected-error @below {{expected preset, head_dim, key, value, key_rotation, value_rotation, key_scale, value_scale, key_mean, value_mean, key_matrix, value_matrix, rope, rope_channels, raw_first, raw_last, latent, fields_last, slot_alignment or layout, but got 'keys'}}
 #a = #kvq.format<keys = #kvq.mxfp4>
 
 // -----

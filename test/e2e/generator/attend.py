@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from e2e.batch_edits import padded
-from e2e.generator.function import rotation_marks, signature, with_element
+from e2e.generator.function import rotation_marks, signature
 from e2e.generator.rows import ROW_DTYPES, cast, numpy_rng, strided
 from kvq import reference
 from kvq.tensors import NUMPY_DTYPES
@@ -43,6 +43,7 @@ class Attend:
     @classmethod
     def draw(cls, rng, layer, on_gpu):
         group = rng.choice((1, 2, 4, 6, 8, 16, rng.randint(1, 12), rng.randint(1, 72)))
+        group *= rng.choice((1, 2, 4)) if layer.latent else 1
         longest = _sometimes(
             rng, 0.55, (1, 2, 3, 4, 5, 8, 16, 17, rng.randint(2, 100), 8192, 2**20)
         )
@@ -65,12 +66,12 @@ class Attend:
         heads = self.group * layer.kv_heads
         counts = self._draw_query_counts(rng, cache.lengths, heads * layer.head_dim)
         shape = cache.rows(int(counts.sum()), heads)
+        outputs = *shape[:2], layer.latent or layer.head_dim
         tensors = {
             "query": strided(rng, cast(self._draw_queries(rng, cache, shape), self.query_dtype)),
-            "output": strided(rng, cast(np.full(shape, np.nan), self.output_dtype)),
+            "output": strided(rng, cast(np.full(outputs, np.nan), self.output_dtype)),
             "lse": cast(np.full(shape[:2], np.nan), "f32"),
-            "table": padded(self._table(rng, cache, counts), 1, rng.choice((0, 0, 3)))[0],
-            "lens": cast(cache.lengths, "i32"),
+            **self.draw_indices(rng, cache, counts),
         }
         if self.max_query_len:
             tensors["starts"] = cast(np.cumsum([0, *counts]), "i32")
@@ -78,12 +79,16 @@ class Attend:
             sinks = np.where(numbers.random(heads) < 0.1, -np.inf, numbers.normal(2, 3, heads))
             tensors["sinks"] = cast(sinks, "f32")
         if self.chunk_dtypes:
-            sides = {"chunk_key": cache.keys, "chunk_value": cache.values}
-            for (name, side), dtype in zip(sides.items(), self.chunk_dtypes, strict=True):
-                tensors[name] = strided(
-                    rng, side.draw(rng, cache.rows(shape[0]), dtype, with_nans=True)
-                )
+            for side, dtype in zip(("key", "value"), self.chunk_dtypes, strict=True):
+                tensors[f"chunk_{side}"] = strided(rng, cache.draw_rows(rng, side, shape[0], dtype))
         return tensors
+
+    def draw_indices(self, rng, cache, counts):
+        table = padded(self._table(rng, cache, counts), 1, rng.choice((0, 0, 3)))[0]
+        return {"table": table, "lens": cast(cache.lengths, "i32")}
+
+    def emit_indices(self, step):
+        return [step.tensor("table", 2), step.tensor("lens")]
 
     def _draw_query_counts(self, rng, lengths, row_elements):
         if not self.max_query_len:
@@ -123,8 +128,8 @@ class Attend:
             separate = getattr(self, side) == "separate"
             return f.rotate(rows, layer.rotation(side)) if separate else rows
 
-        query, table, lens = rotated("query", "key"), step.tensor("table", 2), step.tensor("lens")
-        operands, words = [query, cache, table, lens], []
+        query, indices = rotated("query", "key"), self.emit_indices(step)
+        operands, words = [query, cache, *indices], []
         if self.max_query_len:
             operands.append(step.tensor("starts"))
             words.append(f"query_start_loc({operands[-1].name})")
@@ -142,10 +147,13 @@ class Attend:
         words.append(rotation_marks(query=self.key, output=self.value))
 
         unrotates = self.value == "separate"
-        types = [with_element(query, "f32" if unrotates else self.output_dtype)]
+        types = [
+            f"tensor<{f.extents(step.shape('output'))}x{'f32' if unrotates else self.output_dtype}>"
+        ]
         if "lse" in self.results:
             types.append(f"tensor<{f.extents(step.shape('query')[:2])}xf32>")
-        head = f"kvq.paged_attention {query.name}, {cache.name}[{table.name}, {lens.name}]"
+        listed = ", ".join(each.name for each in indices)
+        head = f"kvq.paged_attention {query.name}, {cache.name}[{listed}]"
         output = f.op(f"{head} {' '.join(words)} : {signature(operands, types)}", *types)
         if "lse" in self.results:
             output, lse = output
@@ -156,15 +164,19 @@ class Attend:
             step.give("output", output)
         return cache
 
-    def check(self, cache, tensors):
-        spelled = cache.layer.as_spelled(key=self.key, value=self.value)
-        for row, key, value in reference.seen_tokens(
+    def seen_tokens(self, spelled, cache, tensors):
+        return reference.seen_tokens(
             *(spelled, cache.layer.head_dim, cache.expected, tensors["table"], tensors["lens"]),
             query_start_loc=tensors.get("starts"),
             window=self.window,
             chunk_key=tensors.get("chunk_key"),
             chunk_value=tensors.get("chunk_value"),
-        ):
+            value_dim=cache.layer.latent,
+        )
+
+    def check(self, cache, tensors):
+        spelled = cache.layer.as_spelled(key=self.key, value=self.value)
+        for row, key, value in self.seen_tokens(spelled, cache, tensors):
             logits = reference.logits(tensors["query"][row], key, self.scale)
             output, lse = reference.weigh(logits, value, tensors.get("sinks"), self.soft_cap)
             largest = np.nanmax(np.abs(logits), initial=0)

@@ -8,7 +8,17 @@ from e2e import covering_set as axes
 from e2e.batch_edits import padded
 from e2e.generator.rows import Distribution, head_major, numpy_rng
 from kvq import aligned_full, reference
-from kvq.formats import LAYOUTS, MXFP4, PRESETS, Format, NoRotation
+from kvq.formats import (
+    LATENT_PRESETS,
+    LAYOUTS,
+    MXFP4,
+    NVFP4,
+    PRESETS,
+    Float,
+    Format,
+    NoRotation,
+    ScaledFP8,
+)
 
 # These keep the emulator's work small.
 MOST_ELEMENTS = 300_000
@@ -28,6 +38,25 @@ def _draw_format(rng, head_dim):
     return Format(key, value, layout, *(axes.rotation_of_kind(rng, k, head_dim) for k in kinds))
 
 
+def _draw_grouped(rng, channels):
+    """For a multiple of 64 channels."""
+    transposed = NVFP4(transposed=channels.bit_count() == 1)
+    return rng.choice((NVFP4(), transposed, ScaledFP8(64), MXFP4(round_up=True)))
+
+
+def _draw_latent_format(rng, latent, rope):
+    layout = rng.choice(LAYOUTS)
+    if rng.random() < 0.4 and latent in (128, 256, 512):
+        return Format.preset(rng.choice((*PLAIN_PRESETS, *LATENT_PRESETS)), layout, latent=True)
+    value = rng.choice((_draw_grouped(rng, latent), *rng.sample(axes.value_encodings(rng), 2)))
+    key = Float(rng.choice(("bf16", "bf16", "f16", "f8E4M3FN")))
+    kinds = rng.choice(("none", "none", "hadamard")), rng.choice(axes.ROTATIONS[:4])
+    rotations = map(
+        axes.rotation_of_kind, (rng, rng), kinds if rope else ("none", kinds[1]), (rope, latent)
+    )
+    return Format(key, value, layout, *rotations, latent=True)
+
+
 def has_hadamard(head_dim):
     return head_dim % 16 == 0 or head_dim.bit_count() == 1
 
@@ -45,6 +74,8 @@ class Layer:
     head_dim: int
     kv_heads: int
     block_size: int
+    # The channels of a latent.
+    latent: int | None = None
 
     @classmethod
     def draw(cls, rng, name, on_gpu):
@@ -61,10 +92,29 @@ class Layer:
         kv_heads = min(rng.choice((1, 1, 2, 2, 3, 4, 5, 8, 17)), most_heads)
         return cls(name, parts, head_dim, kv_heads, block_size)
 
+    @classmethod
+    def draw_grouped(cls, rng, name, on_gpu):
+        """With an encoding on one side or both that `draw` lacks."""
+        layer, head_dim = cls.draw(rng, name, on_gpu), rng.choice((64, 128, 192, 256))
+        sides = rng.choice((["key"], ["value"], ["key", "value"]))
+        parts = replace(
+            _draw_format(rng, head_dim), **{side: _draw_grouped(rng, head_dim) for side in sides}
+        )
+        return replace(layer, format=parts, head_dim=head_dim, kv_heads=min(layer.kv_heads, 4))
+
+    @classmethod
+    def draw_latent(cls, rng, name, on_gpu):
+        latent, rope = rng.choice((64, 128, 256, 384, 512, 512)), rng.choice((0, 16, 32, 64, 64))
+        parts = _draw_latent_format(rng, latent, rope)
+        heads, block_size = rng.choice((1, 1, 1, 2)), rng.choice((16, 48, 64, 64, 256))
+        return cls(name, parts, latent + rope, heads, block_size, latent)
+
     @property
     def alias(self):
         sizes = f"block_size = {self.block_size}, kv_heads = {self.kv_heads}"
-        return f"{self.type} = !kvq.cache<{self.format}, {sizes}, head_dim = {self.head_dim}>"
+        sizes += f", head_dim = {self.head_dim}"
+        sizes += f", value_dim = {self.latent}" if self.latent else ""
+        return f"{self.type} = !kvq.cache<{self.format}, {sizes}>"
 
     @property
     def type(self):
@@ -77,6 +127,8 @@ class Layer:
         """How a program rotates a side: in the op, by an op of its own, or not at all."""
         if self.rotation(side) == NoRotation():
             return "absent"
+        if self.latent:
+            return "fused"
         return rng.choice(("fused", "fused", "separate", "separate", "absent"))
 
     def as_spelled(self, **spellings):
@@ -113,14 +165,17 @@ class Cache:
         self.values = Distribution(
             rng, (1e-3, 1, 1, 1, 3000, 3e4), (0, 0, 2, 10), cancels=rng.random() < 0.1
         )
+        # A latent moves the logits too.
+        self.values = self.keys if layer.latent else self.values
         self.lengths = np.array(_draw_lengths(rng, layer), int)
         self._assign_blocks(rng)
-        shape = (layer.block_size, layer.kv_heads, layer.format.slot_bytes(layer.head_dim))
+        shape = (
+            layer.block_size,
+            layer.kv_heads,
+            layer.format.slot_bytes(layer.head_dim, layer.latent),
+        )
         self.expected = aligned_full((self.blocks, *shape), np.uint8, 0xFF)
-        rows = [
-            side.draw(rng, self.rows(len(self.live)), "f32", with_nans=True)
-            for side in (self.keys, self.values)
-        ]
+        rows = [self.draw_rows(rng, side, len(self.live), "f32") for side in ("key", "value")]
         reference.store(layer.format, *rows, self.live, self.expected)
         self.memory, self.gap = padded(self.expected, 1, rng.choice((0, 0, 16)))
         if layer.format.layout == "aos" and rng.random() < 0.2:
@@ -147,6 +202,13 @@ class Cache:
     def rows(self, tokens, heads=None):
         return tokens, heads or self.layer.kv_heads, self.layer.head_dim
 
+    def draw_rows(self, rng, side, tokens, dtype):
+        """Keys or values as a store takes them."""
+        key, value = self.layer.format.channels(self.layer.head_dim, self.layer.latent)
+        numbers, channels = (self.keys, key) if side == "key" else (self.values, value)
+        shape = tokens, self.layer.kv_heads, channels
+        return numbers.draw(rng, shape, dtype, with_nans=channels > 0)
+
     def take_slots(self, rng):
         """Slots for a write, mostly live ones. None is written twice, so each write can be seen."""
         count = rng.choice((0, 1, 2, rng.randint(3, 20), rng.randint(3, 150)))
@@ -165,6 +227,6 @@ class Cache:
 
     def adopt(self, slots):
         """Takes those slots' bytes from the kernels, since a code near a tie may go either way."""
-        codec = reference.CacheCodec(self.layer.format, self.layer.head_dim)
+        codec = reference.CacheCodec(self.layer.format, self.layer.head_dim, self.layer.latent)
         slots = slots[self.holds(slots)]
         codec.write(self.expected, slots, codec.read(self.memory, slots))

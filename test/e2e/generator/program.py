@@ -68,9 +68,9 @@ def _near_copy(rng, action, fresh):
 
 
 class Program:
-    def __init__(self, rng, on_gpu, kinds=None):
-        first = Layer.draw(rng, "cache0", on_gpu)
-        seconds = (replace(first, name="cache1"), Layer.draw(rng, "cache1", on_gpu))
+    def __init__(self, rng, on_gpu, kinds=None, draw_layer=Layer.draw):
+        first = draw_layer(rng, "cache0", on_gpu)
+        seconds = (replace(first, name="cache1"), draw_layer(rng, "cache1", on_gpu))
         layers = [first, first, first, rng.choice(seconds)]
         self.steps = self._draw_steps(rng, layers, on_gpu, kinds or self._draw_kinds(rng, on_gpu))
         cut = rng.randint(0, len(self.steps))
@@ -97,7 +97,7 @@ class Program:
             action = kind.draw(rng, layer, on_gpu)
             for earlier in steps:
                 alike = replace(earlier.layer, name=layer.name) == layer
-                if alike and isinstance(earlier.action, kind) and rng.random() < 0.6:
+                if alike and type(earlier.action) is kind and rng.random() < 0.6:
                     action = _near_copy(rng, earlier.action, action)
             steps.append(Step(f"step{index}", layer, action))
         return steps

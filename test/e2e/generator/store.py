@@ -21,15 +21,16 @@ class Store:
     @classmethod
     def draw(cls, rng, layer, on_gpu):
         spellings = (layer.draw_spelling(rng, side) for side in SIDES)
-        return cls(
-            *spellings, *rng.choices(ROW_DTYPES, k=2), rng.random() < 0.4, rng.random() < 0.1
-        )
+        drawn = *spellings, *rng.choices(ROW_DTYPES, k=2)
+        unusual = rng.random() < 0.4, rng.random() < 0.1
+        # A latent's two sides differ in size.
+        return cls(*drawn, *(each and not layer.latent for each in unusual))
 
     def draw_inputs(self, rng, cache):
         slots = cache.take_slots(rng)
         key, value = (
-            strided(rng, side.draw(rng, cache.rows(len(slots)), dtype, with_nans=True))
-            for side, dtype in ((cache.keys, self.key_dtype), (cache.values, self.value_dtype))
+            strided(rng, cache.draw_rows(rng, side, len(slots), dtype))
+            for side, dtype in zip(SIDES, (self.key_dtype, self.value_dtype), strict=True)
         )
         own_value = {} if self.stores_keys_as_values else {"value": value}
         return {"key": key, "slots": cast(slots, "i64"), **own_value}

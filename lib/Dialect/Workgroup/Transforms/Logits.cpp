@@ -43,7 +43,10 @@ Value scalePlain(TileBuilder &b, Value tile, double factor, Value addend) {
   if (auto perQuery =
           product ? product.getRhs().getDefiningOp<BroadcastOp>() : nullptr) {
     tile = product.getLhs();
-    factors = b.expand(b.mul(perQuery.getSource(), factor), tile);
+    // Beside its source, as nothing moves it out of a step's branches.
+    TileBuilder early(b.getLoc(), b.getContext());
+    early.setInsertionPointAfterValue(perQuery.getSource());
+    factors = b.expand(early.mul(perQuery.getSource(), factor), tile);
   } else {
     factors = b.materialize(tile.getType(), factor);
   }

@@ -78,8 +78,11 @@ static Value stage(TileBuilder &b, Value tile, const Layout &reader,
 /// Once in a split, an exchange in rounds is quick enough, and takes less LDS.
 static void moveBetweenWaves(KernelOp kernel) {
   kernel.walk([](ConvertLayoutOp op) {
-    if (!op->getParentOfType<scf::ForOp>())
+    auto steps = op->getParentOfType<scf::ForOp>();
+    if (!steps)
       return;
+    if (crossesWaves(op) && steps.isDefinedOutsideOfLoop(op.getSource()))
+      return op->moveBefore(steps);
     TileBuilder b(op.getLoc(), op);
     Value buffer;
     // A tile that has just come through LDS is still there.

@@ -32,7 +32,9 @@ class ScaledFP8Codec:
 
     def encode(self, rows: Array) -> Fields:
         scales = _scales(groups.absmax(rows, self._group))
-        return _E4M3.encode(rows / self._factors(scales)) | {"scales": scales.view(np.uint8)}
+        return _E4M3.encode(rows / self._factors(scales)) | {
+            "scales": np.ascontiguousarray(scales).view(np.uint8)
+        }
 
     def decode(self, fields: Fields) -> Array:
         return np.asarray(_E4M3.decode(fields) * self._factors(_stored_scales(fields)))

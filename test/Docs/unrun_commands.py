@@ -25,6 +25,7 @@ UNRUN = {
     r"scripts/benchmark-scaling": "test -x {0} && python -m scaling --help",
     r"python -m kvq\.accuracy": "cat python/kvq/accuracy/__main__.py",
     r"python -m kvq\.calibrate": "cat python/kvq/calibrate/__main__.py",
+    r"PYTHONPATH=python build/hosts/bin/python (?P<tool>benchmarks/latent_accuracy.py)": "cat {0}",
     r"head (?=.*Opticks)": "head --help",
     # These need a GPU.
     r"(PYTHON=\w+ )?(?P<tool>scripts/benchmark-h100)": "test -x {0} && python -m h100 --help",

@@ -64,6 +64,24 @@ def step(cache, key, value, slot_mapping, query, block_table, seq_lens):
     return ops.paged_attention(query, cache, block_table, seq_lens, FORMAT)
 
 
+def test_a_latent_is_stored_loaded_and_attended_sparsely(device):
+    config = replace(CONFIG, head_dim=160, value_dim=128, latent=True, sparse=True)
+    batch = random_batch(config, [40, 0, 7])
+    tensors, text = to_torch(batch, device), str(config.format)
+    ops.store_(**store_arguments(tensors, config))
+    cache = to_numpy(tensors["cache"])
+    assert_stored(config, batch, batch["cache"], cache)
+    inputs = tensors["query"], tensors["cache"], tensors["slots"], text
+    output, lse = ops.sparse_attention_with_lse(*inputs, value_dim=128)
+    assert_within(to_numpy(output), reference.attention_of(config, batch | {"cache": cache}))
+    assert lse.isneginf().all(1).tolist() == [False, True, False]
+    assert torch.equal(ops.sparse_attention(*inputs, value_dim=128), output)
+    loaded = ops.load(tensors["cache"], tensors["slot_mapping"], text, 160, value_dim=128)
+    expected = reference.load(config.format, 160, cache, batch["slot_mapping"], 128)
+    for actual, wanted in zip(loaded, expected, strict=True):
+        np.testing.assert_allclose(to_numpy(actual), wanted, atol=5e-3)
+
+
 def check_step(function, batch, device, config=CONFIG):
     tensors = to_torch(batch, device)
     output = function(**tensors)

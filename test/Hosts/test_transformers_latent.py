@@ -14,11 +14,13 @@ from Hosts.paged_testing import (
     on_kvq,
     prompts,
     small_deepseek,
+    small_model,
     stock_logits,
     worst_error,
 )
 from kvq.formats import Format
 from kvq.transformers import PagedCache
+from latent_accuracy import measure
 
 
 class DecodedCache(DynamicCache):
@@ -73,6 +75,15 @@ def test_raw_tokens_keep_a_short_text_unquantized():
     model, lengths = on_kvq(stock), [9, 3]
     sequences, logits = generate(model, PagedCache(model.config, "kvq_4bit"), prompts(lengths), 3)
     assert worst_error(logits, stock_logits(stock, sequences, lengths, 3)) <= ROUNDING
+
+
+def test_the_study_of_projected_latents_ranks_formats_by_their_bits():
+    model, windows = small_model(), prompts([40] * 4)["input_ids"]
+    # At full rank the projection changes nothing.
+    rows = measure(model, windows.repeat(1, 4), 256, ["fp8_ds_mla", "turboquant_3bit_nc"])
+    original, exact, eight, three = (scores[0].divergence for _, _, scores in rows)
+    assert abs(original) < 1e-4
+    assert exact == 0 < 10 * eight < three
 
 
 def test_another_attention_is_refused():

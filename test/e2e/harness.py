@@ -31,12 +31,19 @@ STANDARD_CONFIGS = [
         key_rotation=Hadamard(),
         value_rotation=Orthogonal(1),
     ),
+    Config("turboquant_4bit_nc", "aos", 576, 24, 2, 16, value_dim=512, latent=True),
 ]
 INT32_MAX = 2**31 - 1
 
 
 def filled_batch(config, lengths, seed=0, query_lengths=None):
     return fill_cache(config, random_batch(config, lengths, seed, query_lengths))
+
+
+def decoded(config, cache, slots):
+    """The keys and values as attention sees them."""
+    keys, values = reference.load(config.format, config.head_dim, cache, slots, config.value_dim)
+    return np.concatenate([values, keys], axis=-1) if config.latent else keys, values
 
 
 def check_store(target, config, batch):
@@ -97,7 +104,7 @@ def assert_no_spills_and_matrix_cores(target, config):
 def check_launches_of_one_shape(target, config, batch, steps):
     """As under a captured graph: the same shapes and scratch, for steps of (lengths, queries)."""
     entry = target.load(config)["attention"]
-    batch["output"] = aligned_copy(batch["query"])
+    batch["output"] = aligned_copy(batch["query"][..., : config.value_dim])
     place = entry.bundle.upload if target.on_gpu else lambda array: array
     resident = {name: place(array) for name, array in batch.items()}
     scratch = place(aligned_full([entry.scratch_bytes(batch)], np.uint8, 0xFF))

@@ -47,7 +47,7 @@ def test_empty_sequences_give_zeros(target, config):
 def test_empty_batch_does_nothing(target, config):
     batch = random_batch(config, [])
     assert not target.store(config, batch).any()
-    assert target.attend(config, batch).shape == (0, config.q_heads, config.head_dim)
+    assert target.attend(config, batch).shape == (0, config.q_heads, batch["value"].shape[2])
 
 
 def test_unwritten_slots_may_hold_nan(target, config):

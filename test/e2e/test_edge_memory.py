@@ -109,6 +109,7 @@ def test_slices_of_a_fused_tensor(target, config):
     fused = aligned_full((sum(LENGTHS), sum(heads), config.head_dim), expected.dtype, 0xFF)
     query, key, value = np.split(fused, np.cumsum(heads)[:-1], axis=1)
     query = query[: len(LENGTHS)]
+    key, value = key[..., : plain["key"].shape[2]], value[..., : plain["value"].shape[2]]
     query[...], key[...], value[...] = plain["query"], plain["key"], plain["value"]
     sliced = plain | {"query": query, "key": key, "value": value}
     sliced["cache"] = aligned_full(plain["cache"].shape, np.uint8)

@@ -12,6 +12,7 @@ from e2e.harness import (
     assert_same_bits,
     check_attention,
     check_store,
+    decoded,
     fill_cache,
     filled_batch,
 )
@@ -31,7 +32,7 @@ def check_both(target, config, batch, largest_logit=0):
 def logit_ranges(config, batch):
     """The largest logit, by magnitude, of each sequence and query head."""
     cache = fill_cache(config, batch | {"cache": np.zeros_like(batch["cache"])})["cache"]
-    keys, _ = reference.load(config.format, config.head_dim, cache, batch["slot_mapping"])
+    keys, _ = decoded(config, cache, batch["slot_mapping"])
     keys = np.repeat(keys, config.q_heads // config.kv_heads, axis=1)
     sequences = zip(batch["query"], np.split(keys, np.cumsum(batch["seq_lens"])[:-1]), strict=True)
     logits = (np.einsum("hd,thd->th", query.astype(np.float64), key) for query, key in sequences)
@@ -97,8 +98,11 @@ def test_a_query_keeps_its_precision_against_bf16_keys(target, config):
 def test_one_token_far_above_the_rest(target, config, token):
     batch = random_batch(config, LENGTHS)
     # The first query head of each group finds its own direction in that token's key.
-    batch["key"][token] = batch["query"][0, :: config.q_heads // config.kv_heads]
-    scale(batch["key"][token], 30.5 / np.sqrt(config.head_dim))
+    key = batch["query"][0, :: config.q_heads // config.kv_heads].copy()
+    scale(key, 30.5 / np.sqrt(config.head_dim))
+    if config.latent:
+        batch["value"][token], key = np.split(key, [config.value_dim], axis=-1)
+    batch["key"][token] = key
     assert 25 <= logit_ranges(config, batch).max() <= 40
     check_attention(target, config, fill_cache(config, batch))
 
@@ -133,15 +137,18 @@ def test_f16_is_not_taken_for_bf16(target, config):
 def test_every_code_decodes(target, config):
     """Random rows leave some out, and a store never writes MXFP4's −0."""
     batch = filled_batch(config, LENGTHS)
-    fields = reference.CacheCodec(config.format, config.head_dim).fields(batch["cache"])
+    fields = reference.CacheCodec(config.format, config.head_dim, config.value_dim).fields(
+        batch["cache"]
+    )
     rng = np.random.default_rng(0)
-    for codes in (fields["k_codes"], fields["v_codes"]):
+    for side, name in (("key", "k_codes"), ("value", "v_codes")):
+        codes, channels = fields[name], batch[side].shape[-1]
         # Random 16-bit floats would hold NaN.
-        if codes.shape[-1] <= config.head_dim:
+        if codes.shape[-1] <= channels:
             codes[...] = rng.integers(0, 256, codes.shape)
-        if codes.shape[-1] == config.head_dim:
+        if codes.shape[-1] == channels:
             codes[np.isin(codes, (0x7F, 0xFF))] = 0
-    keys, _ = reference.load(config.format, config.head_dim, batch["cache"], batch["slot_mapping"])
+    keys, _ = decoded(config, batch["cache"], batch["slot_mapping"])
     scale(batch["query"], 2 / keys.std())
     check_attention(target, config, batch)
 

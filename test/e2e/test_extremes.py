@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from e2e.batch_edits import scale
-from e2e.harness import check_attention, check_store, expected_attention, fill_cache
+from e2e.harness import check_attention, check_store, decoded, expected_attention, fill_cache
 from kvq import reference
 from kvq.config import Config
 from kvq.formats import Codebook, Float, NoRotation
@@ -77,9 +77,7 @@ def test_f16s_largest_values_stay_finite(target, config):
 
 def check_within_largest_value(target, config, batch):
     fill_cache(config, batch)
-    _, values = reference.load(
-        config.format, config.head_dim, batch["cache"], batch["slot_mapping"]
-    )
+    _, values = decoded(config, batch["cache"], batch["slot_mapping"])
     expected = expected_attention(config, batch)
     allowance = reference.cancellation_allowance(values, config.q_heads // config.kv_heads)
     error = reference.relative_error(target.attend(config, batch), expected, allowance)

@@ -64,7 +64,7 @@ def test_a_nan_query_makes_its_own_head_nan(target, config):
     assert np.argwhere(nan_heads(target.attend(config, batch))).tolist() == [[1, 2]]
 
 
-@pytest.mark.configs([STANDARD_CONFIGS[2], STANDARD_CONFIGS[-1]], on_every_chip=True)
+@pytest.mark.configs([STANDARD_CONFIGS[2], STANDARD_CONFIGS[8]], on_every_chip=True)
 @pytest.mark.parametrize("huge", [np.inf, 1e38])
 @pytest.mark.parametrize("tensor", ["key", "value"])
 def test_a_row_too_large_for_its_scale_is_nan(target, config, tensor, huge):

@@ -39,7 +39,7 @@ VARIANT_CONFIGS = [
     Config("turboquant_k3v4_nc", "aos", 96, 32, 1, 32, "f16", sinks=True, soft_cap=2.5),
     Config("turboquant_k8v4", "soa", 192, 8, 1, 16, "f16", 8, 4, window=70, soft_cap=1.0),
     Config("f16", "aos", 128, 2, 2, 128, "f16", window=1),
-    replace(STANDARD_CONFIGS[-1], dtype="f16", splits=3, max_query_len=16, sinks=True),
+    replace(STANDARD_CONFIGS[8], dtype="f16", splits=3, max_query_len=16, sinks=True),
 ]
 # For the tests that vary only the data.
 _BASES = [STANDARD_CONFIGS[index] for index in (2, 1, 4, 7)]

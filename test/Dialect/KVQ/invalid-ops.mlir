@@ -369,3 +369,13 @@ func.func @f(%q: !q, %c: !cache, %t: tensor<3x?xi32>, %l: tensor<3xi32>, %x: ten
       : (!q, !cache, tensor<3x?xi32>, tensor<3xi32>) -> !q
   return
 }
+
+// -----
+
+!cache = !kvq.cache<#kvq.format<preset = "fp8", layout = aos>, block_size = 16, kv_heads = 1, head_dim = 64>
+func.func @f(%query: tensor<?x2x64xf16>, %cache: !cache, %slots: tensor<?x?xi32>) {
+  // expected-error @below {{expected seq_lens with window, but got only a list of slots}}
+  %0 = kvq.paged_attention %query, %cache[%slots] window(8)
+      : (tensor<?x2x64xf16>, !cache, tensor<?x?xi32>) -> tensor<?x2x64xf16>
+  return
+}

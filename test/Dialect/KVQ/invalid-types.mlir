@@ -202,3 +202,8 @@ func.func private @f() -> (tensor<4xf32> {kvq.label = "x"})
 
 // expected-error @below {{expected fields_last and slot_alignment only with the layout aos, but got soa}}
 #a = #kvq.format<preset = "turboquant_4bit_nc", slot_alignment = 8, layout = soa>
+
+// -----
+
+// expected-error @below {{expected a latent's value_dim within its head_dim, 128, but got 256}}
+!a = !kvq.cache<#kvq.format<preset = "fp8_ds_mla", layout = aos>, block_size = 1, kv_heads = 1, head_dim = 128, value_dim = 256>

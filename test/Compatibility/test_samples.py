@@ -88,7 +88,7 @@ def test_samples_hold_all_that_the_dialect_declares():
     stored = declared("KVQAttrs.td", r'KVQ_(?:Encoding|Rotation)<"\w+", "(\w+)"')
     stored |= declared("KVQAttrs.td", r'I32EnumCase<"\w+", \d+, "(\w+)"')
     # These take operands or larger heads, so their caches are among a program's stored results.
-    of_programs = re.findall(r"(?:_scale = |rope = |#kvq\.(?=octave))(\w+)", text)
+    of_programs = re.findall(r"(?:_scale = |rope = |#kvq\.(?=octave|nvfp4|scaled_fp8))(\w+)", text)
     assert stored - {*re.findall(r"\w+", formats), *of_programs, "none"} == set()
 
     names = declared("KVQOps.td", r'KVQ_Op<"(\w+)"')

@@ -46,7 +46,7 @@ def test_kimi_linear_counts_its_layers_from_one():
     ("config", "preset", "message"),
     [
         (LLAMA_3_1_8B, "fp8_ds_mla", "as llama has no latent attention, but got 'fp8_ds_mla'"),
-        (DEEPSEEK_V3, "#kvq.format<preset = bf16, layout = soa>", "latent = true"),
+        (DEEPSEEK_V3, '#kvq.format<preset = "bf16", layout = soa>', "latent = true"),
         (DEEPSEEK_V3 | {"index_topk": 8}, TURBOQUANT, "sparse attention only in the types"),
         (DEEPSEEK_V3 | {"kv_lora_rank": None}, TURBOQUANT, "kv_lora_rank to be an integer"),
         (DEEPSEEK_V3 | {"rope_scaling": YARN | {"factor": None}}, TURBOQUANT, "factor to be"),

@@ -26,8 +26,9 @@ def _period(config: Config) -> tuple[Array, Array, Array, dict[str, Array]]:
     cache, slots = batch["cache"], batch["slot_mapping"]
     reference.store_of(config, batch)
     parameters = reference.parameters_of(config, batch)
-    inputs = config.format, config.head_dim, cache, slots, config.value_dim
-    keys, values = reference.load(*inputs, **parameters)
+    keys, values = reference.load(
+        config.format, config.head_dim, cache, slots, config.value_dim, **parameters
+    )
     keys = np.concatenate([values, keys], axis=-1) if config.latent else keys
     return cache[batch["block_table"][0]], keys, values, parameters
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from h100 import report
 from h100.bundles import Bundles
-from h100.cases import CASES, LATENT_WORKLOADS, Attention, Case, Peer, Store
+from h100.cases import CASES, Attention, Case, Peer, Store
 from h100.targets import ON_H200, TARGETS
 from kvq.compiler import CompileError
 from pages import PERFORMANCE, rewrite
@@ -43,12 +43,7 @@ def run(cases: dict[str, Case], variants: Sequence[Bundles], writes_page: bool) 
         sys.exit(f"kvq: {sys.executable} has no {error.name}. Set PYTHON to one with CUDA PyTorch.")
     machine, lost = measure.machine(), []
     if writes_page and "H200" in machine:
-        wanted = {name for target in ON_H200 for name in target.cases}
-        cases = {
-            name: case
-            for name, case in cases.items()
-            if name in wanted or name.startswith(tuple(LATENT_WORKLOADS))
-        }
+        cases = {name: cases[name] for target in ON_H200 for name in sorted(target.cases)}
     elif writes_page and "H100" not in machine:
         sys.exit(f"kvq: expected an H100 or H200 for the page, got {machine}. Use --only .")
     for bundles in variants:

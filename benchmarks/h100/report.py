@@ -70,15 +70,14 @@ def _latent_table(times: Times) -> str:
         ]
         for each in targets.LATENT
     ]
-    return table(["Query heads", *kernels, "Target on an H100", "TurboQuant's ratio"], rows)
+    return table(["Query heads", *kernels, "Target", "TurboQuant's ratio"], rows)
 
 
 def tables(machine: str, times: Times) -> dict[str, str]:
     """Of a whole run, by the name of the page's marker."""
     measured = f"Measured in one run on: {machine}."
     if "H200" in machine:
-        parts = measured, _verdicts(targets.ON_H200, times), _latent_table(times)
-        return {"h200": "\n\n".join(parts)}
+        return {"h200": f"{measured}\n\n{_verdicts(targets.ON_H200, times)}"}
     attention = [
         [label, *_shape(WORKLOADS[label]), *_times_of(label, PEERS, times), *cells]
         for label, cells in _by_workload(targets.ATTENTION, times).items()

@@ -14,8 +14,7 @@ def test_a_run_on_each_card_decides_every_target_and_fills_the_page():
     assert report.decided_targets(EQUAL_TIMES) == targets.TARGETS
     tables = report.tables("an H100", EQUAL_TIMES) | report.tables("an H200", EQUAL_TIMES)
     page = with_tables(PERFORMANCE.read_text(), tables)
-    shown = [*targets.TARGETS, *targets.LATENT]
-    assert page.count("(missed)") == sum(not t.is_met(EQUAL_TIMES) for t in shown) > 0
+    assert page.count("(missed)") == sum(not t.is_met(EQUAL_TIMES) for t in targets.TARGETS) > 0
     assert "| M | 32 / 8 × 128 | 32 × 16K | 1 to 1K | 100 | 100 |  | ≤ 0.85 of Best FP8 |" in page
 
 

@@ -52,7 +52,7 @@ def latent_fields_of(name: str, layout: str, channels: int | None) -> dict[str, 
     if isinstance(usual["value"], Float):
         return usual
     side = "value" if isinstance(usual["key"], Parts) else "key"
-    fields = {key: usual[key] for key in ("raw_first", "raw_last") if key in usual}
+    fields: dict[str, Any] = {key: usual[key] for key in ("raw_first", "raw_last") if key in usual}
     fields |= {key.replace(side, "value"): usual[key] for key in usual if key.startswith(side)}
     return fields | {"key": bf16} | ({"fields_last": True, "slot_alignment": 16} if is_aos else {})
 

@@ -62,7 +62,7 @@ def has_hadamard(head_dim):
 
 
 def _suits(parts, head_dim):
-    if head_dim % 32 and MXFP4() in (parts.key, parts.value):
+    if head_dim % 32 and MXFP4 in (type(parts.key), type(parts.value)):
         return False
     return has_hadamard(head_dim) or "hadamard" not in str(parts)
 

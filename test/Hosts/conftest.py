@@ -22,6 +22,7 @@ _NEEDS = {
     "test_torch_ops.py": ["torch"],
     "test_torch_ranks.py": ["torch"],
     "test_transformers.py": ["transformers"],
+    "test_transformers_edits.py": ["transformers"],
     "test_transformers_latent.py": ["transformers"],
     "test_transformers_masks.py": ["transformers"],
     "test_transformers_pretrained.py": ["transformers"],

@@ -110,7 +110,7 @@ def assert_plan_is_true(fields, model, observed):
         assert [(config.kv_heads, TOKENS, size) for size in sizes] == [x.shape for x in cached]
         assert config.q_heads == len(seen.weights)
         assert config.latent or reads_heads_in_groups(seen)
-        assert config.sparse == has_field(model, "^index_topk")
+        assert config.sparse == (config.latent and has_field(model, "^index_topk"))
         owner = min(i for i, other in observed.items() if torch.equal(other.key, seen.key))
         assert layer.cache_of == (None if owner == index else owner)
         assert config.sinks == any(re.search(rf"\.{index}\..*sinks$", f".{n}") for n in parameters)

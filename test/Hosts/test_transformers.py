@@ -122,24 +122,10 @@ def test_a_cache_can_be_continued_copied_and_reset():
         assert torch.equal(rest, whole[:, 3:])
 
 
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"num_beams": 2}, NotImplementedError, "does not support beam search"),
-        ({"prompt_lookup_num_tokens": 2}, ValueError, "a cache that can be cropped"),
-        ({"output_attentions": True}, ValueError, "expected output_attentions=False"),
-    ],
-)
-def test_refusals_of_ways_to_generate(options, error, message):
+def test_refusal_of_attention_weights():
     model = on_kvq(small_model())
-    with pytest.raises(error, match=message):
-        generate(model, PagedCache(model.config, "bf16"), prompts([20]), 3, **options)
-
-
-@pytest.mark.parametrize("method", ["crop", "batch_repeat_interleave", "batch_select_indices"])
-def test_refusals_of_edits(method):
-    with pytest.raises(NotImplementedError, match="a PagedCache cannot"):
-        getattr(PagedCache(AutoConfig.for_model("llama"), "bf16"), method)(1)
+    with pytest.raises(ValueError, match="expected output_attentions=False"):
+        generate(model, PagedCache(model.config, "bf16"), prompts([20]), 3, output_attentions=True)
 
 
 def test_refusal_of_a_model_on_another_attention():

@@ -226,7 +226,7 @@ def _store(
         layer.start(AttentionWeights(module, *heads, head_dim, value.shape[3]), key)
     if layer.turns_mean and position_ids is not None:
         allocator.check_positions(pattern.is_token, past, position_ids)
-    step = allocator.step(pattern.is_token, past, key.device)
+    step = allocator.step(pattern.is_token, past, key.device, layer.record_past)
     layer.store(key, value, step)
     return step, pattern
 

@@ -43,10 +43,15 @@ class Step:
     # Each row's index among the batch's positions, or None if there is no padding.
     rows: torch.Tensor | None = None
     ranges: Ranges | None = None
+    # Shared blocks that it writes to, above the blocks that must first become their copies.
+    copies: torch.Tensor | None = None
 
 
 class BlockAllocator:
-    """Layers with the same window use the same block numbers, so they share this."""
+    """Layers with the same window use the same block numbers, so they share this.
+
+    Sequences may share blocks too, until one of them writes to one.
+    """
 
     # Those of the latest pass, once they are known to be right.
     _position_ids: torch.Tensor | None = None
@@ -60,8 +65,11 @@ class BlockAllocator:
     def reset(self) -> None:
         self.blocks = 0
         self._is_token = np.zeros((0, 0), bool)
-        self._table = np.zeros((0, 0), np.int32)
-        self._free: list[int] = []
+        # False where a sliding window has dropped a position.
+        self._is_kept = np.zeros((0, 0), bool)
+        self._table = self._table_before = np.zeros((0, 0), np.int32)
+        # Each sequence's tokens after its last pass, with those that were cropped since.
+        self._written = self._written_before = np.zeros(0, np.int64)
         self._steps: dict[torch.device, Step] = {}
         self._raw_steps: dict[tuple[int, int, torch.device], RawStep] = {}
         self._step_arrays: dict[str, Indices] = {}
@@ -74,6 +82,47 @@ class BlockAllocator:
             state["_is_token"] = np.arange(state["_positions"], 0, -1) <= state["_lengths"][:, None]
         # The next pass plans its own steps.
         vars(self).update({"_raw_steps": {}} | state)
+        if "_is_kept" not in state:
+            self._written = self._is_token.sum(1)
+            self._is_kept = self._is_token & self._in_window(self.positions)
+
+    @property
+    def positions(self) -> int:
+        return int(self._is_token.shape[1])
+
+    @property
+    def batch(self) -> int:
+        return len(self._is_token)
+
+    def _in_window(self, position: int) -> NDArray[np.bool_]:
+        """Which cached positions lie in the window of that one, or later."""
+        return np.arange(self.positions) > position - (self.window or position + 1)
+
+    def select(self, sequences: Indices) -> None:
+        """The new batch, in which a sequence may stand several times."""
+        for name in ("_is_token", "_is_kept", "_table", "_written"):
+            setattr(self, name, getattr(self, name)[sequences])
+
+    def check_crop(self, positions: int) -> None:
+        is_missed = self._is_token & ~self._is_kept & self._in_window(positions)
+        for sequence, position in np.argwhere(is_missed[:, :positions])[:1]:
+            raise ValueError(
+                f"expected a crop to tokens whose sliding window is still cached, got one that "
+                f"needs position {position} of sequence {sequence}. "
+                "Call activate_past_recording() before the passes to undo"
+            )
+
+    def crop(self, positions: int) -> None:
+        """Keeps that many positions, and of those only what the next one sees."""
+        self._is_token, self._is_kept = self._is_token[:, :positions], self._is_kept[:, :positions]
+        self._release(self._is_token, positions)
+
+    def undo_pass(self, past: int) -> None:
+        """Some layers have not made its copies, so the sequences go back to the originals."""
+        if self.positions > past:
+            self._table = self._table_before
+            self._written = np.maximum(self._written, self._written_before)
+            self._is_token, self._is_kept = self._is_token[:, :past], self._is_kept[:, :past]
 
     def cached(self, batch: int, past: int) -> NDArray[np.bool_]:
         """Which of the first `past` positions hold a token."""
@@ -83,10 +132,15 @@ class BlockAllocator:
             raise ValueError(f"expected the cache's batch of {len(self._is_token)}, got {batch}")
         return self._is_token[:, :past]
 
-    def step(self, is_token: NDArray[np.bool_], past: int, device: torch.device) -> Step:
-        """The pass that adds the positions after `past`. The first layer to ask plans it."""
-        if past == (positions := self._is_token.shape[1]):
-            self._plan(is_token, past)
+    def step(
+        self, is_token: NDArray[np.bool_], past: int, device: torch.device, keeps_past: bool = False
+    ) -> Step:
+        """The pass that adds the positions after `past`. The first layer to ask plans it.
+
+        With `keeps_past`, a sliding window drops nothing until the next crop.
+        """
+        if past == (positions := self.positions):
+            self._plan(is_token, past, keeps_past)
         elif is_token.shape[1] != positions:
             raise ValueError(
                 f"expected every layer to hold {positions} positions, got one with {past}. "
@@ -126,13 +180,13 @@ class BlockAllocator:
             )
         self._position_ids = position_ids
 
-    def _plan(self, is_token: NDArray[np.bool_], past: int) -> None:
+    def _plan(self, is_token: NDArray[np.bool_], past: int, keeps_past: bool) -> None:
         batch, positions = is_token.shape
-        before = self.cached(batch, past).sum(1)
         if past:
             self._check_kept(is_token[:, :past])
         else:
-            self._table = np.zeros((batch, 0), np.int32)
+            self._table, self._written = np.zeros((batch, 0), np.int32), np.zeros(batch, np.int64)
+            self._is_token = self._is_kept = np.zeros((batch, 0), bool)
         # Each new position sees its sequence's tokens from `first` to just before `end`.
         window = self.window or positions
         tokens_before = np.pad(is_token.cumsum(1), ((0, 0), (1, 0)))
@@ -143,25 +197,28 @@ class BlockAllocator:
 
         sequences, tokens, lengths = is_row.nonzero()[0], end[is_row] - 1, end[:, -1]
         stored = np.ones(len(tokens), bool)
-        if self.raw_prefill:
+        if self.raw_prefill and not keeps_past:
             # Rows read each other raw, so only ranges and later passes need them from the cache.
             needed = np.where(is_range, first, np.minimum(first[:, -1:], end[:, -1:] - 1)).min(1)
             stored = tokens >= needed[sequences]
         entries, offsets = np.divmod(tokens, self.block_size)
-        self._release(first[:, 0])
-        self._allocate(sequences[stored], entries[stored], int(lengths.max()))
-        slots = self._table[sequences, entries].astype(np.int64) * self.block_size + offsets
+        if not keeps_past:
+            self._release(is_token, past)
+        table, copies = self._allocate(sequences[stored], entries[stored], int(lengths.max()))
+        slots = table[sequences, entries].astype(np.int64) * self.block_size + offsets
+        is_kept = np.pad(self._is_kept, ((0, 0), (0, positions - past)))
+        is_kept[:, past:][is_row] = stored
 
         # The kernels' window counts tokens, so past padding it reaches blocks that were released.
         # They may read any block in their place: `Ranges` replaces those rows.
-        table = np.maximum(self._table, 0)
         self._step_arrays = {
             "slot_mapping": np.where(stored, slots, -1),
-            "block_table": table,
+            "block_table": np.maximum(table, 0),
             "seq_lens": lengths.astype(np.int32),
             "query_start_loc": np.append(0, is_row.sum(1).cumsum()).astype(np.int32),
             "positions": tokens.astype(np.int32),
             **({} if is_row.all() else {"rows": np.flatnonzero(is_row)}),
+            **({"copies": copies} if copies.size else {}),
         }
         ranges = {
             "rows": np.flatnonzero(is_range),
@@ -170,9 +227,11 @@ class BlockAllocator:
             "end": end[is_range].astype(np.int32),
         }
         self._range_arrays = ranges if is_range.any() else {}
-        self._growth = Growth(before, tokens_before[:, past], lengths, sequences, tokens)
+        self._growth = Growth(self._written, tokens_before[:, past], lengths, sequences, tokens)
         self._steps, self._raw_steps = {}, {}
-        self._is_token = is_token
+        self._table_before, self._written_before = self._table, self._written
+        # In one call, which no interrupt divides.
+        vars(self).update(_is_token=is_token, _is_kept=is_kept, _table=table, _written=lengths)
 
     def _check_kept(self, kept: NDArray[np.bool_]) -> None:
         """A mask may hide a sequence's last tokens, such as the padding after its end."""
@@ -189,25 +248,32 @@ class BlockAllocator:
                     f"ones of a sequence, got one that {fault.format(position, sequence)}"
                 )
 
-    def _release(self, first_visible: Indices) -> None:
-        behind = np.arange(self._table.shape[1]) < (first_visible // self.block_size)[:, None]
-        self._free += self._table[behind & (self._table != _NO_BLOCK)].tolist()
-        self._table[behind] = _NO_BLOCK
+    def _release(self, is_token: NDArray[np.bool_], position: int) -> None:
+        """Drops what lies behind that position's window."""
+        is_behind = ~self._in_window(position)
+        self._is_kept = self._is_kept & ~is_behind
+        blocks_behind = (is_token[:, :position] & is_behind).sum(1) // self.block_size
+        is_released = np.arange(self._table.shape[1]) < blocks_behind[:, None]
+        self._table = np.where(is_released, _NO_BLOCK, self._table).astype(np.int32)
 
-    def _allocate(self, sequences: Indices, entries: Indices, longest: int) -> None:
-        if (short := -(-longest // self.block_size) - self._table.shape[1]) > 0:
-            self._table = np.pad(self._table, ((0, 0), (0, short)), constant_values=_NO_BLOCK)
-        wanted = np.zeros(self._table.shape, bool)
+    def _allocate(
+        self, sequences: Indices, entries: Indices, longest: int
+    ) -> tuple[NDArray[np.int32], Indices]:
+        """A table in which each of those entries has a block of its own, and a Step's `copies`."""
+        short = max(-(-longest // self.block_size) - self._table.shape[1], 0)
+        table = np.pad(self._table, ((0, 0), (0, short)), constant_values=_NO_BLOCK)
+        # The last count is that of _NO_BLOCK.
+        users = np.bincount(table[table != _NO_BLOCK], minlength=self.blocks + 1)
+        wanted = np.zeros(table.shape, bool)
         wanted[sequences, entries] = True
-        wanted &= self._table == _NO_BLOCK
-        count = int(wanted.sum())
-        if (lacking := count - len(self._free)) > 0:
+        wanted &= users[table] != 1
+        old, free = table[wanted], np.flatnonzero(users[:-1] == 0)
+        if (lacking := len(old) - len(free)) > 0:
             # Growing copies the cache. An eighth at a time keeps that linear, and wastes little.
             grown = self.blocks + max(lacking, self.blocks // 8)
-            self._free += range(self.blocks, grown)
-            self.blocks = grown
-        self._table[wanted] = self._free[:count]
-        del self._free[:count]
+            free, self.blocks = np.append(free, range(self.blocks, grown)), grown
+        table[wanted] = new = free[: len(old)]
+        return table, np.stack([old, new])[:, old != _NO_BLOCK]
 
 
 def _to(device: torch.device, arrays: Mapping[str, Indices]) -> dict[str, torch.Tensor]:

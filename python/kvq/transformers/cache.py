@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -98,6 +98,8 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "expected keys only for the attention layers of the cache's config, got some for "
                 f"layer {layer_idx}. Give PagedCache this model's own config"
             )
+        if layer is next(iter(self._started_layers()), None):
+            self._undo_interrupted_pass()
         if _is_latent(self._config):
             return self._update_latent(layer, key_states, value_states, kwargs)
         update = Update(layer, key_states, value_states, self._advice())
@@ -138,19 +140,73 @@ class PagedCache(Cache):  # type: ignore[misc]
             "If you have, this model's own code reads them after caching, which is not supported"
         )
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("a PagedCache does not support beam search; use num_beams=1")
+    def _started_layers(self) -> list[PagedLayer]:
+        """A model may leave some of its config's layers unused."""
+        return [each for each in self.layers if isinstance(each, PagedLayer) and each.positions]
 
-    def crop(self, tokens_to_remove: int) -> NoReturn:
-        raise NotImplementedError(
-            "a PagedCache cannot drop tokens, which assisted and prompt-lookup decoding need"
+    def _allocators(self) -> set[BlockAllocator]:
+        return {layer.allocator for layer in self._started_layers()}
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """A pass counts once every layer has stored it."""
+        own = int(super().get_seq_length(layer_idx))
+        others = [] if self._has_states else self._started_layers()
+        return min([own, *(layer.positions for layer in others)])
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.get_seq_length(layer_idx) + query_length, 0
+
+    @property
+    def _has_states(self) -> bool:
+        """Those of Mamba and its like cannot go back."""
+        return any(self.is_linear) or any(
+            isinstance(each, HybridPagedLayer) for each in self.layers
         )
 
-    def batch_repeat_interleave(self, repeats: int) -> NoReturn:
-        raise NotImplementedError("a PagedCache cannot repeat its sequences; repeat the prompts")
+    def _undo_interrupted_pass(self) -> None:
+        if self._has_states:
+            return
+        past = min((layer.positions for layer in self._started_layers()), default=0)
+        for allocator in self._allocators():
+            allocator.undo_pass(past)
+        for layer in self._started_layers():
+            layer.crop(past - layer.positions)
 
-    def batch_select_indices(self, indices: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("a PagedCache cannot drop sequences from its batch")
+    def crop(self, tokens_to_remove: int) -> None:
+        """Takes minus the number of positions to drop, as Transformers' own caches do."""
+        if (change := int(tokens_to_remove)) > 0:
+            raise ValueError(f"expected minus the number of tokens to remove, got {change}")
+        self._undo_interrupted_pass()
+        allocators = self._allocators()
+        kept = {each: max(each.positions + change, 0) for each in allocators}
+        for allocator, positions in kept.items():
+            allocator.check_crop(positions)
+        # A layer with a state may refuse, and then nothing must have changed.
+        for layer in sorted(self.layers, key=lambda layer: type(layer) is PagedLayer):
+            layer.crop(change)
+        for allocator, positions in kept.items():
+            allocator.crop(positions)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """The batch becomes those sequences. One that stands several times shares its blocks."""
+        self._undo_interrupted_pass()
+        if not (allocators := self._allocators()):
+            return
+        batch = next(iter(allocators)).batch
+        # As an index of a tensor, it may also be a mask or count from the end.
+        chosen = torch.arange(batch)[torch.as_tensor(beam_idx, device="cpu")]
+        if chosen.dim() != 1 or not len(chosen):
+            raise ValueError(f"expected a list of at least one sequence, got {beam_idx}")
+        super().reorder_cache(chosen)
+        for allocator in allocators:
+            allocator.select(chosen.numpy())
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if allocator := next(iter(self._allocators()), None):
+            self.reorder_cache(torch.arange(allocator.batch).repeat_interleave(repeats))
 
 
 def _is_latent(config: PreTrainedConfig) -> bool:

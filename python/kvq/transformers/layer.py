@@ -36,6 +36,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     """`blocks` holds its tokens, as uint8 `[blocks, BS, Hk, slot]`, and `raw` a few again."""
 
     supports_early_init = False
+    is_croppable = True
+    # Transformers' name for keeping what a crop may need again.
+    record_past = False
     raw: torch.Tensor | None = None
     _facts = ModelFacts()
     # With MLA, whether the last tokens that it was given have yet to reach kvq's attention.
@@ -64,6 +67,10 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     @property
     def nbytes(self) -> int:
         return int(self.blocks.nbytes + (0 if self.raw is None else self.raw.nbytes))
+
+    @property
+    def positions(self) -> int:
+        return self._positions
 
     @property
     def turns_mean(self) -> bool:
@@ -124,7 +131,16 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         if (lacking := self.allocator.blocks - len(self.blocks)) > 0:
             added = self.blocks.new_zeros(lacking, *self.blocks.shape[1:])
             self.blocks = kvq.label_cache(torch.cat([self.blocks, added]), self._format_text)
+        if step.copies is not None:
+            self.blocks[step.copies[1]] = self.blocks[step.copies[0]]
         self._positions += count
+        try:
+            self._write(key, value, step)
+        except BaseException:
+            self._positions -= count
+            raise
+
+    def _write(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
         rows = [_rows_of(states, step.rows) for states in (key, value)]
         if len(step.slot_mapping):
             inputs = self.blocks, *rows, step.slot_mapping, self._format_text
@@ -238,6 +254,18 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             *inputs, quantized, bias=bias, window=window, **options
         )
 
+    def activate_past_recording(self, **_: Any) -> None:
+        self.record_past = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """This and `reorder_cache` leave the allocator, which layers share, to the PagedCache."""
+        self._positions = max(self._positions + tokens_to_remove, 0)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if self.raw is not None:
+            by_sequence = self.raw.unflatten(0, (-1, self.format.raw_tokens))
+            self.raw = by_sequence[beam_idx.to(self.raw.device)].flatten(0, 1)
+
     def get_seq_length(self) -> int:
         """Counts padding, as Transformers does."""
         return self._positions
@@ -261,6 +289,21 @@ class HybridPagedLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]
     def reset(self) -> None:
         LinearAttentionLayer.reset(self)
         PagedLayer.reset(self)
+
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        return bool(super(CacheLayerMixin, self).is_croppable)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        LinearAttentionLayer.activate_past_recording(self, **options)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        PagedLayer.crop(self, tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+        PagedLayer.reorder_cache(self, beam_idx)
 
 
 def _rows_of(states: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:

@@ -1,0 +1,141 @@
+"""A PagedCache is cropped, shared, reordered and interrupted."""
+
+import copy
+
+import pytest
+import torch
+
+from Hosts.paged_testing import (
+    WINDOW,
+    generate,
+    on_kvq,
+    prompts,
+    small_deepseek,
+    small_model,
+    worst_error,
+)
+from kvq.transformers import PagedCache
+
+# F16 rounds a key or a value by 2^-11 of itself.
+BOUND = 2**-9
+TEXT = prompts([90, 90])["input_ids"]
+
+
+def build(kind):
+    stock = small_deepseek() if kind == "deepseek_v3" else small_model(kind)
+    return stock, on_kvq(stock)
+
+
+def assert_goes_on(stock, model, cache, text):
+    """With the tokens of `text` that the cache lacks: three at once, and then one by one."""
+    past = cache.get_seq_length()
+    passes = text[:, past : past + 3], *text[:, past + 3 :].split(1, dim=1)
+    actual = torch.cat([model(each, cache=cache).logits for each in passes], 1)
+    assert worst_error(actual, stock(text, use_cache=False).logits[:, past:]) <= BOUND
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "deepseek_v3"])
+def test_beam_search_finds_the_stock_beams(kind):
+    stock, model = build(kind)
+    options = {"num_beams": 3, "num_return_sequences": 3}
+    cache = PagedCache(model.config, "f16", block_size=4)
+    actual, logits = generate(model, cache, prompts([21, 9]), 10, **options)
+    expected, stock_logits = generate(stock, None, prompts([21, 9]), 10, **options)
+    assert torch.equal(actual, expected)
+    assert worst_error(logits, stock_logits) <= BOUND
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "deepseek_v3"])
+@pytest.mark.parametrize("drafter", ["model", "prompt"])
+def test_assisted_decoding_gives_the_stock_text(kind, drafter):
+    stock, model = build(kind)
+    options = {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 1}
+    if drafter == "model":
+        options = {"assistant_model": small_model(num_hidden_layers=1)}
+    inputs = {"input_ids": torch.randperm(128)[None], "attention_mask": torch.ones(1, 128).long()}
+    actual, logits = generate(model, PagedCache(model.config, "f16"), inputs, 12, **options)
+    expected, stock_logits = generate(stock, None, inputs, 12)
+    assert torch.equal(actual, expected)
+    assert worst_error(logits, stock_logits) <= BOUND
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("dropped", [0, 1, 17, 40, 41])
+def test_a_cropped_cache_goes_on_with_other_tokens(kind, dropped):
+    stock, model = build(kind)
+    cache = PagedCache(model.config, "f16", block_size=4)
+    cache.activate_past_recording()
+    for each in TEXT[:, :40].split(20, dim=1):
+        model(each, cache=cache)
+    cache.crop(-dropped)
+    kept = max(40 - dropped, 0)
+    assert cache.get_seq_length() == kept
+    assert_goes_on(stock, model, cache, torch.cat([TEXT[:, :kept], TEXT[:, -6:]], 1))
+
+
+def test_a_crop_beyond_what_a_window_has_kept_is_refused_and_loses_nothing():
+    stock, model = build("gemma2")
+    cache = PagedCache(model.config, "f16")
+    model(TEXT[:, :40], cache=cache)
+    with pytest.raises(ValueError, match=f"needs position {40 - 5 - WINDOW + 1} of sequence 0"):
+        cache.crop(-5)
+    with pytest.raises(ValueError, match="minus the number of tokens to remove, got 5"):
+        cache.crop(5)
+    assert_goes_on(stock, model, cache, TEXT[:, :45])
+
+
+def test_repeats_share_their_prompts_blocks_and_then_differ():
+    stock, model = build("llama")
+    cache = PagedCache(model.config, "f16")
+    model(TEXT[:1, :70], cache=cache)
+    alone = cache.nbytes
+    cache.batch_repeat_interleave(4)
+    assert cache.nbytes == alone
+    text = torch.cat([TEXT[:1, :70].expand(4, -1), TEXT[1, :20].view(4, 5)], 1)
+    assert_goes_on(stock, model, cache, text)
+    # Each has copied the last of the prompt's five blocks.
+    assert cache.nbytes == alone * 9 // 5
+    cache.batch_select_indices(torch.tensor([False, True, False, True]))
+    assert_goes_on(stock, model, cache, torch.cat([text[1::2], TEXT[:, :4]], 1))
+
+
+def test_raw_tokens_follow_their_sequences():
+    model = on_kvq(small_model())
+    caches = [PagedCache(model.config, "kvq_4bit") for _ in range(2)]
+    order = torch.tensor([1, 0, 1])
+    model(TEXT[:, :50], cache=caches[0])
+    caches[0].reorder_cache(order)
+    model(TEXT[order, :50], cache=caches[1])
+    actual, expected = (model(TEXT[order, 50:51], cache=cache).logits for cache in caches)
+    assert worst_error(actual, expected) <= BOUND
+
+
+def test_tokens_that_a_crop_makes_recent_again_come_back_to_the_raw_cache():
+    model = on_kvq(small_model())
+    logits = []
+    for dropped in (TEXT[:, 70:], TEXT[:, 70:].flip(1)):
+        cache = PagedCache(model.config, "kvq_4bit")
+        model(TEXT[:, :50], cache=cache)
+        model(dropped, cache=cache)
+        cache.crop(-20)
+        logits.append(model(TEXT[:, 50:51], cache=cache).logits)
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3"])
+def test_an_interrupted_pass_is_undone(kind):
+    stock, model = build(kind)
+    cache = PagedCache(model.config, "f16")
+    model(TEXT[:1, :21], cache=cache)
+    # The pass then has blocks to copy, which its later layers never do.
+    cache.batch_repeat_interleave(2)
+    interrupted = copy.deepcopy(model)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    interrupted.model.layers[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(TEXT[:, 30:60], cache=cache)
+    assert cache.get_seq_length() == 21
+    assert_goes_on(stock, model, cache, torch.cat([TEXT[:1, :21].expand(2, -1), TEXT[:, :5]], 1))

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from Hosts.paged_testing import (
     WINDOW,
+    forced_logits,
     generate,
     on_kvq,
     prompts,
@@ -14,6 +16,7 @@ from Hosts.paged_testing import (
     small_model,
     worst_error,
 )
+from kvq.paths import ROOT
 from kvq.transformers import PagedCache
 
 # F16 rounds a key or a value by 2^-11 of itself.
@@ -139,3 +142,75 @@ def test_an_interrupted_pass_is_undone(kind):
         interrupted(TEXT[:, 30:60], cache=cache)
     assert cache.get_seq_length() == 21
     assert_goes_on(stock, model, cache, torch.cat([TEXT[:1, :21].expand(2, -1), TEXT[:, :5]], 1))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("preset", ["kvq_4bit", "ultraquant_4bit"])
+def test_a_saved_cache_goes_on_bit_for_bit(kind, preset, tmp_path):
+    model, inputs = build(kind)[1], prompts([50, 7])
+    cache = PagedCache(model.config, preset, boundary_layers=0)
+    _, text, _ = forced_logits(model, inputs, cache)
+    cache.save(tmp_path / "cache.safetensors")
+    loaded = PagedCache(model.config, "bf16").load(tmp_path / "cache.safetensors")
+    assert torch.equal(*(forced_logits(model, text, each, 20)[0] for each in (cache, loaded)))
+
+
+def test_a_file_holds_nothing_that_was_dropped(tmp_path):
+    model, saved = on_kvq(small_model()), []
+    for secret in (TEXT, TEXT.flip(1)):
+        cache = PagedCache(model.config, "kvq_4bit")
+        model(torch.stack([TEXT[0, :40], secret[1, :40]]), cache=cache)
+        model(secret[:, 40:65], cache=cache)
+        cache.crop(-25)
+        cache.batch_select_indices(torch.tensor([0]))
+        cache.save(tmp_path / "cache.safetensors")
+        saved.append(load_file(tmp_path / "cache.safetensors"))
+    assert len(saved[0]["0.blocks"]) == 3
+    assert all(torch.equal(tensor, saved[1][name]) for name, tensor in saved[0].items())
+
+
+def test_a_file_of_version_1_goes_on():
+    """It holds the first 20 positions of this text."""
+    stock = small_model("gemma2", num_key_value_heads=1)
+    cache = PagedCache(stock.config, "f16").load(
+        ROOT / "test/Hosts/Inputs/paged-cache-1.safetensors"
+    )
+    assert cache.get_seq_length() == 20
+    assert_goes_on(stock, on_kvq(stock), cache, TEXT[:1, :25])
+
+
+def test_a_file_that_does_not_fit_is_refused_and_the_cache_is_kept(tmp_path):
+    stock, model = build("llama")
+    cache, path = PagedCache(model.config, "f16"), tmp_path / "cache.safetensors"
+    model(TEXT[:, :9], cache=cache)
+    cache.save(path)
+    with pytest.raises(ValueError, match="a block_size in layer 0 of 32, got 16"):
+        PagedCache(model.config, "f16", block_size=32).load(path)
+    with pytest.raises(ValueError, match="model_type of 'mistral', got 'llama'"):
+        PagedCache(small_model("mistral").config, "f16").load(path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"a file of PagedCache\.save, got another"):
+        cache.load(path)
+    assert_goes_on(stock, model, cache, TEXT[:, :14])
+
+
+def test_raw_tokens_are_not_read_as_another_dtype():
+    model = on_kvq(small_model())
+    cache = PagedCache(model.config, "kvq_4bit")
+    model(TEXT[:, :9], cache=cache)
+    with pytest.raises(ValueError, match=r"raw tokens of .*bf16.*, got some for .*<f16>"):
+        model.half()(TEXT[:, 9:10], cache=cache)
+
+
+def test_offloaded_and_loaded_caches_give_the_same_beams_on_a_gpu(gpu, tmp_path):
+    model, inputs = on_kvq(small_model(), gpu, torch.float16), prompts([21], gpu)
+    caches = [PagedCache(model.config, "kvq_4bit", offloading=each) for each in (False, True)]
+    for cache in caches:
+        model(inputs["input_ids"][:, :20], cache=cache)
+    caches[1].save(tmp_path / "cache.safetensors")
+    caches.append(PagedCache(model.config, "kvq_4bit").load(tmp_path / "cache.safetensors", gpu))
+    for cache in caches:
+        cache.batch_repeat_interleave(2)
+    plain, *others = (generate(model, cache, inputs, 3, num_beams=2)[1] for cache in caches)
+    assert all(torch.equal(plain, each) for each in others)
+    assert {layer.blocks.device.type for layer in caches[1].layers} == {"cpu"}

@@ -12,8 +12,8 @@ static constexpr int64_t teamWaves = 4;
 /// One team's exchanges hide behind the other's products.
 static constexpr int64_t teamsPerUnit = 2;
 static constexpr int64_t teamLdsBytes = 64 << 10;
-/// The sums of more would spill.
-static constexpr int64_t mostQueries = 16;
+/// The sums of more would not fit a lane's registers.
+static constexpr int64_t usualQueries = 16;
 static constexpr int64_t warmSteps = 2;
 
 ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
@@ -24,8 +24,11 @@ ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
   bool keepsQueryInLds = target.maxLdsBytesOnRequest != 0;
   // Such a wave still holds one instruction's queries alone.
   int64_t fewest = keepsQueryInLds ? sweep.instruction->n() + 1 : 1;
+  bool hasGroups = sweep.decoding(Side::Value).groups > 1;
+  // Twice as many spill a little, and still beat producers.
+  int64_t most = usualQueries * (keepsQueryInLds && !hasGroups ? 2 : 1);
   if (!sweep.batch.format().isLatent || sweep.kind == SweepKind::Raw ||
-      sweep.cutsSequences() || queries < fewest || queries > mostQueries ||
+      sweep.cutsSequences() || queries < fewest || queries > most ||
       paddedChannels(sweep.valueChannels()) <
           teamWaves * fewestChannelsPerWave ||
       target.ldsBytesPerUnit < teamsPerUnit * teamLdsBytes ||
@@ -42,8 +45,7 @@ ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
       .splits = options.splits,
       .warmSteps = options.warm && sweep.canWarm() ? warmSteps : 0,
       // Group scales leave no registers for it, and warming does its job.
-      .loadAhead =
-          !target.warmsRanges && sweep.decoding(Side::Value).groups == 1,
+      .loadAhead = !target.warmsRanges && !hasGroups,
       .queryInLds = keepsQueryInLds,
       .cooperative = true,
       .channelWaves = teamWaves,

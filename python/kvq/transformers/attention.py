@@ -88,7 +88,8 @@ def attend(
     if update := options.pop(LATENT_UPDATE, None):
         update.layer.awaits_attention = False
         _check_options(module, options)
-        return _attend_latent(module, query, key, value, update, attention_mask, options), None
+        with update.layer.resident(update.key.device):
+            return _attend_latent(module, query, key, value, update, attention_mask, options), None
     if not isinstance(key, CachedStates):
         if key.shape[2] > query.shape[2] == 1 and isinstance(attention_mask, CausalMask):
             logger.warning_once(
@@ -99,7 +100,8 @@ def attend(
     if not isinstance(value, CachedStates) or value.update is not key.update:
         raise ValueError("expected the keys and values of one layer, got values from elsewhere")
     _check_options(module, options)
-    return _attend_cached(module, query, key.update, attention_mask, options), None
+    with key.update.layer.resident(key.device):
+        return _attend_cached(module, query, key.update, attention_mask, options), None
 
 
 def _is_causal(module: torch.nn.Module, options: dict[str, Any]) -> bool:

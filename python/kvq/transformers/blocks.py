@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvq.transformers.raw_tokens import Growth, Indices, RawStep, plan_raw_tokens
+from kvq.transformers.raw_tokens import Growth, Indices, RawStep, plan_raw_tokens, raw_slots_of
 
 _NO_BLOCK = -1
+# What an allocator knows of each sequence.
+_BY_SEQUENCE = ("is_token", "is_kept", "table", "written")
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,35 @@ class BlockAllocator:
 
     def select(self, sequences: Indices) -> None:
         """The new batch, in which a sequence may stand several times."""
-        for name in ("_is_token", "_is_kept", "_table", "_written"):
-            setattr(self, name, getattr(self, name)[sequences])
+        for name in _BY_SEQUENCE:
+            setattr(self, f"_{name}", getattr(self, f"_{name}")[sequences])
+
+    def export(self) -> tuple[dict[str, torch.Tensor], Indices, NDArray[np.bool_]]:
+        """Its state with only the live blocks, their present numbers, and their slots in use."""
+        lengths, size = self._is_token.sum(1), self.block_size
+        tokens = lengths[:, None] - size * np.arange(self._table.shape[1])
+        is_live = (self._table != _NO_BLOCK) & (tokens > 0)
+        blocks, renumbered = np.unique(self._table[is_live], return_inverse=True)
+        table = np.full_like(self._table, _NO_BLOCK)
+        table[is_live] = renumbered
+        is_used = np.zeros((len(blocks), size), bool)
+        sequences, positions = self._is_kept.nonzero()
+        entries, offsets = np.divmod(self._is_token.cumsum(1)[sequences, positions] - 1, size)
+        is_token = self._is_token[sequences, positions]
+        is_used[table[sequences, entries][is_token], offsets[is_token]] = True
+        arrays = {name: getattr(self, f"_{name}") for name in _BY_SEQUENCE} | {"table": table}
+        return _to(torch.device("cpu"), arrays), blocks, is_used
+
+    def restore(self, state: Mapping[str, torch.Tensor], blocks: int) -> None:
+        vars(self).update({f"_{name}": state[name].cpu().numpy() for name in _BY_SEQUENCE})
+        self.blocks = blocks
+
+    def dropped_raw_slots(self, first: int, last: int) -> Indices:
+        """Those that hold a token which a crop has dropped."""
+        tokens = np.arange(self._written.max())
+        is_dropped = (tokens >= self._is_token.sum(1)[:, None]) & (tokens < self._written[:, None])
+        is_dropped &= (tokens < first) | (last > 0)
+        return raw_slots_of(first, last, *is_dropped.nonzero())
 
     def check_crop(self, positions: int) -> None:
         is_missed = self._is_token & ~self._is_kept & self._in_window(positions)

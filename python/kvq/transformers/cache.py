@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedConfig
@@ -15,6 +16,7 @@ from transformers.cache_utils import (
 from kvq import models
 from kvq.calibration import Calibration
 from kvq.formats import Format, resolve
+from kvq.transformers import files
 from kvq.transformers.attention import IMPLEMENTATION, LATENT_UPDATE, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
@@ -39,6 +41,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         block_size: int = 16,
         boundary_layers: int | None = None,
         raw_prefill: bool = True,
+        offloading: bool = False,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"expected a model's config, got {type(config).__name__}")
@@ -68,7 +71,7 @@ class PagedCache(Cache):  # type: ignore[misc]
             if window not in allocators:
                 allocators[window] = BlockAllocator(block_size, window, raw_prefill)
             layer_class = HybridPagedLayer if kind in HYBRID_TYPES else PagedLayer
-            facts = ModelFacts(index, context, rope_share, calibration, is_latent)
+            facts = ModelFacts(index, context, rope_share, calibration, is_latent, offloading)
             layers.append(layer_class(formats[index], allocators[window], facts, **option))
         super().__init__(layers=layers)
 
@@ -200,6 +203,32 @@ class PagedCache(Cache):  # type: ignore[misc]
         super().reorder_cache(chosen)
         for allocator in allocators:
             allocator.select(chosen.numpy())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self._has_states:
+            raise ValueError("expected only keys and values to save, got a layer with a state")
+        self._undo_interrupted_pass()
+        started = self._started_layers()
+        layers = {index: layer for index, layer in enumerate(self.layers) if layer in started}
+        files.save(Path(path).expanduser(), Calibration.identify(self._config), layers)
+
+    def load(self, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
+        """Replaces its tokens by the file's, which keep the formats that they were saved in."""
+        saved = files.SavedCache.read(Path(path).expanduser(), torch.device(device))
+        expected = Calibration.identify(self._config)
+        pairs = [(field, value, saved.model.get(field)) for field, value in expected.items()]
+        for index, (_, described) in saved.layers.items():
+            allocator = getattr(dict(enumerate(self.layers)).get(index), "allocator", None)
+            for field in ("block_size", "window"):
+                own = getattr(allocator, field, None)
+                pairs.append((f"{field} in layer {index}", own, described.get(field)))
+        for field, own, actual in pairs:
+            if own != actual:
+                raise ValueError(f"expected '{path}' to have a {field} of {own!r}, got {actual!r}")
+        self.reset()
+        for index, layer in saved.layers.items():
+            self.layers[index].restore(*layer)
+        return self
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self.reorder_cache(indices)

@@ -1,5 +1,7 @@
 """One layer's packed blocks, and the ops that write and read them."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 import kvq.torch
 from kvq.calibration import Calibration
-from kvq.formats import Format, resolve
+from kvq.formats import Format, parse, resolve
 from kvq.torch.tuning import LargeKeyBiasError, LayerFormat, settle
 from kvq.torch.weights import AttentionWeights
 from kvq.transformers.blocks import BlockAllocator, Ranges, Step
@@ -30,6 +32,8 @@ class ModelFacts:
     calibration: Calibration | None = None
     # With MLA, a layer's key is the RoPE part alone, and its value the latent.
     is_latent: bool = False
+    # Whether the blocks wait in host memory between passes.
+    offloads: bool = False
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -79,8 +83,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A label belongs to memory, so a copy of the blocks has none yet."""
         self.__dict__.update(state)
-        if len(self.blocks):
-            kvq.label_cache(self.blocks, self._format_text)
+        self._labelled(self.blocks)
 
     def lazy_initialization(self, *_: Any, **__: Any) -> None:
         """The format waits for `start`, which knows the layer's weights."""
@@ -88,9 +91,12 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def update(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError("a paged layer takes its keys through PagedCache.update")
 
+    def _plain_format(self, key: torch.Tensor) -> Format:
+        dtype = "f16" if key.dtype == torch.float16 else "bf16"
+        return Format.preset(dtype, "aos", latent=self._facts.is_latent)
+
     def start(self, weights: AttentionWeights, key: torch.Tensor) -> None:
-        facts, dtype = self._facts, "f16" if key.dtype == torch.float16 else "bf16"
-        plain = Format.preset(dtype, "aos", latent=facts.is_latent)
+        facts, plain = self._facts, self._plain_format(key)
         sizes = plain.head_dim(weights.head_dim, weights.value_dim), weights.value_dim
         quantized = weights.value_dim if facts.is_latent else weights.head_dim
         turning = int(quantized * facts.rope_share)
@@ -112,6 +118,64 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             self.raw = new_cache(len(key) * self.format.raw_tokens, 1, plain)
         self.is_initialized = True
 
+    @contextlib.contextmanager
+    def resident(self, device: torch.device) -> Iterator[None]:
+        """Within this, an offloaded layer's blocks are on that device."""
+        self._move_blocks(device)
+        try:
+            yield
+        finally:
+            self._move_blocks(torch.device("cpu"))
+
+    def _move_blocks(self, device: torch.device) -> None:
+        if self._facts.offloads and self.is_initialized and self.blocks.device != device:
+            self.blocks = self._labelled(self.blocks.to(device))
+
+    def _labelled(self, blocks: torch.Tensor) -> torch.Tensor:
+        return kvq.label_cache(blocks, self._format_text) if len(blocks) else blocks
+
+    def export(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """Its tensors, in host memory and without what was dropped, and a description."""
+        if self._settled is None:
+            raise ValueError("expected a cache to save that this release filled, got one of 0.1")
+        tensors, live, is_used = self.allocator.export()
+        blocks = self._labelled(self.blocks[torch.tensor(live).long()].cpu())
+        # Only a store knows where a slot's bytes lie.
+        slots = torch.tensor(~is_used).flatten().nonzero()[:, 0]
+        parameters = {
+            name: each.cpu() for name, each in self._parameters_at(0 * slots.int()).items()
+        }
+        if len(slots):
+            zeros = (torch.zeros(len(slots), blocks.shape[2], each) for each in self._channels)
+            torch.ops.kvq.store_(blocks, *zeros, slots, self._format_text, **parameters)
+        tensors |= {
+            "blocks": blocks,
+            **{name: parameters[name] for name in self._settled.parameters},
+        }
+        if self.raw is not None:
+            dropped = self.allocator.dropped_raw_slots(self.format.raw_first, self.format.raw_last)
+            tensors["raw"] = self.raw.cpu().index_fill(0, torch.tensor(dropped), 0)
+        return tensors, {
+            "format": self._format_text,
+            "raw_format": self._raw_text,
+            "channels": self._channels,
+            "frequencies": self._settled.frequencies,
+            "block_size": self.allocator.block_size,
+            "window": self.allocator.window,
+        }
+
+    def restore(self, tensors: Mapping[str, torch.Tensor], described: Mapping[str, Any]) -> None:
+        self._format_text, self._raw_text = described["format"], described["raw_format"]
+        self.format, self._channels = parse(self._format_text), tuple(described["channels"])
+        self.blocks, self.raw = tensors["blocks"], tensors.get("raw")
+        sizes = self.format.head_dim(*self._channels), self._channels[1]
+        names = self.format.parameter_shapes(self.blocks.shape[2], *sizes)
+        parameters = {name: tensors[name] for name in names}
+        self._settled = LayerFormat(self.format, parameters, tuple(described["frequencies"]))
+        self.allocator.restore(tensors, len(self.blocks))
+        self._positions, self.is_initialized = self.allocator.positions, True
+        self._move_blocks(torch.device("cpu"))
+
     def _parameters(self) -> dict[str, torch.Tensor]:
         return (
             self._settled.tensors_for(self._positions, self.blocks.device) if self._settled else {}
@@ -128,11 +192,16 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         """Takes `[batch, heads, positions, D]`."""
         if (count := key.shape[2]) > _QUERY_BOUNDS[-1]:
             raise ValueError(f"expected at most {_QUERY_BOUNDS[-1]} tokens at once, got {count}")
+        if self.raw is not None and (own := str(self._plain_format(key))) != self._raw_text:
+            raise ValueError(
+                f"expected keys for raw tokens of {self._raw_text}, got some for {own}"
+            )
         if (lacking := self.allocator.blocks - len(self.blocks)) > 0:
             added = self.blocks.new_zeros(lacking, *self.blocks.shape[1:])
             self.blocks = kvq.label_cache(torch.cat([self.blocks, added]), self._format_text)
         if step.copies is not None:
             self.blocks[step.copies[1]] = self.blocks[step.copies[0]]
+        self._channels = key.shape[3], value.shape[3]
         self._positions += count
         try:
             self._write(key, value, step)

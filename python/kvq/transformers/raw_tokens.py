@@ -3,6 +3,7 @@
 A sequence has a slot for each of its first tokens, and then a ring for its last ones.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,15 +37,16 @@ class RawStep:
     lost_raw_slots: torch.Tensor
 
 
+def raw_slots_of(first: int, last: int, sequences: Indices, positions: Indices) -> Indices:
+    in_ring = first + (positions - first) % max(last, 1)
+    return sequences * (first + last) + np.where(positions < first, positions, in_ring)
+
+
 def plan_raw_tokens(
     first: int, last: int, growth: Growth, block_table: Indices, block_size: int
 ) -> dict[str, Indices]:
     """The fields of a RawStep."""
-
-    def slot_of(sequences: Indices, positions: Indices) -> Indices:
-        in_ring = first + (positions - first) % max(last, 1)
-        return sequences * (first + last) + np.where(positions < first, positions, in_ring)
-
+    slot_of = functools.partial(raw_slots_of, first, last)
     entries = np.arange(first + last)
     gaps = np.maximum(growth.after - len(entries), 0)[:, None]
     listed = np.where(entries < first, entries, entries + gaps)

@@ -97,6 +97,8 @@ def test_samples_hold_all_that_the_dialect_declares():
     assert names - set(re.findall(r"kvq\.(\w+)", text)) == set()
     parameters = declared("KVQOps.td", r"Attr(?:Interface)?>?:\$(\w+)")
     parameters |= declared("KVQAttrs.td", r":\$([a-z_]+)\b") - {"element", "fields"}
+    # A builder's arguments are not stored.
+    parameters -= declared("KVQAttrs.td", r"CArg<[^>]*>:\$(\w+)")
     format_code = (ROOT / "lib/Dialect/KVQ/IR/Format.cpp").read_text()
     parameters |= set(re.findall(r'\{"([a-z_]+)", &', format_code))
     assert parameters - set(re.findall(r"\w+", text)) == set()

@@ -29,7 +29,7 @@ def _period(config: Config) -> tuple[Array, Array, Array, dict[str, Array]]:
     keys, values = reference.load(
         config.format, config.head_dim, cache, slots, config.value_dim, **parameters
     )
-    keys = np.concatenate([values, keys], axis=-1) if config.latent else keys
+    keys = reference.whole_keys(config.format, keys, values)
     return cache[batch["block_table"][0]], keys, values, parameters
 
 

@@ -43,7 +43,7 @@ def filled_batch(config, lengths, seed=0, query_lengths=None):
 def decoded(config, cache, slots):
     """The keys and values as attention sees them."""
     keys, values = reference.load(config.format, config.head_dim, cache, slots, config.value_dim)
-    return np.concatenate([values, keys], axis=-1) if config.latent else keys, values
+    return reference.whole_keys(config.format, keys, values), values
 
 
 def check_store(target, config, batch):

@@ -1,6 +1,5 @@
 """A model's statistics, as a safetensors file."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,15 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from kvq.calibration.layer import LayerStatistics, Rope, SideStatistics
 from kvq.saving import replacing
 from kvq.tensors import Array
+from kvq.versioned_files import FileKind
 
-VERSION = 1
-_METADATA = "kvq.calibration"
+_FILE = FileKind("python -m kvq.calibrate", "kvq.calibration", version=1)
 _SIDES = ("key", "value")
 # The fields of a config that the same model has in every library.
 _IDENTITY = (
@@ -85,29 +83,22 @@ class Calibration:
                 arrays |= {f"centroids.{b}": each for b, each in arrays.pop("centroids").items()}
                 tensors |= {f"{index}.{side}.{name}": each for name, each in arrays.items()}
         ropes = {index: layer.rope and asdict(layer.rope) for index, layer in self.layers.items()}
-        header = json.dumps({"version": VERSION, "model": self.model, "rope": ropes})
         kept = {n: np.ascontiguousarray(t, np.float32) for n, t in tensors.items() if t is not None}
         with replacing(Path(path)) as draft:
-            draft.write_bytes(save(kept, {_METADATA: header}))
+            draft.write_bytes(save(kept, _FILE.metadata(model=self.model, rope=ropes)))
 
     @classmethod
     def load(cls, source: "Calibration | str | os.PathLike[str]") -> "Calibration":
         """Reads a file of `python -m kvq.calibrate`. A Calibration is returned as it is."""
         if isinstance(source, Calibration):
             return source
-        name = f"'{os.fspath(source)}'"
-        try:
-            with safe_open(Path(source).expanduser(), "numpy") as file:
-                header = json.loads((file.metadata() or {})[_METADATA])
-                if (version := header["version"]) == VERSION:
-                    keys = file.keys()
-                    return cls._read(header, {key: file.get_tensor(key) for key in keys}, name)
-        except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(
-                f"expected {name} to be a file of python -m kvq.calibrate, got another: {reason}"
-            ) from None
-        raise ValueError(f"expected {name} to have version {VERSION}, got {version}; update kvq")
+
+        def parse(header: Any, file: Any) -> Calibration:
+            keys = file.keys()
+            tensors = {key: file.get_tensor(key) for key in keys}
+            return cls._read(header, tensors, f"'{os.fspath(source)}'")
+
+        return _FILE.read(source, "numpy", parse)
 
     @classmethod
     def _read(cls, header: Mapping[str, Any], tensors: Mapping[str, Array], name: str) -> Self:

@@ -10,6 +10,7 @@ from kvq.reference.attention import (
     seen_tokens,
     sparse_attention,
     weigh,
+    whole_keys,
 )
 from kvq.reference.cache import CacheCodec, load, store, store_mismatches
 from kvq.reference.entries import attention_of, parameters_of, store_of
@@ -31,4 +32,5 @@ __all__ = [
     "store_mismatches",
     "store_of",
     "weigh",
+    "whole_keys",
 ]

@@ -82,7 +82,8 @@ def attend(
     return weigh(logits(query, key, scale), value, sinks, soft_cap)[0]
 
 
-def _whole_keys(cache_format: Format, key: Array, value: Array) -> Array:
+def whole_keys(cache_format: Format, key: Array, value: Array) -> Array:
+    """The keys that attention sees, which start with a latent."""
     return np.concatenate([value, key], axis=-1) if cache_format.latent else key
 
 
@@ -150,7 +151,7 @@ def _rows(
         if chunk_key is not None and chunk_value is not None:
             key = np.concatenate([key, chunk_key[raw].astype(np.float64)])
             value = np.concatenate([value, chunk_value[raw].astype(np.float64)])
-        key = _whole_keys(cache_format, key, value)
+        key = whole_keys(cache_format, key, value)
         for own, (row, first, end) in enumerate(zip(rows, firsts, ends, strict=True)):
             tokens = np.arange(first, min(end + (lookahead or 0), length) if end else first)
             seen = slice(first - firsts[0], first - firsts[0] + len(tokens))
@@ -251,6 +252,6 @@ def sparse_attention(
     for row, listed in enumerate(slots):
         chosen = listed[listed >= 0].astype(np.int64)
         key, value = load(cache_format, query.shape[2], cache, chosen, value_dim, **parameters)
-        key = _whole_keys(cache_format, key, value)
+        key = whole_keys(cache_format, key, value)
         output[row] = attend(query[row], key, value, sinks, soft_cap, scale)
     return output

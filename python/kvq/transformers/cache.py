@@ -1,7 +1,7 @@
 """The cache object that a Transformers model takes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,7 +101,7 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "expected keys only for the attention layers of the cache's config, got some for "
                 f"layer {layer_idx}. Give PagedCache this model's own config"
             )
-        if layer is next(iter(self._started_layers()), None):
+        if layer is next(self._started_layers(), None):
             self._undo_interrupted_pass()
         if _is_latent(self._config):
             return self._update_latent(layer, key_states, value_states, kwargs)
@@ -143,9 +143,11 @@ class PagedCache(Cache):  # type: ignore[misc]
             "If you have, this model's own code reads them after caching, which is not supported"
         )
 
-    def _started_layers(self) -> list[PagedLayer]:
+    def _started_layers(self) -> Iterator[PagedLayer]:
         """A model may leave some of its config's layers unused."""
-        return [each for each in self.layers if isinstance(each, PagedLayer) and each.positions]
+        return (
+            each for each in self.layers if isinstance(each, PagedLayer) and each.get_seq_length()
+        )
 
     def _allocators(self) -> set[BlockAllocator]:
         return {layer.allocator for layer in self._started_layers()}
@@ -153,8 +155,8 @@ class PagedCache(Cache):  # type: ignore[misc]
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """A pass counts once every layer has stored it."""
         own = int(super().get_seq_length(layer_idx))
-        others = [] if self._has_states else self._started_layers()
-        return min([own, *(layer.positions for layer in others)])
+        others = () if self._has_states else self._started_layers()
+        return min([own, *(layer.get_seq_length() for layer in others)])
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length(layer_idx) + query_length, 0
@@ -169,11 +171,11 @@ class PagedCache(Cache):  # type: ignore[misc]
     def _undo_interrupted_pass(self) -> None:
         if self._has_states:
             return
-        past = min((layer.positions for layer in self._started_layers()), default=0)
+        past = min((layer.get_seq_length() for layer in self._started_layers()), default=0)
         for allocator in self._allocators():
             allocator.undo_pass(past)
         for layer in self._started_layers():
-            layer.crop(past - layer.positions)
+            layer.crop(past - layer.get_seq_length())
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes minus the number of positions to drop, as Transformers' own caches do."""
@@ -208,7 +210,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         if self._has_states:
             raise ValueError("expected only keys and values to save, got a layer with a state")
         self._undo_interrupted_pass()
-        started = self._started_layers()
+        started = list(self._started_layers())
         layers = {index: layer for index, layer in enumerate(self.layers) if layer in started}
         files.save(Path(path).expanduser(), Calibration.identify(self._config), layers)
 

@@ -1,21 +1,19 @@
 """A PagedCache as a safetensors file. It holds the cached tokens, and nothing that was dropped."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 import kvq
 from kvq.saving import replacing
 from kvq.transformers.layer import PagedLayer
+from kvq.versioned_files import FileKind
 
-VERSION = 1
-_METADATA = "kvq.paged_cache"
+_FILE = FileKind("PagedCache.save", "kvq.paged_cache", version=1)
 
 
 def save(path: Path, model: Mapping[str, Any], layers: Mapping[int, PagedLayer]) -> None:
@@ -24,9 +22,9 @@ def save(path: Path, model: Mapping[str, Any], layers: Mapping[int, PagedLayer])
     for index, layer in layers.items():
         own, described[index] = layer.export()
         tensors |= {f"{index}.{name}": tensor for name, tensor in own.items()}
-    header = json.dumps({"version": VERSION, "model": model, "layers": described})
+    header = _FILE.metadata(model=model, layers=described)
     with replacing(path) as draft:
-        save_file(tensors, draft, kvq.cache_metadata(tensors) | {_METADATA: header})
+        save_file(tensors, draft, kvq.cache_metadata(tensors) | header)
 
 
 @dataclass(frozen=True)
@@ -37,23 +35,16 @@ class SavedCache:
 
     @classmethod
     def read(cls, path: Path, device: torch.device) -> Self:
-        try:
-            with safe_open(path, "pt") as file:
-                metadata, names = file.metadata() or {}, file.keys()
-                header = json.loads(metadata[_METADATA])
-                if (version := header["version"]) == VERSION:
-                    # A copy, so that the file may be replaced.
-                    tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
-                    kvq.restore_labels(tensors, metadata)
-                    described = header["layers"].items()
-                    layers = {int(i): (_of_layer(tensors, i), each) for i, each in described}
-                    return cls(dict(header["model"]), layers)
-        except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(
-                f"expected '{path}' to be a file of PagedCache.save, got another: {reason}"
-            ) from None
-        raise ValueError(f"expected '{path}' to have version {VERSION}, got {version}; update kvq")
+        def parse(header: Any, file: Any) -> Any:
+            names = file.keys()
+            # A copy, so that the file may be replaced.
+            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
+            kvq.restore_labels(tensors, file.metadata())
+            layers = {int(i): (_of_layer(tensors, i), each) for i, each in header["layers"].items()}
+            return cls(dict(header["model"]), layers)
+
+        saved: Self = _FILE.read(path, "pt", parse)
+        return saved
 
 
 def _of_layer(tensors: Mapping[str, torch.Tensor], index: str) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """One layer's packed blocks, and the ops that write and read them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,10 +74,6 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return int(self.blocks.nbytes + (0 if self.raw is None else self.raw.nbytes))
 
     @property
-    def positions(self) -> int:
-        return self._positions
-
-    @property
     def turns_mean(self) -> bool:
         return bool(self._settled and self._settled.frequencies)
 
@@ -91,12 +88,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def update(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError("a paged layer takes its keys through PagedCache.update")
 
-    def _plain_format(self, key: torch.Tensor) -> Format:
-        dtype = "f16" if key.dtype == torch.float16 else "bf16"
-        return Format.preset(dtype, "aos", latent=self._facts.is_latent)
-
     def start(self, weights: AttentionWeights, key: torch.Tensor) -> None:
-        facts, plain = self._facts, self._plain_format(key)
+        facts, plain = self._facts, _plain_format(key.dtype, self._facts.is_latent)
         sizes = plain.head_dim(weights.head_dim, weights.value_dim), weights.value_dim
         quantized = weights.value_dim if facts.is_latent else weights.head_dim
         turning = int(quantized * facts.rope_share)
@@ -192,13 +185,16 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         """Takes `[batch, heads, positions, D]`."""
         if (count := key.shape[2]) > _QUERY_BOUNDS[-1]:
             raise ValueError(f"expected at most {_QUERY_BOUNDS[-1]} tokens at once, got {count}")
-        if self.raw is not None and (own := str(self._plain_format(key))) != self._raw_text:
+        if (
+            self.raw is not None
+            and (own := str(_plain_format(key.dtype, self._facts.is_latent))) != self._raw_text
+        ):
             raise ValueError(
                 f"expected keys for raw tokens of {self._raw_text}, got some for {own}"
             )
         if (lacking := self.allocator.blocks - len(self.blocks)) > 0:
             added = self.blocks.new_zeros(lacking, *self.blocks.shape[1:])
-            self.blocks = kvq.label_cache(torch.cat([self.blocks, added]), self._format_text)
+            self.blocks = self._labelled(torch.cat([self.blocks, added]))
         if step.copies is not None:
             self.blocks[step.copies[1]] = self.blocks[step.copies[0]]
         self._channels = key.shape[3], value.shape[3]
@@ -373,6 +369,11 @@ class HybridPagedLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         LinearAttentionLayer.reorder_cache(self, beam_idx)
         PagedLayer.reorder_cache(self, beam_idx)
+
+
+@functools.cache
+def _plain_format(dtype: torch.dtype, is_latent: bool) -> Format:
+    return Format.preset("f16" if dtype == torch.float16 else "bf16", "aos", latent=is_latent)
 
 
 def _rows_of(states: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:

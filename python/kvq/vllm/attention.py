@@ -8,7 +8,6 @@ from vllm import envs
 from vllm.compilation import backends
 from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
-from vllm.v1.worker.workspace import current_workspace_manager
 
 import kvq
 from kvq.config import Config
@@ -16,7 +15,7 @@ from kvq.formats import PRESETS, Format
 from kvq.torch.binding import ELEMENT_TYPES
 from kvq.torch.devices import launch
 from kvq.torch.tuning import LargeKeyBiasError, LayerFormat
-from kvq.vllm.engine import note_engine
+from kvq.vllm.engine import note_engine, shared_workspace
 from kvq.vllm.hand_back import Obstacle, hand_back, is_bidirectional, worst_of_all_ranks
 from kvq.vllm.kernels import LayerKernels, LayerKind, kernels_for
 from kvq.vllm.layer_format import UnquantizedError, adopt, settle_layer
@@ -302,8 +301,7 @@ class KvqAttentionImpl(AttentionImpl[KvqMetadata]):
 
     def _workspace(self) -> torch.Tensor:
         """Always the largest, so that the workspace, which all layers share, grows only once."""
-        shape_and_dtype = (self._workspace_bytes,), torch.uint8
-        return current_workspace_manager().get_simultaneous(shape_and_dtype)[0]
+        return shared_workspace(self._workspace_bytes)
 
 
 def _cache_owner_of(layer: Any) -> str | None:

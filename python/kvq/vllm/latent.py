@@ -14,13 +14,12 @@ from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention.backend import MultipleOf, max_decode_query_len
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonMLAImpl
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.worker.workspace import current_workspace_manager
 
 from kvq.config import Config
 from kvq.formats import Format
 from kvq.torch.binding import ELEMENT_TYPES
 from kvq.torch.devices import chip_of, launch, load_bundle
-from kvq.vllm.engine import engine_config, note_engine
+from kvq.vllm.engine import engine_config, note_engine, shared_workspace
 from kvq.vllm.entries import load_entry
 from kvq.vllm.plugin import LATENT_CACHE_TYPE
 from kvq.vllm.routes import DirectRoute
@@ -100,8 +99,7 @@ class KvqLatentImpl(mla.MLACommonImpl):
         self._workspace()
 
     def _workspace(self) -> torch.Tensor:
-        shape_and_dtype = (self._kernels.workspace_bytes,), torch.uint8
-        return current_workspace_manager().get_simultaneous(shape_and_dtype)[0]
+        return shared_workspace(self._kernels.workspace_bytes)
 
     def do_kv_cache_update(
         self,

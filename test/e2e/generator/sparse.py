@@ -37,4 +37,4 @@ class AttendSparsely(Attend):
             key, value = reference.load(
                 spelled, layer.head_dim, cache.expected, slots, layer.latent
             )
-            yield row, np.concatenate([value, key], -1) if layer.latent else key, value
+            yield row, reference.whole_keys(spelled, key, value), value

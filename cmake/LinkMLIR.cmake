@@ -25,6 +25,7 @@ set(KVQ_MLIR_LIBRARIES
   MLIRLinalgTransforms
   MLIRMathToLLVM
   MLIRMathToLibm
+  MLIRMathTransforms
   MLIRMemRefToLLVM
   MLIRMemRefTransforms
   MLIRNVVMToLLVMIRTranslation

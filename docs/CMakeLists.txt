@@ -9,6 +9,7 @@ set(pass_sources
   Dialect/KVQ/Transforms/Passes.td
   Conversion/KVQToLinalg/Passes.td
   Conversion/KVQToIREE/Passes.td
+  Conversion/CPUPasses.td
   Target/CPU/Passes.td
   Conversion/GPUPasses.td
   Dialect/Workgroup/Transforms/Passes.td

@@ -15,6 +15,7 @@ add_subdirectory(Dialect/Workgroup/IR)
 add_subdirectory(Dialect/Workgroup/Transforms)
 add_subdirectory(Conversion/KVQToWorkgroup)
 add_subdirectory(Conversion/WorkgroupToTile)
+add_subdirectory(Conversion/WorkgroupToVector)
 add_subdirectory(Conversion/TileToLane)
 add_subdirectory(Conversion/LaneToISA)
 

@@ -232,6 +232,9 @@ Manifest parseManifest(std::string_view text) {
   if (manifest.version >= 2)
     manifest.codeDigest = {root["code_bytes"].integer(0),
                            root["code_crc32"].integer(0, UINT32_MAX)};
+  if (root.has("features"))
+    for (const Field &feature : root["features"].elements())
+      manifest.features.push_back(feature.string());
   std::set<std::string> names;
   for (const Field &entry : root["entries"].elements()) {
     manifest.entries.push_back(parseEntry(entry));

@@ -109,6 +109,8 @@ std::string toJson(const Manifest &manifest) {
     json["code_bytes"] = digest->bytes;
     json["code_crc32"] = digest->crc32;
   }
+  if (!manifest.features.empty())
+    json["features"] = manifest.features;
   json["entries"] = writeEach(manifest.entries);
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

@@ -1,6 +1,7 @@
 // Which compiler this is.
 
 #include "kvq/Compiler/kvq.h"
+#include "kvq/Target/VectorUnit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SHA256.h"
 
@@ -20,6 +21,7 @@ static std::string digestNotes() {
   for (const ElfW(Phdr) &segment : llvm::ArrayRef(segments, elfHeader.e_phnum))
     if (segment.p_type == PT_NOTE)
       digest.update(llvm::ArrayRef(base + segment.p_vaddr, segment.p_memsz));
+  digest.update(mlir::kvq::findHostVectorUnit().name);
   return llvm::toHex(digest.final(), /*LowerCase=*/true);
 }
 

@@ -41,7 +41,9 @@ public:
   virtual const char *takeStats() { return nullptr; }
 };
 
-std::unique_ptr<Backend> openHost(const std::string &sharedObject);
+/// Refuses a processor that lacks one of `features`.
+std::unique_ptr<Backend> openHost(const std::string &sharedObject,
+                                  std::span<const std::string> features);
 /// See kvqEmulatorAllowUnreliable for the flag.
 std::unique_ptr<Backend> openEmulator(std::string codeObject,
                                       bool allowsUnreliable);

@@ -38,7 +38,7 @@ static std::unique_ptr<Backend> openBackend(const bundle::Manifest &manifest,
   // The compiler of version 1 did not yet avoid unreliable instructions.
   const bool allowsUnreliable = manifest.version < 2;
   if (chip == "cpu")
-    return openHost(codeObject);
+    return openHost(codeObject, manifest.features);
   if (chip.starts_with("gfx"))
     return emulate ? openEmulator(std::move(codeObject), allowsUnreliable)
                    : openHip(chip, std::move(codeObject));

@@ -2,8 +2,10 @@
 
 #include "Backend.h"
 #include "Error.h"
+#include "HostThreads.h"
 #include "SharedLibrary.h"
 #include "StackArena.h"
+#include "kvq/Support/HostFeatures.h"
 
 #include <cstdio>
 #include <sys/mman.h>
@@ -51,9 +53,16 @@ public:
   // The file is closed at once: a program may close descriptors that it did not
   // open, and their numbers then belong to other files.
   explicit Host(const std::string &sharedObject)
-      : library({FileInMemory(sharedObject).path()}, 0, KVQ_ERROR_BUNDLE) {}
+      : library({FileInMemory(sharedObject).path()}, 0, KVQ_ERROR_BUNDLE) {
+    if (auto *threads =
+            static_cast<ParallelFor *>(library.findIfAny("kvq_parallel_for")))
+      lacksThreads = !(*threads = findHostThreads());
+  }
 
-  std::string deviceName() const override { return "host CPU"; }
+  std::string deviceName() const override {
+    return lacksThreads ? "host CPU, on one thread: found no OpenMP library"
+                        : "host CPU";
+  }
 
   void *findKernel(const bundle::Launch &launch) override {
     return library.find(launch.kernel.c_str());
@@ -81,11 +90,21 @@ private:
   }
 
   SharedLibrary library;
+  bool lacksThreads = false;
 };
 
 } // namespace
 
-std::unique_ptr<Backend> openHost(const std::string &sharedObject) {
+std::unique_ptr<Backend> openHost(const std::string &sharedObject,
+                                  std::span<const std::string> features) {
+  std::string lacking;
+  for (const std::string &feature : features)
+    if (!hostHasFeature(feature))
+      lacking += (lacking.empty() ? "" : ", ") + feature;
+  if (!lacking.empty())
+    fail(KVQ_ERROR_UNAVAILABLE, "expected a processor with ", lacking,
+         ", which the bundle needs, got one without; compile it again on this "
+         "machine");
   return std::make_unique<Host>(sharedObject);
 }
 

@@ -27,8 +27,12 @@ SharedLibrary::SharedLibrary(const std::vector<std::string> &candidates,
   fail(failure, "cannot load ", candidates.front(), ":", reasons);
 }
 
+void *SharedLibrary::findIfAny(const char *symbol) const {
+  return dlsym(handle.get(), symbol);
+}
+
 void *SharedLibrary::find(const char *symbol) const {
-  void *address = dlsym(handle.get(), symbol);
+  void *address = findIfAny(symbol);
   if (!address)
     fail(failure, path, " has no function '", symbol, "'");
   return address;

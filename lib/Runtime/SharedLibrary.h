@@ -19,6 +19,8 @@ public:
                 KvqStatus failure);
 
   void *find(const char *symbol) const;
+  /// Null for a missing one.
+  void *findIfAny(const char *symbol) const;
 
   template <typename Function>
   void bind(Function *&function, const char *symbol) const {

@@ -1,6 +1,6 @@
 kvq_add_mlir_library(KVQLinker Linker.cpp LINK lldELF lldCommon)
 target_include_directories(KVQLinker SYSTEM PRIVATE ${LLD_INCLUDE_DIRS})
 add_subdirectory(CPU)
-kvq_add_mlir_library(KVQTarget Target.cpp LINK KVQSupport)
+kvq_add_mlir_library(KVQTarget Target.cpp VectorUnit.cpp LINK KVQSupport)
 kvq_add_mlir_library(KVQCodeGen CodeGen.cpp)
 add_subdirectory(GPU)

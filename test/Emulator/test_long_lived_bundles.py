@@ -56,7 +56,7 @@ def test_a_processor_without_avx2_is_refused(tmp_path, monkeypatch):
     bundle = kvq.compile(CONFIG, "gfx942", cache=tmp_path)
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.cpu.hwcaps=-AVX2")
     result = kvq_run(bundle, "store", tmp_path / "in", tmp_path / "out", "--emulate")
-    assert_refused(result, "the emulator needs AVX2, which this processor lacks")
+    assert_refused(result, "the emulator needs avx2, which this processor lacks")
 
 
 REPEATED_STORES = """

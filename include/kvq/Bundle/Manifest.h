@@ -150,6 +150,8 @@ struct Manifest {
   std::vector<Entry> entries;
   /// Version 1 has none.
   std::optional<CodeDigest> codeDigest;
+  /// On `cpu`: what the processor must have, by the names of HostFeatures.h.
+  std::vector<std::string> features;
 };
 
 std::string toJson(const Manifest &manifest);

@@ -16,8 +16,9 @@ extern "C" {
 
 /// The release, such as "0.1.0".
 const char *kvqCompilerVersion(void);
-/// A digest of this library, its LLVM included. Compilers with one digest turn
-/// equal inputs into equal bytes, so it belongs in a cache's key.
+/// A digest of this library, its LLVM included, and of the vector unit that
+/// "cpu" means on this machine. Compilers with one digest turn equal inputs
+/// into equal bytes, so it belongs in a cache's key.
 const char *kvqCompilerDigest(void);
 
 /// A module, as MLIR text or bytecode.

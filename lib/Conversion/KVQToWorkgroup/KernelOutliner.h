@@ -52,9 +52,12 @@ private:
 
 void outlineSweep(PagedAttentionOp op, const Sweep &sweep,
                   SymbolTable &kernels);
-/// These check the op, and add its kernels to `kernels`.
+/// What any kernel needs of an op that treats each row on its own.
+LogicalResult checkRows(Operation *op);
+/// These check the op, and add its kernels to `kernels`. The cpu has no
+/// `target`.
 LogicalResult outlineAttention(PagedAttentionOp op, SymbolTable &kernels);
-LogicalResult outlineRows(Operation *op, const Target &target,
+LogicalResult outlineRows(Operation *op, const Target *target,
                           SymbolTable &kernels);
 
 } // namespace mlir::kvq::wg

@@ -18,6 +18,9 @@ using namespace wg;
 static constexpr StringLiteral moduleName = "kvq_kernels";
 
 LogicalResult wg::checkChip(ModuleOp top, const Target &target) {
+  for (KernelOp kernel : top.getOps<KernelOp>())
+    return emitError(kernel.getLoc())
+           << "expected the program's chip cpu, but got " << target.chip;
   for (auto module : top.getOps<gpu::GPUModuleOp>())
     if (auto chip = module->getAttrOfType<StringAttr>(chipAttrName);
         chip && chip != target.chip)
@@ -112,7 +115,7 @@ LogicalResult OutlineKernelsPass::outline(Operation *op,
     return failure();
   SymbolTable &kernels = symbols.getSymbolTable(getKernelModule(top, *target));
   return attention ? outlineAttention(attention, kernels)
-                   : outlineRows(op, *target, kernels);
+                   : outlineRows(op, target, kernels);
 }
 
 LogicalResult OutlineKernelsPass::outlineAll() {

@@ -18,9 +18,9 @@ static constexpr int64_t mostChannelsPerLane = 64;
 namespace {
 class RowOutliner : public KernelOutliner {
 public:
-  RowOutliner(Operation *op, StringRef purpose, const Target &target,
+  RowOutliner(Operation *op, StringRef purpose, int64_t lanes,
               SymbolTable &kernels)
-      : KernelOutliner(op, purpose, kernels), target(target) {}
+      : KernelOutliner(op, purpose, kernels), lanes(lanes) {}
 
   void outline(kvq::StoreOp op);
   void outline(CacheWriteOp op);
@@ -44,7 +44,8 @@ private:
   Value loadMean(CacheType cache, const Parameters &parameters, Side side,
                  const RowPart &part, Value tile);
 
-  const Target &target;
+  /// Of a wave. A thread of the cpu is one.
+  int64_t lanes;
   Value rows;
 };
 } // namespace
@@ -55,8 +56,8 @@ void RowOutliner::forEachRowTile(Value tokens, int64_t heads,
       std::ranges::minmax(llvm::map_to_vector(parts, [](const RowPart &part) {
         return paddedChannels(part.channels);
       }));
-  int64_t count = std::min(target.lanes * usualChannelsPerLane / narrowest,
-                           target.lanes * mostChannelsPerLane / widest);
+  int64_t count = std::min(lanes * usualChannelsPerLane / narrowest,
+                           lanes * mostChannelsPerLane / widest);
   auto loop = ForEachRowTileOp::create(*this, tensor(tokens), heads);
   rows = createBlock(&loop.getRegion())
              ->addArgument(getType<RowsType>(std::max<int64_t>(1, count)),
@@ -236,12 +237,12 @@ void RowOutliner::outline(MergeAttentionOp op) {
               scalar);
 }
 
-static LogicalResult checkRows(Operation *op) {
+LogicalResult checkRows(Operation *op) {
   SmallVector<Type> types(op->getOperandTypes());
   llvm::append_range(types, op->getResultTypes());
   for (Type type : types) {
     if (auto cache = dyn_cast<CacheType>(type))
-      return checkCache(op, cache);
+      return checkParts(op, cache);
     if (auto rows = dyn_cast<QuantizedType>(type);
         rows && isa<QuantizeOp, DequantizeOp>(op))
       return checkEncoding(op, rows.getEncoding(), rows.getShape().back());
@@ -254,14 +255,17 @@ static LogicalResult checkRows(Operation *op) {
   return success();
 }
 
-LogicalResult outlineRows(Operation *op, const Target &target,
+LogicalResult outlineRows(Operation *op, const Target *target,
                           SymbolTable &kernels) {
-  if (failed(checkRows(op)))
+  OpOperand *cache = findCacheOperand(op);
+  if (failed(checkRows(op)) ||
+      (target && cache &&
+       failed(checkCache(op, cast<CacheType>(cache->get().getType())))))
     return failure();
   StringRef purpose = op->getName().stripDialect();
-  if (findCacheOperand(op))
+  if (cache)
     purpose = isa<kvq::StoreOp, CacheWriteOp>(op) ? "write" : "read";
-  RowOutliner outliner(op, purpose, target, kernels);
+  RowOutliner outliner(op, purpose, target ? target->lanes : 1, kernels);
   TypeSwitch<Operation *>(op)
       .Case<kvq::StoreOp, CacheWriteOp, kvq::LoadOp, CacheReadOp, RotateOp,
             QuantizeOp, DequantizeOp, MergeAttentionOp>(

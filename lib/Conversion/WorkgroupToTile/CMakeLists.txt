@@ -5,7 +5,6 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   KernelBuilder.cpp
   MergeKernel.cpp
   MergeResults.cpp
-  OpChecks.cpp
   RowTiles.cpp
   Scratch.cpp
   Segments.cpp

@@ -1,9 +1,9 @@
 // --kvq-expand-paging
 
-#include "OpChecks.h"
 #include "SweepPlan.h"
 #include "kvq/Conversion/GPUPasses.h"
 #include "kvq/Dialect/Tile/Transforms/Passes.h"
+#include "kvq/Dialect/Workgroup/Transforms/OpChecks.h"
 #include "kvq/Dialect/Workgroup/Transforms/Passes.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -25,10 +25,10 @@ static LogicalResult checkReady(KernelOp kernel, const Target &target) {
   if (failed(expectExpanded(kernel)))
     return failure();
   for (BatchOp batch : kernel.getOps<BatchOp>())
-    if (batch.getLowering().getChip() != target.chip)
+    if (batch.getLoweringAttr().getChip() != target.chip)
       return batch.emitOpError()
              << "expected the program's chip " << target.chip << ", but got "
-             << batch.getLowering().getChip();
+             << batch.getLoweringAttr().getChip();
   auto check = [&](Operation *op) -> WalkResult {
     if (!isa_and_present<WorkgroupDialect>(op->getDialect()))
       return WalkResult::advance();

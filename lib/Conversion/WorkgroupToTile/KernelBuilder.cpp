@@ -4,12 +4,6 @@
 
 namespace mlir::kvq::wg {
 
-StringRef roleOf(Value tensor) {
-  auto kernel = cast<KernelOp>(findLister(tensor));
-  unsigned index = cast<BlockArgument>(tensor).getArgNumber();
-  return cast<StringAttr>(kernel.getRoles()[index]);
-}
-
 CountAttr countOf(int64_t base, int64_t factor, Value tensor, int64_t divisor) {
   return CountAttr::get(tensor.getContext(), base, factor, roleOf(tensor),
                         divisor, 0, nullptr);

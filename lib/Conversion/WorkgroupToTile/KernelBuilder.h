@@ -6,11 +6,10 @@
 
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
+#include "kvq/Dialect/Workgroup/Transforms/OpChecks.h"
 
 namespace mlir::kvq::wg {
 
-/// The role of one of a kernel's tensors.
-StringRef roleOf(Value tensor);
 /// ceil((base + factor * the first extent of `tensor`) / divisor)
 CountAttr countOf(int64_t base, int64_t factor, Value tensor,
                   int64_t divisor = 1);

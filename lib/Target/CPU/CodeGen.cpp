@@ -3,10 +3,13 @@
 #include "Failures.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/AsmParser/Parser.h"
+#include "llvm/Config/Targets.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/TargetSelect.h"
-#include "llvm/TargetParser/Host.h"
+#include "llvm/TargetParser/SubtargetFeature.h"
+
+#include <mutex>
 
 namespace mlir::kvq {
 
@@ -122,12 +125,43 @@ static LogicalResult checkLowered(ModuleOp module) {
                                 "for this op with these types";
 }
 
-LogicalResult emitHostCode(ModuleOp module, CodeKind kind, raw_ostream &os) {
+static void initializeTargets() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+#if LLVM_HAS_AARCH64_TARGET
+    LLVMInitializeAArch64TargetInfo();
+    LLVMInitializeAArch64Target();
+    LLVMInitializeAArch64TargetMC();
+    LLVMInitializeAArch64AsmPrinter();
+#endif
+#if LLVM_HAS_X86_TARGET
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeX86Target();
+    LLVMInitializeX86TargetMC();
+    LLVMInitializeX86AsmPrinter();
+#endif
+  });
+}
+
+static std::string listFeatures(const VectorUnit &unit) {
+  llvm::SubtargetFeatures features;
+  for (const StringRef extension : unit.extensions)
+    features.AddFeature(extension);
+  // Every processor with AVX2 has these, but LLVM's generic one assumes not.
+  if (llvm::is_contained(unit.extensions, "avx2"))
+    for (const StringRef tuning :
+         {"fast-variable-crosslane-shuffle", "fast-variable-perlane-shuffle"})
+      features.AddFeature(tuning);
+  return features.getString();
+}
+
+LogicalResult emitHostCode(ModuleOp module, const VectorUnit &unit,
+                           CodeKind kind, raw_ostream &os) {
   if (failed(checkLowered(module)))
     return failure();
-  [[maybe_unused]] static const bool initialized =
-      !llvm::InitializeNativeTarget() &&
-      !llvm::InitializeNativeTargetAsmPrinter();
+  initializeTargets();
   // Added last, so that the optimizer cannot turn them into calls to
   // themselves.
   auto addConversions = [&](llvm::Module &optimized) -> LogicalResult {
@@ -139,8 +173,9 @@ LogicalResult emitHostCode(ModuleOp module, CodeKind kind, raw_ostream &os) {
     return success();
   };
   return emitCode(module,
-                  {.triple = llvm::sys::getProcessTriple(),
+                  {.triple = (unit.architecture + "-unknown-linux-gnu").str(),
                    .processor = "generic",
+                   .features = listFeatures(unit),
                    .prepare = returnFailures,
                    .complete = addConversions},
                   kind, os);

@@ -223,8 +223,11 @@ static void rewriteFunctions(Module &module) {
         paths.guardDivision(instruction);
     }
   }
-  for (Function *old : originals)
+  // The host's threads are given a task's address.
+  for (Function *old : originals) {
+    old->replaceAllUsesWith(failing.at(old));
     old->eraseFromParent();
+  }
 }
 
 void mlir::kvq::returnFailures(llvm::Module &module) {

@@ -1,5 +1,6 @@
 #include "Guards.h"
 
+#include "kvq/Dialect/Workgroup/IR/Workgroup.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -23,6 +24,8 @@ static bool isScalable(Type type) {
 }
 
 static WalkResult checkSupport(Operation *op) {
+  if (isa<wg::KernelOp>(op))
+    return WalkResult::skip();
   // LLVM ends the process when it meets an instruction of another target.
   static constexpr std::array<StringRef, 15> dialects{
       "affine", "arith", "bufferization", "builtin", "cf",

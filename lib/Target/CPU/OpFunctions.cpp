@@ -3,6 +3,7 @@
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -63,7 +64,8 @@ OpFunctions::OpFunctions(ModuleOp module) : symbols(module) {
         ++counts[op.getBlock()];
       }
   for (const OpGroup &group : groupEqualOps(ops)) {
-    if (group.size() == 1 && counts[group.front()->getBlock()] == 1)
+    if (group.size() == 1 && counts[group.front()->getBlock()] == 1 &&
+        !group.front()->hasAttr(tile::kernelsAttrName))
       continue;
     for (Operation *op : group)
       indices[op] = functions.size();

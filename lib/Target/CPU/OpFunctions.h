@@ -25,7 +25,8 @@ private:
   func::FuncOp getFunction(Operation *op);
 
   SymbolTable symbols;
-  /// An op that is alone in its entry, and equals no other, has no index.
+  /// An op that is alone in its entry, equals no other and has no kernels has
+  /// no index.
   DenseMap<Operation *, size_t> indices;
   /// Each is null until it is first called.
   SmallVector<func::FuncOp> functions;

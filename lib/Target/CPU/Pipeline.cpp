@@ -1,5 +1,6 @@
 #include "Pipeline.h"
 
+#include "kvq/Conversion/CPUPasses.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Support/Locations.h"
 #include "kvq/Target/CPU/CPU.h"
@@ -94,6 +95,7 @@ void addHostLowering(OpPassManager &passes) {
 }
 
 void registerCPUPipelines() {
+  registerCPUConversionPasses();
   const PassPipelineRegistration<> bufferize(
       "kvq-bufferize-for-cpu",
       "Lowers kvq ops to their reference meaning, on buffers",

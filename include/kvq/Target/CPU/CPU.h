@@ -1,4 +1,4 @@
-// The cpu target: the reference lowering, compiled for this machine.
+// The cpu target: vector kernels, and the reference lowering for all else.
 
 #ifndef KVQ_TARGET_CPU_CPU_H
 #define KVQ_TARGET_CPU_CPU_H
@@ -12,7 +12,7 @@ namespace mlir::kvq {
 #define GEN_PASS_REGISTRATION
 #include "kvq/Target/CPU/Passes.h.inc"
 
-/// --kvq-bufferize-for-cpu and --kvq-lower-buffers-to-llvm.
+/// --kvq-bufferize-for-cpu, --kvq-lower-buffers-to-llvm, and the conversions.
 void registerCPUPipelines();
 
 /// The one launch of an entry on the cpu.

@@ -75,12 +75,13 @@ void TileDialect::initialize() {
 static LogicalResult verifyKernelsExist(Operation *op, ArrayAttr names) {
   auto top = op->getParentOfType<ModuleOp>();
   for (StringRef name : names.getAsValueRange<StringAttr>())
-    if (!top || llvm::none_of(top.getOps<gpu::GPUModuleOp>(),
-                              [&](gpu::GPUModuleOp kernels) {
-                                return kernels.lookupSymbol(name);
-                              }))
-      return op->emitOpError() << "expected a gpu.module to hold the kernel '"
-                               << name << "', but none does";
+    if (!top || (llvm::none_of(top.getOps<gpu::GPUModuleOp>(),
+                               [&](gpu::GPUModuleOp kernels) {
+                                 return kernels.lookupSymbol(name);
+                               }) &&
+                 !top.lookupSymbol(name)))
+      return op->emitOpError() << "expected the program to hold the kernel '"
+                               << name << "', but it does not";
   return success();
 }
 

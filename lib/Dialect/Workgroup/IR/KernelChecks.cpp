@@ -221,9 +221,12 @@ LogicalResult OpChecker::checkRowOp() {
   bool holds =
       TypeSwitch<Operation *, bool>(op)
           .Case([&](SlotsOp slots) {
+            auto check = op->getParentOfType<KernelOp>().isForGpu()
+                             ? checkCache
+                             : checkParts;
             return expectRows<ForEachRowTileOp>(slots.getRows()) &&
                    expectHeads(slots.getCache(), slots.getRows()) &&
-                   succeeded(checkCache(op, slots.getCache().getType()));
+                   succeeded(check(op, slots.getCache().getType()));
           })
           .Case([&](PastCacheOp past) {
             return expectRows<SlotsOp>(past.getRows()) &&
@@ -329,7 +332,8 @@ bool OpChecker::expectResults(Value output, Value lse) const {
 
 bool OpChecker::checkFactor(FactorOp factor) const {
   LoadCodesOp load = findLoad(factor.getCodes());
-  if (!expect(load, "codes that are loaded from a step"))
+  if (!expect(load, "codes that are loaded from a step") ||
+      !expect(sweep->batch.isForGpu(), "to be in a GPU's kernel"))
     return false;
   Side side = load.getSide().value_or(Side::Key);
   Type expected = sweep->decoding(side, load.getPart())

@@ -40,7 +40,7 @@ static LogicalResult checkBlockSize(Operation *op, CacheType cache) {
                            << cache.getBlockSize();
 }
 
-LogicalResult checkCache(Operation *op, CacheType cache) {
+LogicalResult checkParts(Operation *op, CacheType cache) {
   for (Side side : bothSides)
     for (const RowPart &part : cache.getParts(side))
       if (failed(checkEncoding(op, part.encoding, part.channels)))
@@ -49,6 +49,12 @@ LogicalResult checkCache(Operation *op, CacheType cache) {
     return op->emitOpError()
            << "expected rope_channels to be a multiple of 16 on a GPU, but got "
            << cache.getRopeChannels();
+  return success();
+}
+
+LogicalResult checkCache(Operation *op, CacheType cache) {
+  if (failed(checkParts(op, cache)))
+    return failure();
   // Slots of floats are aligned in a block of any size.
   return cache.getFormat().isPlain() ? success() : checkBlockSize(op, cache);
 }

@@ -38,7 +38,7 @@ Batch::Batch(PagedAttentionOp op)
 
 Batch::Batch(BatchOp op)
     : ropeTable(op.getRopeTable()), rawCache(op.getRawCache()),
-      rawSlots(op.getRawSlots()), lowering(op.getLowering()),
+      rawSlots(op.getRawSlots()), lowering(op.getLoweringAttr()),
       schedules(op.getSchedules()) {
   readBatch(op, *this);
 }
@@ -61,8 +61,11 @@ SmallVector<RowPart, 1> Sweep::parts(Side side) const {
          FloatEncodingAttr::get(getElementTypeOrSelf(batch.ropeTable))});
   if (kind == SweepKind::Chunk)
     for (auto [index, part] : llvm::enumerate(parts)) {
-      part.encoding =
-          FloatEncodingAttr::get(getElementTypeOrSelf(source(side, index)));
+      Type element = getElementTypeOrSelf(source(side, index));
+      if (element.isF32())
+        part.encoding = F32CodesAttr::get(element.getContext());
+      else
+        part.encoding = FloatEncodingAttr::get(element);
       part.rotation = {};
     }
   return parts;
@@ -141,140 +144,6 @@ static LogicalResult adoptLowering(Sweep &sweep) {
   return success();
 }
 
-std::optional<std::string> findProducerObstacle(const Sweep &sweep) {
-  if (!sweep.target->groupInstruction)
-    return (sweep.target->chip + " has no group instruction").str();
-  return std::nullopt;
-}
-
-std::optional<std::string> findChannelObstacle(const Sweep &sweep) {
-  DecodeJob values(sweep.parts(Side::Value).front(), Side::Value,
-                   *sweep.target);
-  if (values.encoding.normalizesLevels() || values.evensOutRows())
-    return "decoding the values takes their whole norm";
-  if (values.encoding.getCodeType())
-    return "a NaN may lie in any channel of the values";
-  return std::nullopt;
-}
-
-static LogicalResult
-checkChannelWaves(const Sweep &sweep, ScheduleAttr schedule,
-                  function_ref<InFlightDiagnostic()> refuse) {
-  int64_t shares = schedule.getChannelWaves();
-  int64_t channels = paddedChannels(sweep.valueChannels());
-  bool hasProducers = schedule.getProducerRegisters() != 0;
-  int64_t least =
-      hasProducers ? std::max<int64_t>(1, channels / mostLdsOperandRows) : 1;
-  int64_t most = std::max<int64_t>(1, channels / fewestChannelsPerWave);
-  if (shares < least || shares > most || !llvm::isPowerOf2_64(shares))
-    return refuse() << "channel_waves to be a power of two from " << least
-                    << " to " << most << ", but got " << shares;
-  if (shares == 1)
-    return success();
-  int64_t waves = shares * (hasProducers ? groupWaves : 1);
-  if (!schedule.getCooperative() || schedule.getWaves() != waves)
-    return refuse() << waves << " cooperative waves for " << shares
-                    << " channel_waves, but got " << schedule;
-  if (hasProducers)
-    return success();
-  if (auto obstacle = findChannelObstacle(sweep))
-    return refuse() << "no channel_waves, as " << *obstacle;
-  if (int64_t tokens = shares * sweep.instruction->m();
-      schedule.getStepTokens() < tokens)
-    return refuse() << "at least " << tokens << " step_tokens for " << shares
-                    << " channel_waves, but got " << schedule.getStepTokens();
-  return success();
-}
-
-static LogicalResult checkProducers(const Sweep &sweep, ScheduleAttr schedule,
-                                    function_ref<InFlightDiagnostic()> refuse) {
-  constexpr int64_t shortestStep = 32;
-  constexpr int64_t mostStages = 16;
-  if (auto obstacle = findProducerObstacle(sweep))
-    return refuse() << "no producer_registers, as " << *obstacle;
-  int64_t waves = schedule.getWaves();
-  int64_t queries = sweep.target->groupInstruction->n();
-  if (!schedule.getCooperative() || waves % groupWaves != 0 ||
-      schedule.getWaveQueries() != queries ||
-      schedule.getStepTokens() < shortestStep || schedule.getQueryInLds() ||
-      schedule.getStages() < 1 || schedule.getStages() > mostStages)
-    return refuse() << "producers to serve a multiple of " << groupWaves
-                    << " cooperative waves of " << queries
-                    << " queries, with no query_in_lds, in 1 to " << mostStages
-                    << " stages of at least " << shortestStep
-                    << " tokens, but got " << schedule;
-  return success();
-}
-
-/// A schedule, too, may come from a user's file.
-static LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
-  constexpr int64_t mostSegmentTokens = 1024;
-  constexpr int64_t mostWarmSteps = 16;
-  constexpr int64_t mostSplitCost = 16;
-  constexpr int64_t fewestRegisters = 24;
-  constexpr int64_t mostResident = 8;
-  const Target &target = *sweep.target;
-  auto refuse = [&] {
-    return sweep.batch.op->emitOpError()
-           << "in its schedule for " << sweep.name() << ", expected ";
-  };
-  int64_t step = schedule.getStepTokens();
-  constexpr int64_t longestStep = 128;
-  bool hasProducers = schedule.getProducerRegisters() != 0;
-  int64_t longest = hasProducers || schedule.getChannelWaves() > 1
-                        ? longestStep
-                        : 2 * target.lanes;
-  if (!llvm::isPowerOf2_64(step) || step < sweep.shortestStep() ||
-      step > longest)
-    return refuse() << "step-tokens to be a power of two from "
-                    << sweep.shortestStep() << " to " << longest << ", but got "
-                    << step;
-  bool isSplit = schedule.getSplits() != 0;
-  if (isSplit == (schedule.getWorkgroups() != 0))
-    return refuse() << "either splits or workgroups, but got "
-                    << (isSplit ? "both" : "neither");
-
-  struct Range {
-    StringRef field;
-    int64_t value, least, most;
-  };
-  int64_t segment = sweep.cutsSequences() ? sweep.queryTokens : 0;
-  for (auto [field, value, least, most] :
-       {Range{"wave_queries", schedule.getWaveQueries(), 1, mostQueriesPerWave},
-        Range{"waves", schedule.getWaves(), 1,
-              maxWorkgroupThreads / target.lanes -
-                  (hasProducers ? groupWaves : 0)},
-        Range{"resident", schedule.getResident(), 1,
-              hasProducers ? 1 : mostResident},
-        Range{"split_cost", schedule.getSplitCost(), 0, mostSplitCost},
-        Range{"producer_registers", schedule.getProducerRegisters(),
-              hasProducers ? fewestRegisters : 0, target.maxRegistersPerLane},
-        Range{"splits or workgroups",
-              isSplit ? schedule.getSplits() : schedule.getWorkgroups(), 1,
-              limits::gpuDivisions},
-        Range{"segment_tokens", schedule.getSegmentTokens(),
-              std::min(segment, limits::segmentRows),
-              std::min(segment, mostSegmentTokens)},
-        Range{"warm_steps", schedule.getWarmSteps(), 0,
-              sweep.canWarm() ? mostWarmSteps : 0}})
-    if (value < least || value > most)
-      return refuse() << (value < least ? "at least " : "at most ")
-                      << std::clamp(value, least, most) << " " << field
-                      << ", but got " << value;
-
-  if (failed(checkChannelWaves(sweep, schedule, refuse)))
-    return failure();
-  if (hasProducers)
-    return checkProducers(sweep, schedule, refuse);
-  if (schedule.getCooperative() && !llvm::isPowerOf2_64(schedule.getWaves()))
-    return refuse() << "a power of two of cooperative waves, but got "
-                    << schedule.getWaves();
-  if (schedule.getQueryInLds() && target.maxLdsBytesOnRequest == 0)
-    return refuse()
-           << "no query_in_lds, which needs a chip with the LDS for it";
-  return success();
-}
-
 void Sweep::adopt(ScheduleAttr chosen) {
   schedule = chosen;
   stepTokens = schedule.getStepTokens();
@@ -301,6 +170,11 @@ StringRef Sweep::name() const {
   return kind == SweepKind::Chunk ? "chunk" : "prefill";
 }
 
+/// Those that a product takes at once.
+static int64_t countFewestQueries(const Sweep &sweep) {
+  return sweep.instruction ? sweep.instruction->n() : 1;
+}
+
 static SmallVector<SweepKind> listKinds(const Batch &batch) {
   bool hasLong = batch.maxQueryLen > longestSpeculation;
   if (!hasLong && !batch.chunkKey && !batch.rawCache)
@@ -317,7 +191,8 @@ static SmallVector<SweepKind> listKinds(const Batch &batch) {
 
 FailureOr<SmallVector<Sweep, 1>> Sweep::listUnscheduled(const Batch &batch) {
   CacheType cache = batch.cache.getType();
-  if (failed(checkPages(batch.op, cache)))
+  if (failed(batch.isForGpu() ? checkPages(batch.op, cache)
+                              : checkParts(batch.op, cache)))
     return failure();
   SmallVector<Sweep, 1> sweeps;
   for (SweepKind kind : listKinds(batch)) {
@@ -325,13 +200,13 @@ FailureOr<SmallVector<Sweep, 1>> Sweep::listUnscheduled(const Batch &batch) {
                 .kind = kind,
                 .queryHeads = batch.query.getType().getDimSize(1),
                 .queryTokens = batch.maxQueryLen};
-    if (failed(adoptLowering(sweep)))
+    if (batch.isForGpu() && failed(adoptLowering(sweep)))
       return failure();
     sweep.group = sweep.queryHeads / cache.getKvHeads();
     // Beside a prefill, decodes keep their own speed.
     if (kind == SweepKind::Short && sweep.queryTokens > longestSpeculation)
       sweep.queryTokens =
-          std::max<int64_t>(1, sweep.instruction->n() / sweep.group);
+          std::max<int64_t>(1, countFewestQueries(sweep) / sweep.group);
     if (kind == SweepKind::Long)
       sweep.skippedQueryTokens = sweeps.front().queryTokens;
     sweeps.push_back(sweep);
@@ -376,7 +251,7 @@ Sweep Sweep::around(Operation *op) {
 
 int64_t Sweep::tileQueries() const {
   return llvm::PowerOf2Ceil(
-      std::max(instruction->n() * queryWaves(), queriesPerTeam));
+      std::max(countFewestQueries(*this) * queryWaves(), queriesPerTeam));
 }
 
 IntegerAttr Sweep::usedQueries() const {

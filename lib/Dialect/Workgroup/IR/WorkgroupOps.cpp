@@ -56,6 +56,8 @@ LogicalResult ForEachSplitOp::verify() {
 }
 
 LogicalResult BatchOp::verify() {
+  if (getLowering().has_value() != getParentOp().isForGpu())
+    return emitOpError("expected a lowering in a gpu.module, and only there");
   CacheType cache = getCache().getType();
   ArrayRef<int64_t> query = getQuery().getType().getShape();
   if (query[1] < 1 || query[1] > limits::heads ||

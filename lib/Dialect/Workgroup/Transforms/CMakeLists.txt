@@ -7,10 +7,11 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   LayoutRules.cpp
   Layouts.cpp
   Logits.cpp
+  OpChecks.cpp
   Scores.cpp
   StageInLds.cpp
   StepReader.cpp
   StepWeights.cpp
   TileRowBuilder.cpp
   Visibility.cpp
-  LINK KVQWorkgroupDialect)
+  LINK KVQSignature KVQWorkgroupDialect)

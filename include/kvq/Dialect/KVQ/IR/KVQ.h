@@ -66,6 +66,14 @@ enum class ScoreArgument : uint8_t {
 
 namespace mlir::kvq {
 
+/// The f32 terms of decoded rows. `sketch` has yet to be projected back, and is
+/// null for an encoding with none.
+struct DecodedTerms {
+  Value rows, sketch;
+};
+DecodedTerms decodeTerms(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
+                         const EncodedRows &encoded, int64_t headDim);
+
 /// The f32 rows that `encoded` stands for: the inverse of `encoding.encode`.
 Value decodeRows(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
                  const EncodedRows &encoded, int64_t headDim);

@@ -31,6 +31,8 @@ public:
   virtual Value bucketize(Value rows, ArrayRef<float> thresholds) = 0;
   /// For each i32 index, the f32 `table[index]`.
   virtual Value lookup(Value indices, ArrayRef<float> table) = 0;
+  /// The same, in each row's `learnedLevels`.
+  virtual Value lookupLearned(Value indices);
   /// The orthonormal Hadamard transform of each run of `size` channels.
   virtual Value butterfly(Value rows, int64_t size) = 0;
   /// Multiplies each channel by its own factor.

@@ -24,6 +24,7 @@ struct Batch {
     return cache.getType().getFormat().getFields();
   }
 
+  bool isForGpu() const { return lowering != nullptr; }
   /// If so, `blockTable` lists each query row's slots.
   bool isSparse() const { return !seqLens; }
   /// A tensor with a row for each sequence.
@@ -39,6 +40,7 @@ struct Batch {
   int64_t maxQueryLen = 1;
   /// Zero for none.
   int64_t window = 0, lookahead = 0;
+  /// Null on the cpu.
   LoweringAttr lowering;
   DictionaryAttr schedules;
 };
@@ -87,7 +89,7 @@ struct Sweep {
   }
   /// Whether a split that has all of its queries' tokens writes their results.
   bool finishesRows() const {
-    return batch.maxQueryLen > longestSpeculation &&
+    return batch.isForGpu() && batch.maxQueryLen > longestSpeculation &&
            (batch.chunkKey ? kind == SweepKind::Chunk
                            : kind == SweepKind::Long && !batch.rawCache);
   }
@@ -102,11 +104,12 @@ struct Sweep {
   SmallVector<RowPart, 1> parts(Side side) const;
   /// The side that stores a part, and the part's number there.
   std::pair<Side, size_t> origin(Side side, size_t part) const;
-  /// Whether a latent's decoded values serve as its keys too. Only producers
-  /// leave a tile where both products can read it. Elsewhere, decoding it again
-  /// costs less than moving it between lanes.
+  /// Whether a latent's decoded values serve as its keys too. On a GPU, only
+  /// producers leave a tile where both products can read it. Elsewhere,
+  /// decoding it again costs less than moving it between lanes.
   bool decodesLatentOnce() const {
-    return batch.format().isLatent && schedule && hasProducers();
+    return batch.format().isLatent &&
+           (!batch.isForGpu() || (schedule && hasProducers()));
   }
   /// The tensor that holds a part.
   Value source(Side side, size_t part) const;
@@ -120,7 +123,8 @@ struct Sweep {
     return batch.cache.getType().getChannels(Side::Value);
   }
 
-  /// A team is the waves that share tiles: one, or all of a workgroup.
+  /// A team is the waves that share tiles: one, or all of a workgroup. A thread
+  /// of the cpu is a team of one.
   int64_t teamWaves() const {
     return schedule.getCooperative() ? schedule.getWaves() : 1;
   }
@@ -157,6 +161,7 @@ struct Sweep {
 
   Batch batch;
   SweepKind kind = SweepKind::Only;
+  /// This and the instruction are null on the cpu.
   const Target *target = nullptr;
   /// The f16 matrix instruction: the lowering's, or with producers the group's.
   const MatrixInstruction *instruction = nullptr;
@@ -176,6 +181,9 @@ struct Sweep {
   /// The workers of a fixed grid. Zero with `splits`.
   int64_t workers = 0;
 };
+
+/// A schedule may come from a user's file.
+LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule);
 
 /// Why the sweep cannot have producers, if it cannot.
 std::optional<std::string> findProducerObstacle(const Sweep &sweep);

@@ -60,8 +60,10 @@ bool isTileOfKernel(Value value);
 /// These check what every kernel needs of quantized rows, and of a cache.
 LogicalResult checkEncoding(Operation *op, EncodingAttrInterface encoding,
                             int64_t channels);
+LogicalResult checkParts(Operation *op, CacheType cache);
+/// The same, and what a GPU needs of the blocks.
 LogicalResult checkCache(Operation *op, CacheType cache);
-/// The same, and what attention needs to read it by a block table.
+/// The same, and what its attention needs to read them by a block table.
 LogicalResult checkPages(Operation *op, CacheType cache);
 
 } // namespace mlir::kvq::wg

@@ -1,6 +1,7 @@
 #ifndef KVQ_DIALECT_WORKGROUP_IR_WORKGROUPBASE_TD
 #define KVQ_DIALECT_WORKGROUP_IR_WORKGROUPBASE_TD
 
+include "kvq/Dialect/KVQ/IR/KVQInterfaces.td"
 include "kvq/Dialect/KVQ/IR/KVQTypes.td"
 include "kvq/Dialect/Tile/IR/TileBase.td"
 include "kvq/Dialect/Workgroup/IR/WorkgroupEnums.td"
@@ -27,6 +28,13 @@ def Wg_SideAttr : EnumAttr<Workgroup_Dialect, KVQ_Side, "side"> {
   let cppNamespace = "::mlir::kvq::wg";
 }
 def Wg_FactorAttr : EnumAttr<Workgroup_Dialect, Wg_Factor, "factor">;
+
+def Wg_F32CodesAttr : AttrDef<Workgroup_Dialect, "F32Codes",
+    [DeclareAttrInterfaceMethods<KVQ_EncodingAttrInterface,
+                                 ["decodeLevels", "getCodeType"]>]> {
+  let mnemonic = "f32_codes";
+  let summary = "The encoding of a raw chunk of f32, which no cache can have";
+}
 
 class Wg_Type<string name, string keyword> : TypeDef<Workgroup_Dialect, name> {
   let mnemonic = keyword;

@@ -43,13 +43,15 @@ def FloatTile : TileOf<[F32]>;
 //===----------------------------------------------------------------------===//
 
 def Wg_KernelOp : Wg_Op<"kernel", [Symbol, IsolatedFromAbove, SingleBlock,
-    NoTerminator, HasParent<"::mlir::gpu::GPUModuleOp">,
+    NoTerminator, ParentOneOf<["::mlir::gpu::GPUModuleOp", "::mlir::ModuleOp"]>,
     DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmBlockArgumentNames"]>]> {
   let summary = "One launch";
   let description = [{
     Takes tensors of the graph op that names it, each by its role in that op.
     Its body has one op that says what the grid is: `for_each_row_tile`,
     `for_each_split`, `segments` or `merge`.
+
+    A GPU's kernels are in a `gpu.module`, and the cpu's beside the functions.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, StrArrayAttr:$roles);
   let regions = (region SizedRegion<1>:$region);
@@ -58,6 +60,7 @@ def Wg_KernelOp : Wg_Op<"kernel", [Symbol, IsolatedFromAbove, SingleBlock,
   let extraClassDeclaration = [{
     /// The op that says what the grid is.
     Operation *getGrid();
+    bool isForGpu() { return isa<gpu::GPUModuleOp>((*this)->getParentOp()); }
   }];
 }
 
@@ -88,7 +91,8 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
   let summary = "What the kernels of one attention op agree on";
   let description = [{
     The operands and the first three attributes are those of
-    `kvq.paged_attention`, with three of its format's parameters.
+    `kvq.paged_attention`, with three of its format's parameters. Only a GPU's
+    has a `lowering`.
   }];
   let arguments = (ins
     Read<Wg_Heads>:$query, Read<KVQ_CacheType>:$cache,
@@ -100,7 +104,7 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
     Read<Optional<TensorRankOf<[I32], [2]>>>:$raw_slots,
     OptionalAttr<Wg_Count>:$max_query_len, OptionalAttr<Wg_Count>:$window,
     OptionalAttr<Wg_Count>:$lookahead,
-    Tile_LoweringAttr:$lowering, DictionaryAttr:$schedules);
+    OptionalAttr<Tile_LoweringAttr>:$lowering, DictionaryAttr:$schedules);
   let results = (outs Wg_BatchType:$result);
   let assemblyFormat = [{
     $query `,` $cache `[` $block_table (`,` $seq_lens^)? `]`
@@ -111,7 +115,7 @@ def Wg_BatchOp : Wg_NamingOp<"batch", ["batch"],
          | `raw` `(` $raw_cache `,` $raw_slots `)`
          | `window` `(` $window `)`
          | `lookahead` `(` $lookahead `)`)
-    `lowering` `(` qualified($lowering) `)` `schedules` $schedules attr-dict
+    (`lowering` `(` qualified($lowering)^ `)`)? `schedules` $schedules attr-dict
     `:` type(operands)
   }];
   let hasVerifier = 1;
@@ -352,7 +356,7 @@ def Wg_StoreCodesOp : Wg_Op<"store_codes"> {
 
 def Wg_ScoresOp : Wg_NamingOp<"scores", ["scores"], [NoMemoryEffect]> {
   let summary = "`scale · keys · queriesᵀ`: a row for each token";
-  let description = "Producers decode a latent once, so their keys are its values.";
+  let description = "Where a latent is decoded once, the keys are its values.";
   let arguments = (ins Wg_CodesType:$keys, FloatTile:$queries, F64Attr:$scale);
   let results = (outs FloatTile:$result);
   let assemblyFormat = [{

@@ -70,16 +70,18 @@ SmallVector<float> CodebookAttr::getLevels(int64_t headDim) const {
 
 Value CodebookAttr::decodeLevels(RowBuilder &rowBuilder, Value codes,
                                  int64_t headDim) const {
-  if (!getLearned())
-    return rowBuilder.lookup(codes, getLevels(headDim));
-  ImplicitLocOpBuilder &b = rowBuilder.builder;
-  Value levels = splatF32(b, codes, 0);
-  for (auto [code, level] : llvm::enumerate(rowBuilder.learnedLevels)) {
+  return getLearned() ? rowBuilder.lookupLearned(codes)
+                      : rowBuilder.lookup(codes, getLevels(headDim));
+}
+
+Value RowBuilder::lookupLearned(Value indices) {
+  ImplicitLocOpBuilder &b = builder;
+  Value levels = splatF32(b, indices, 0);
+  for (auto [code, level] : llvm::enumerate(learnedLevels)) {
     const Value isIt =
-        arith::CmpIOp::create(b, arith::CmpIPredicate::eq, codes,
-                              splatI32(b, codes, static_cast<int32_t>(code)));
-    levels = arith::SelectOp::create(
-        b, isIt, rowBuilder.broadcast(level, levels), levels);
+        arith::CmpIOp::create(b, arith::CmpIPredicate::eq, indices,
+                              splatI32(b, indices, static_cast<int32_t>(code)));
+    levels = arith::SelectOp::create(b, isIt, broadcast(level, levels), levels);
   }
   return levels;
 }

@@ -4,8 +4,8 @@
 
 namespace mlir::kvq {
 
-Value decodeRows(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
-                 const EncodedRows &encoded, int64_t headDim) {
+DecodedTerms decodeTerms(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
+                         const EncodedRows &encoded, int64_t headDim) {
   ImplicitLocOpBuilder &b = rowBuilder.builder;
   const Value levels =
       encoding.decodeLevels(rowBuilder, encoded.codes, headDim);
@@ -25,12 +25,22 @@ Value decodeRows(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
   if (offset)
     rows = arith::AddFOp::create(b, rows, rowBuilder.broadcast(offset, rows));
   if (!encoding.hasSketch())
-    return rows;
+    return {rows};
   const Sketch sketch = encoding.getSketch(headDim);
-  const Value signs =
-      scaled(rowBuilder.lookup(encoded.codes, sketch.levels), sketchScale);
+  return {rows,
+          scaled(rowBuilder.lookup(encoded.codes, sketch.levels), sketchScale)};
+}
+
+Value decodeRows(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
+                 const EncodedRows &encoded, int64_t headDim) {
+  const auto [rows, sketch] =
+      decodeTerms(rowBuilder, encoding, encoded, headDim);
+  if (!sketch)
+    return rows;
   return arith::AddFOp::create(
-      b, rows, sketch.projection.apply(rowBuilder, signs, /*transposed=*/true));
+      rowBuilder.builder, rows,
+      encoding.getSketch(headDim).projection.apply(rowBuilder, sketch,
+                                                   /*transposed=*/true));
 }
 
 } // namespace mlir::kvq

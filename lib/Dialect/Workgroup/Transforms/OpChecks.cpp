@@ -1,9 +1,15 @@
-#include "OpChecks.h"
+#include "kvq/Dialect/Workgroup/Transforms/OpChecks.h"
 
-#include "KernelBuilder.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Dialect/Workgroup/IR/Sweep.h"
 
 namespace mlir::kvq::wg {
+
+StringRef roleOf(Value tensor) {
+  auto kernel = cast<KernelOp>(findLister(tensor));
+  unsigned index = cast<BlockArgument>(tensor).getArgNumber();
+  return cast<StringAttr>(kernel.getRoles()[index]);
+}
 
 static LogicalResult checkRoles(Operation *op, KernelOp kernel) {
   Roles roles = listRoles(op);
@@ -44,7 +50,7 @@ static LogicalResult checkBatches(Operation *op, ArrayRef<KernelOp> kernels) {
     return success();
   BatchOp first = batches.front();
   for (BatchOp batch : batches) {
-    if (batch.getLowering() != op->getAttr(loweringAttrName) ||
+    if (batch.getLoweringAttr() != op->getAttr(loweringAttrName) ||
         batch.getSchedules() != op->getAttr(schedulesAttrName))
       return batch.emitOpError("expected the lowering and the schedules of the "
                                "op that names its kernel");

@@ -1,0 +1,162 @@
+#include "Products.h"
+
+namespace mlir::kvq::cpu {
+
+/// A block of more rows would leave too few registers for each.
+static constexpr int64_t mostOutputRows = 6;
+
+Matrix::Matrix(TaskBuilder &b, int64_t rows, int64_t columns)
+    : rows(rows), columns(columns), pitch(columns) {
+  // Rows an even number of lines apart would crowd into a few of L1's sets.
+  constexpr int64_t line = cacheLineBytes / sizeof(float);
+  if (columns % (4 * line) == 0)
+    pitch += line;
+  address = b.allocate(rows * pitch + 2 * line);
+}
+
+void Matrix::fill(VectorBuilder &b, Value scalar) const {
+  Value repeated = b.splat(scalar, b.unit.lanes);
+  b.forEach(0, rows * pitch + b.unit.lanes, b.unit.lanes,
+            [&](Value i) { b.store(repeated, b.element(address, i)); });
+}
+
+Products::Products(TaskBuilder &b, const wg::Sweep &sweep, Value queries)
+    : b(b), stepTokens(sweep.stepTokens), columns(sweep.tileQueries()),
+      mostQueries(sweep.queriesPerTeam),
+      outputRows(llvm::divideCeil(
+          mostQueries, llvm::divideCeil(mostQueries, mostOutputRows))),
+      queries(queries) {}
+
+Matrix Products::allocateOutput(int64_t channels) {
+  return {b, static_cast<int64_t>(llvm::alignTo(mostQueries, outputRows)),
+          channels};
+}
+
+Matrix Products::stageQueries(int64_t channels,
+                              function_ref<Value(Value)> query) {
+  if (isPacked()) {
+    Matrix staged(b, mostQueries, channels);
+    b.forEach(0, mostQueries, 1, [&](Value index) {
+      Value row = query(index);
+      b.store(row, staged.at(b, index, 0));
+    });
+    return staged;
+  }
+  Matrix transposed(b, channels, columns), row(b, 1, channels);
+  Value used = b.mul(b.ceilDiv(queries, scoreWidth()), scoreWidth());
+  b.forEach(0, used, 1, [&](Value index) {
+    b.store(query(index), row.address);
+    b.forEach(0, channels, 1, [&](Value channel) {
+      Value element = b.load(b.getF32Type(), row.at(b, 0, channel));
+      b.store(element, transposed.at(b, channel, index));
+    });
+  });
+  return transposed;
+}
+
+Values Products::multiply(int64_t rows, int64_t width,
+                          VectorBuilder::Operand depth,
+                          function_ref<Value(int64_t, Value)> factor,
+                          function_ref<Value(Value)> terms) {
+  auto addTerms = [&](Value k, ValueRange sums) {
+    Value shared = b.load(b.floats(width), terms(k));
+    Values next;
+    for (auto [row, sum] : llvm::enumerate(sums)) {
+      Value own = b.load(b.getF32Type(), factor(row, k));
+      next.push_back(b.fma(b.splat(own, width), shared, sum));
+    }
+    return next;
+  };
+  return b.accumulate(0, depth, 1, Values(rows, b.zeros(b.floats(width))),
+                      addTerms);
+}
+
+/// Too few queries to fill a register: each logit is a dot product along the
+/// channels, in a register of its own.
+void Products::scoreFew(const Matrix &keys, const Matrix &staged,
+                        const Matrix &scores, Value token) {
+  const int64_t lanes = b.unit.lanes;
+  Type type = b.floats(lanes);
+  auto addChannels = [&](Value channel, ValueRange before) {
+    Values sums = before;
+    Values ofQueries;
+    for (int64_t query : llvm::seq(mostQueries))
+      ofQueries.push_back(b.load(type, staged.at(b, query, channel)));
+    for (int64_t row : llvm::seq(tokensPerRegister())) {
+      Value key = b.load(type, keys.at(b, b.add(token, row), channel));
+      for (auto [index, query] : llvm::enumerate(ofQueries)) {
+        Value &sum = sums[row * columns + index];
+        sum = b.fma(key, query, sum);
+      }
+    }
+    return sums;
+  };
+  Values sums = b.accumulate(0, keys.columns, lanes,
+                             Values(lanes, b.zeros(type)), addChannels);
+  // Each round adds neighbouring lanes, and packs two registers into one.
+  while (sums.size() > 1) {
+    for (size_t pair : llvm::seq(sums.size() / 2)) {
+      auto everyOther = [&](int64_t first) {
+        return b.shuffle(
+            sums[2 * pair], lanes, [&](int64_t i) { return 2 * i + first; },
+            sums[2 * pair + 1]);
+      };
+      Value even = everyOther(0);
+      sums[pair] = b.add(even, everyOther(1));
+    }
+    sums.truncate(sums.size() / 2);
+  }
+  b.store(sums.front(), scores.at(b, token, 0));
+}
+
+Matrix Products::score(const Matrix &keys, const Matrix &staged, Value tokens) {
+  Matrix scores = allocateLogits();
+  if (isPacked()) {
+    b.forEach(0, tokens, tokensPerRegister(),
+              [&](Value token) { scoreFew(keys, staged, scores, token); });
+    return scores;
+  }
+  // Sums take half of the registers.
+  const int64_t rows = b.unit.registers / 2 * b.unit.lanes / scoreWidth();
+  b.forEach(0, queries, scoreWidth(), [&](Value query) {
+    b.forEach(0, tokens, rows, [&](Value token) {
+      Values sums = multiply(
+          rows, scoreWidth(), keys.columns,
+          [&](int64_t row, Value channel) {
+            return keys.at(b, b.add(token, row), channel);
+          },
+          [&](Value channel) { return staged.at(b, channel, query); });
+      for (auto [row, sum] : llvm::enumerate(sums))
+        b.store(sum, scores.at(b, b.add(token, row), query));
+    });
+  });
+  return scores;
+}
+
+void Products::addValues(const Matrix &output, const Matrix &decays,
+                         const Matrix &weights, const Matrix &values,
+                         Value tokens) {
+  // Beside the sums, the registers hold a row of values and a weight or two.
+  int64_t width = (b.unit.registers - 2) / (outputRows + 1) * b.unit.lanes;
+  while (values.columns % width != 0)
+    width -= b.unit.lanes;
+  b.forEach(0, values.columns, width, [&](Value channel) {
+    b.forEach(0, queries, outputRows, [&](Value query) {
+      Values sums = multiply(
+          outputRows, width, tokens,
+          [&](int64_t row, Value token) {
+            return weights.at(b, token, b.add(query, row));
+          },
+          [&](Value token) { return values.at(b, token, channel); });
+      for (auto [row, sum] : llvm::enumerate(sums)) {
+        Value own = b.add(query, row);
+        Value decay =
+            b.splat(b.load(b.getF32Type(), decays.at(b, 0, own)), width);
+        Value address = output.at(b, own, channel);
+        b.store(b.fma(b.load(b.floats(width), address), decay, sum), address);
+      }
+    });
+  });
+}
+
+} // namespace mlir::kvq::cpu

@@ -17,6 +17,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
+def judged(ratio: float, least: float) -> str:
+    """A ratio of speeds, marked as `rewrite` knows a miss."""
+    return f"{ratio:.2f}" if ratio >= least else f"**{ratio:.2f}** (missed)"
+
+
 def with_tables(text: str, tables: Mapping[str, str]) -> str:
     for name, table in tables.items():
         opening, closing = f"<!-- table: {name} -->", "<!-- end -->"

@@ -26,6 +26,7 @@ _NEEDS = {
     "test_transformers_latent.py": ["transformers"],
     "test_transformers_masks.py": ["transformers"],
     "test_transformers_pretrained.py": ["transformers"],
+    "test_transformers_static.py": ["transformers"],
     "test_transformers_sweep.py": ["transformers"],
     "test_transformers_uses.py": ["transformers"],
 }

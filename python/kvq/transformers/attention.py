@@ -14,6 +14,7 @@ from kvq.transformers.latent import Expansion
 from kvq.transformers.layer import PagedLayer
 from kvq.transformers.masks import CausalMask, Pattern, as_bias, describe_mask, pattern_of
 from kvq.transformers.stand_in import StandIn
+from kvq.transformers.static_steps import StaticSteps
 
 IMPLEMENTATION = "kvq"
 # The keyword in which the Update of an MLA layer comes.
@@ -52,7 +53,13 @@ class Update:
     value: torch.Tensor
     # What to say if they reach anything but `attend`.
     advice: str
-    stored: tuple[Step, Pattern] | None = None
+    # None unless this is a static step.
+    static: StaticSteps | None = None
+    stored: tuple[Step, Pattern | None] | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.static is None and not self.layer.get_seq_length()
 
 
 class CachedStates(StandIn):
@@ -62,7 +69,8 @@ class CachedStates(StandIn):
         self.update = update
         self.dtype, self.device = states.dtype, states.device
         batch, heads, count, head_dim = states.shape
-        self.shape = torch.Size((batch, heads, update.layer.get_seq_length() + count, head_dim))
+        positions = update.static.limit if update.static else update.layer.get_seq_length() + count
+        self.shape = torch.Size((batch, heads, positions, head_dim))
 
     def to(self, *_: Any, **__: Any) -> Self:
         """`attend` brings a query to the cache's device and dtype instead."""
@@ -75,7 +83,6 @@ class CachedStates(StandIn):
         )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -85,7 +92,20 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     options = {name: option for name, option in options.items() if option is not None}
-    if update := options.pop(LATENT_UPDATE, None):
+    update = key.update if isinstance(key, CachedStates) else options.get(LATENT_UPDATE)
+    run = _attend if update is not None and update.static is not None else _attend_on_host
+    return run(module, query, key, value, attention_mask, options)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor | CachedStates,
+    value: torch.Tensor | CachedStates,
+    attention_mask: object,
+    options: dict[str, Any],
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if (update := options.pop(LATENT_UPDATE, None)) is not None:
         update.layer.awaits_attention = False
         _check_options(module, options)
         with update.layer.resident(update.key.device):
@@ -102,6 +122,9 @@ def attend(
     _check_options(module, options)
     with key.update.layer.resident(key.device):
         return _attend_cached(module, query, key.update, attention_mask, options), None
+
+
+_attend_on_host = torch.compiler.disable(_attend)
 
 
 def _is_causal(module: torch.nn.Module, options: dict[str, Any]) -> bool:
@@ -140,7 +163,7 @@ def _attend_latent(
 ) -> torch.Tensor:
     """Only in a first pass are `key` and `value` of any use: they are its expanded heads."""
     expansion = Expansion.of(module, update.value, update.key)
-    if not update.layer.get_seq_length():
+    if update.is_first:
         expansion.check(update.value, update.key, key, value)
         if update.layer.allocator.raw_prefill:
             _store(module, update.layer, *_rows(query, update), mask, options.get("position_ids"))
@@ -170,10 +193,16 @@ def _attend_cached(
         mask = mask.as_tensor("position_bias")
     # Later layers that share this one's keys, as in Gemma 3n and 4, find them stored.
     if update.stored is None:
-        update.stored = _store(module, update.layer, *rows, mask, options.get("position_ids"))
+        position_ids = options.get("position_ids")
+        if update.static is None:
+            update.stored = _store(module, update.layer, *rows, mask, position_ids)
+        else:
+            update.stored = update.static.store(update.layer, *rows[1:], mask, position_ids), None
     step, pattern = update.stored
-    is_plain = pattern.is_causal and position_bias is None
-    if not is_plain and _is_all_raw(update.layer, pattern, query.shape[2]):
+    if pattern is None and position_bias is not None:
+        raise ValueError("expected no max_cache_len for a model with a position bias, got one")
+    is_plain = pattern is None or (pattern.is_causal and position_bias is None)
+    if pattern and not is_plain and _is_all_raw(update.layer, pattern, query.shape[2]):
         output, _ = attend_raw(module, *rows, mask, options)
     else:
         bias = None if is_plain else _bias_of(mask, position_bias).to(device)

@@ -48,6 +48,9 @@ class Step:
     # Shared blocks that it writes to, above the blocks that must first become their copies.
     copies: torch.Tensor | None = None
 
+    def raw_step(self, allocator: "BlockAllocator", first: int, last: int) -> RawStep:
+        return allocator.raw_step(first, last, self.seq_lens.device)
+
 
 class BlockAllocator:
     """Layers with the same window use the same block numbers, so they share this.
@@ -177,6 +180,9 @@ class BlockAllocator:
             )
         elif not np.array_equal(is_token, self._is_token):
             raise ValueError("expected the same padding in every layer, got masks that differ")
+        return self.latest_step(device)
+
+    def latest_step(self, device: torch.device) -> Step:
         if device not in self._steps:
             ranges = Ranges(**_to(device, self._range_arrays)) if self._range_arrays else None
             self._steps[device] = Step(**_to(device, self._step_arrays), ranges=ranges)
@@ -188,6 +194,41 @@ class BlockAllocator:
             arrays = plan_raw_tokens(first, last, self._growth, self._table, self.block_size)
             self._raw_steps[key] = RawStep(**_to(device, arrays))
         return self._raw_steps[key]
+
+    def reserve(self, limit: int, keeps_past: bool) -> NDArray[np.int32]:
+        """Plans a pass of no tokens, after which no sequence needs a block until that position.
+
+        Gives the block table for all that time.
+        """
+        lengths, size = self._is_token.sum(1), self.block_size
+        if not keeps_past:
+            self._release(self._is_token, self.positions)
+        entries = np.arange(-(-limit // size))
+        ahead = entries - lengths[:, None] // size
+        is_ahead = (ahead >= 0) & (entries * size < lengths[:, None] + limit - self.positions)
+        # After its present block, a sliding window goes round a ring. That holds a block more than
+        # the window, which a crop may need, and one for a step that is interrupted.
+        ring = -(-self.window // size) + 3 if self.window else len(entries)
+        self._table, copies = self._allocate(*(is_ahead & (ahead <= ring)).nonzero(), limit)
+        in_ring = entries - np.maximum(ahead - 1, 0) // ring * ring
+        self._reserved = np.take_along_axis(self._table, in_ring, 1)
+        nothing = np.zeros(0, np.int64)
+        self._step_arrays = dict.fromkeys(
+            ("slot_mapping", "block_table", "seq_lens", "query_start_loc", "positions"), nothing
+        ) | ({"copies": copies} if copies.size else {})
+        self._growth = Growth(self._written, lengths, lengths, nothing, nothing)
+        self._steps, self._raw_steps, self._range_arrays, self._written = {}, {}, {}, lengths
+        return np.maximum(self._reserved, 0)
+
+    def catch_up(self, is_token: NDArray[np.bool_], was_interrupted: bool) -> None:
+        """Takes the positions after the steps that followed `reserve`."""
+        lengths, added = is_token.sum(1), is_token[:, self.positions :]
+        is_used = np.arange(self._reserved.shape[1]) * self.block_size < lengths[:, None]
+        self._table = np.where(is_used, self._reserved, _NO_BLOCK).astype(np.int32)
+        self._is_token, self._is_kept = is_token, np.concatenate([self._is_kept, added], 1)
+        self._written = lengths + was_interrupted
+        if added.size:
+            self._release(is_token, max(self.positions - self.block_size, 0))
 
     def slots_of(self, sequence: int, tokens: torch.Tensor) -> torch.Tensor:
         """Where those of its tokens lie."""
@@ -281,7 +322,7 @@ class BlockAllocator:
         """Drops what lies behind that position's window."""
         is_behind = ~self._in_window(position)
         self._is_kept = self._is_kept & ~is_behind
-        blocks_behind = (is_token[:, :position] & is_behind).sum(1) // self.block_size
+        blocks_behind = (is_token[:, : self.positions] & is_behind).sum(1) // self.block_size
         is_released = np.arange(self._table.shape[1]) < blocks_behind[:, None]
         self._table = np.where(is_released, _NO_BLOCK, self._table).astype(np.int32)
 
@@ -306,4 +347,4 @@ class BlockAllocator:
 
 
 def _to(device: torch.device, arrays: Mapping[str, Indices]) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+    return {name: torch.tensor(each).to(device, non_blocking=True) for name, each in arrays.items()}

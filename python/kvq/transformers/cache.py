@@ -20,6 +20,7 @@ from kvq.transformers import files
 from kvq.transformers.attention import IMPLEMENTATION, LATENT_UPDATE, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
+from kvq.transformers.static_steps import StaticSteps
 from kvq.transformers.support import (
     ATTENTION_TYPES,
     HYBRID_TYPES,
@@ -32,6 +33,8 @@ from kvq.transformers.support import (
 class PagedCache(Cache):  # type: ignore[misc]
     """A model's keys and values, packed in kvq's blocks. docs/transformers.md describes it."""
 
+    _static: StaticSteps | None = None
+
     def __init__(
         self,
         config: PreTrainedConfig,
@@ -42,6 +45,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         boundary_layers: int | None = None,
         raw_prefill: bool = True,
         offloading: bool = False,
+        max_cache_len: int | None = None,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"expected a model's config, got {type(config).__name__}")
@@ -49,7 +53,12 @@ class PagedCache(Cache):  # type: ignore[misc]
             raise ValueError(f"expected a block_size of at least 1, got {block_size}")
         if boundary_layers is not None and boundary_layers < 0:
             raise ValueError(f"expected boundary_layers of at least 0, got {boundary_layers}")
+        if max_cache_len is not None and max_cache_len < 1:
+            raise ValueError(f"expected a max_cache_len of at least 1, got {max_cache_len}")
+        if max_cache_len and offloading:
+            raise ValueError("expected offloading or a max_cache_len, got both")
         check_model(config)
+        self._static = StaticSteps(max_cache_len) if max_cache_len else None
         self._config = config.get_text_config(decoder=True)
         types, options = get_layer_types_and_kwargs(self._config)
         check_layers(types)
@@ -71,20 +80,21 @@ class PagedCache(Cache):  # type: ignore[misc]
             if window not in allocators:
                 allocators[window] = BlockAllocator(block_size, window, raw_prefill)
             layer_class = HybridPagedLayer if kind in HYBRID_TYPES else PagedLayer
-            facts = ModelFacts(index, context, rope_share, calibration, is_latent, offloading)
+            facts = ModelFacts(
+                index, context, rope_share, calibration, is_latent, offloading, max_cache_len
+            )
             layers.append(layer_class(formats[index], allocators[window], facts, **option))
         super().__init__(layers=layers)
 
     def __bool__(self) -> bool:
         """Phi-3 replaces a true cache by its own when a prompt is longer than its first context."""
-        return any(layer.get_seq_length() for layer in self.layers if isinstance(layer, PagedLayer))
+        return self._running() is not None or any(True for _ in self._started_layers())
 
     @property
     def nbytes(self) -> int:
         """The size of every layer's blocks, used or not, and of its raw tokens."""
         return sum(layer.nbytes for layer in self.layers if isinstance(layer, PagedLayer))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self,
         key_states: torch.Tensor,
@@ -101,21 +111,39 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "expected keys only for the attention layers of the cache's config, got some for "
                 f"layer {layer_idx}. Give PagedCache this model's own config"
             )
-        if layer is next(self._started_layers(), None):
-            self._undo_interrupted_pass()
+        static = self._running()
+        if static is None or key_states.shape[2] != 1:
+            self._begin_on_host(layer, key_states.shape[2])
+            static = self._running()
         if _is_latent(self._config):
-            return self._update_latent(layer, key_states, value_states, kwargs)
-        update = Update(layer, key_states, value_states, self._advice())
+            update = Update(layer, value_states, key_states, self._advice(), static)
+            return self._update_latent(update, kwargs)
+        update = Update(layer, key_states, value_states, self._advice(), static)
         return CachedStates(update, key_states), CachedStates(update, value_states)
 
+    def _running(self) -> StaticSteps | None:
+        return self._static if self._static is not None and self._static.is_running else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin_on_host(self, layer: PagedLayer, count: int) -> None:
+        if layer is next(self._started_layers(), None):
+            self._begin_pass(count)
+        elif self._static is not None:
+            self._static.check_room(layer.get_seq_length() + count)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin_pass(self, count: int) -> None:
+        self._settle()
+        if self._static is not None:
+            self._static.check_room(self.get_seq_length() + count)
+            if count == 1 and (layers := list(self._started_layers())):
+                self._static.start(layers)
+
     def _update_latent(
-        self,
-        layer: PagedLayer,
-        latent: torch.Tensor,
-        rope: torch.Tensor,
-        attention_keywords: dict[str, Any] | None,
+        self, update: Update, attention_keywords: dict[str, Any] | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The model expands what this gives, so the update goes among its attention's keywords."""
+        layer, latent, rope = update.layer, update.value, update.key
         if attention_keywords is None or latent.shape[1] != 1:
             raise ValueError(
                 "expected an MLA model to cache its latents, as Transformers' own classes do, "
@@ -127,8 +155,8 @@ class PagedCache(Cache):  # type: ignore[misc]
                 f"got another. {self._advice()}"
             )
         layer.awaits_attention = True
-        attention_keywords[LATENT_UPDATE] = Update(layer, rope, latent, self._advice())
-        if not layer.get_seq_length():
+        attention_keywords[LATENT_UPDATE] = update
+        if update.is_first:
             return latent, rope
         # Any other attention must not take the new tokens for all of them.
         return latent[:, :, :1] * torch.nan, rope[:, :, :1] * torch.nan
@@ -152,14 +180,27 @@ class PagedCache(Cache):  # type: ignore[misc]
     def _allocators(self) -> set[BlockAllocator]:
         return {layer.allocator for layer in self._started_layers()}
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        """A pass counts once every layer has stored it."""
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """A pass counts once every layer has stored it. Between static steps, this is a tensor."""
+        if (static := self._running()) is not None:
+            return static.position.clone()
         own = int(super().get_seq_length(layer_idx))
         others = () if self._has_states else self._started_layers()
         return min([own, *(layer.get_seq_length() for layer in others)])
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.get_seq_length(layer_idx) + query_length, 0
+        if self._static is not None and (query_length != 1 or self._running() is None):
+            self._begin_pass(query_length)
+        if (static := self._running()) is None:
+            return self.get_seq_length(layer_idx) + query_length, 0
+        if not torch.compiler.is_compiling():
+            static.count_step()
+        return static.limit, 0
+
+    def reset(self) -> None:
+        if self._static is not None:
+            self._static.is_running = False
+        super().reset()
 
     @property
     def _has_states(self) -> bool:
@@ -168,7 +209,10 @@ class PagedCache(Cache):  # type: ignore[misc]
             isinstance(each, HybridPagedLayer) for each in self.layers
         )
 
-    def _undo_interrupted_pass(self) -> None:
+    def _settle(self) -> None:
+        """Brings the allocators and the layers to the end of the last whole pass."""
+        if self._static is not None:
+            self._static.stop()
         if self._has_states:
             return
         past = min((layer.get_seq_length() for layer in self._started_layers()), default=0)
@@ -181,7 +225,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         """Takes minus the number of positions to drop, as Transformers' own caches do."""
         if (change := int(tokens_to_remove)) > 0:
             raise ValueError(f"expected minus the number of tokens to remove, got {change}")
-        self._undo_interrupted_pass()
+        self._settle()
         allocators = self._allocators()
         kept = {each: max(each.positions + change, 0) for each in allocators}
         for allocator, positions in kept.items():
@@ -194,7 +238,7 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """The batch becomes those sequences. One that stands several times shares its blocks."""
-        self._undo_interrupted_pass()
+        self._settle()
         if not (allocators := self._allocators()):
             return
         batch = next(iter(allocators)).batch
@@ -209,7 +253,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def save(self, path: str | os.PathLike[str]) -> None:
         if self._has_states:
             raise ValueError("expected only keys and values to save, got a layer with a state")
-        self._undo_interrupted_pass()
+        self._settle()
         started = list(self._started_layers())
         layers = {index: layer for index, layer in enumerate(self.layers) if layer in started}
         files.save(Path(path).expanduser(), Calibration.identify(self._config), layers)

@@ -15,6 +15,7 @@ from kvq.formats import Format, parse, resolve
 from kvq.torch.tuning import LargeKeyBiasError, LayerFormat, settle
 from kvq.torch.weights import AttentionWeights
 from kvq.transformers.blocks import BlockAllocator, Ranges, Step
+from kvq.transformers.raw_tokens import RawStep
 
 # kvq has one set of kernels for a few query tokens a sequence, and one for any number.
 _QUERY_BOUNDS = (16, 2**20)
@@ -35,6 +36,7 @@ class ModelFacts:
     is_latent: bool = False
     # Whether the blocks wait in host memory between passes.
     offloads: bool = False
+    max_cache_len: int | None = None
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -50,6 +52,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     awaits_attention = False
     # Until `start`, and in what release 0.1 pickled.
     _settled: LayerFormat | None = None
+    # Those for all the positions that `make_room` was given.
+    _lasting_parameters: dict[str, torch.Tensor] | None = None
 
     def __init__(
         self, cache_format: Format | str | None, allocator: BlockAllocator, facts: ModelFacts
@@ -58,13 +62,14 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         CacheLayerMixin.__init__(self)
         self.allocator = allocator
         self.is_sliding = allocator.window is not None
+        self.is_compileable = facts.max_cache_len is not None
         self._chosen_format, self._facts = cache_format, facts
         PagedLayer.reset(self)
 
     def reset(self) -> None:
         self.format: Any = self._chosen_format
         self.blocks = torch.empty(0, dtype=torch.uint8)
-        self.raw = self._settled = None
+        self.raw = self._settled = self._lasting_parameters = None
         self.is_initialized = self.awaits_attention = False
         self._positions = 0
         self.allocator.reset()
@@ -170,6 +175,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         self._move_blocks(torch.device("cpu"))
 
     def _parameters(self) -> dict[str, torch.Tensor]:
+        if self._lasting_parameters is not None:
+            return self._lasting_parameters
         return (
             self._settled.tensors_for(self._positions, self.blocks.device) if self._settled else {}
         )
@@ -177,9 +184,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def _parameters_at(self, positions: torch.Tensor) -> dict[str, torch.Tensor]:
         return self._parameters() | ({"positions": positions} if self.turns_mean else {})
 
-    def _raw_step(self) -> Any:
-        counts = self.format.raw_first, self.format.raw_last
-        return self.allocator.raw_step(*counts, self.blocks.device)
+    def _raw_step(self, step: Step) -> RawStep:
+        return step.raw_step(self.allocator, self.format.raw_first, self.format.raw_last)
 
     def store(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
         """Takes `[batch, heads, positions, D]`."""
@@ -192,32 +198,47 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             raise ValueError(
                 f"expected keys for raw tokens of {self._raw_text}, got some for {own}"
             )
+        self._channels = key.shape[3], value.shape[3]
+        self._positions += count
+        try:
+            self._prepare(step)
+            self.write(key, value, step)
+        except BaseException:
+            self._positions -= count
+            raise
+
+    def _prepare(self, step: Step) -> None:
+        """Adds and copies the step's blocks, and brings back raw tokens that a crop has lost."""
         if (lacking := self.allocator.blocks - len(self.blocks)) > 0:
             added = self.blocks.new_zeros(lacking, *self.blocks.shape[1:])
             self.blocks = self._labelled(torch.cat([self.blocks, added]))
         if step.copies is not None:
             self.blocks[step.copies[1]] = self.blocks[step.copies[0]]
-        self._channels = key.shape[3], value.shape[3]
-        self._positions += count
-        try:
-            self._write(key, value, step)
-        except BaseException:
-            self._positions -= count
-            raise
-
-    def _write(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
-        rows = [_rows_of(states, step.rows) for states in (key, value)]
-        if len(step.slot_mapping):
-            inputs = self.blocks, *rows, step.slot_mapping, self._format_text
-            torch.ops.kvq.store_(*inputs, **self._parameters_at(step.positions))
-        if self.raw is None:
-            return
-        raw = self._raw_step()
-        if len(raw.lost_slots):
-            lost = self.load(raw.lost_slots, raw.lost_positions, key.shape[3], value.shape[3])
+        if self.raw is not None and len((raw := self._raw_step(step)).lost_slots):
+            lost = self.load(raw.lost_slots, raw.lost_positions, *self._channels)
             torch.ops.kvq.store_(self.raw, *lost, raw.lost_raw_slots, self._raw_text)
-        if len(raw.slot_mapping):
-            torch.ops.kvq.store_(self.raw, *rows, raw.slot_mapping, self._raw_text)
+
+    def write(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
+        if not len(step.slot_mapping):
+            return
+        rows = [_rows_of(states, step.rows) for states in (key, value)]
+        inputs = self.blocks, *rows, step.slot_mapping, self._format_text
+        torch.ops.kvq.store_(*inputs, **self._parameters_at(step.positions))
+        if self.raw is not None:
+            slots = self._raw_step(step).slot_mapping
+            torch.ops.kvq.store_(self.raw, *rows, slots, self._raw_text)
+
+    def make_room(self, positions: int) -> None:
+        """Follows the allocator's `reserve`. Until `catch_up`, no tensor of the layer moves."""
+        assert self._settled is not None
+        self._lasting_parameters = self._settled.tensors_for(positions, self.blocks.device)
+        self._prepare(self.allocator.latest_step(self.blocks.device))
+        for tensor in (self.blocks, self.raw, *self._lasting_parameters.values()):
+            if tensor is not None:
+                torch._dynamo.mark_static_address(tensor)
+
+    def catch_up(self) -> None:
+        self._positions, self._lasting_parameters = self.allocator.positions, None
 
     def load(
         self, slots: torch.Tensor, positions: torch.Tensor, key_dim: int, value_dim: int
@@ -285,7 +306,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             options["chunk_key"] = _rows_of(key, step.rows)
             options["chunk_value"] = _rows_of(value, step.rows)
         if self.raw is not None:
-            options |= {"raw_cache": self.raw, "raw_slots": self._raw_step().raw_slots}
+            options |= {"raw_cache": self.raw, "raw_slots": self._raw_step(step).raw_slots}
         inputs = (_rows_of(query, step.rows), self.blocks, step.block_table, step.seq_lens)
         return torch.ops.kvq.paged_attention(*inputs, self._format_text, **options)
 
@@ -329,7 +350,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         if self.raw is not None:
             by_sequence = self.raw.unflatten(0, (-1, self.format.raw_tokens))
-            self.raw = by_sequence[beam_idx.to(self.raw.device)].flatten(0, 1)
+            chosen = by_sequence[beam_idx.to(self.raw.device)].flatten(0, 1)
+            # A captured graph knows the address.
+            self.raw = self.raw.copy_(chosen) if chosen.shape == self.raw.shape else chosen
 
     def get_seq_length(self) -> int:
         """Counts padding, as Transformers does."""
@@ -339,7 +362,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return self._positions + query_length, 0
 
     def get_max_length(self) -> int:
-        return -1
+        return self._facts.max_cache_len or -1
 
 
 class HybridPagedLayer(PagedLayer, LinearAttentionLayer):  # type: ignore[misc]

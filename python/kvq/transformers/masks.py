@@ -35,12 +35,16 @@ class CausalMask(StandIn):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
+def _causal_mask(arguments: dict[str, Any]) -> CausalMask:
+    return CausalMask(arguments)
+
+
 def describe_mask(**arguments: Any) -> CausalMask | torch.Tensor | None:
     if isinstance(prepared := arguments["attention_mask"], CausalMask):
         return prepared
     # Transformers withdraws this permission when it may lay another pattern over the causal one.
     if arguments.get("allow_is_causal_skip"):
-        return CausalMask(arguments)
+        return _causal_mask(arguments)
     return eager_mask(**arguments)
 
 

@@ -1,0 +1,1 @@
+"""Times kvq on the cpu beside PyTorch and Transformers."""

@@ -3,12 +3,10 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, StaticCache
+from transformers import AutoModelForCausalLM, Cache, LlamaConfig, PreTrainedModel, StaticCache
 
 from kvq.paths import ROOT
 from kvq.transformers import PagedCache
@@ -29,54 +27,44 @@ LLAMA_8B = {
 _WARM_STEPS = 8
 
 
-@dataclass(frozen=True)
-class Contender:
-    attention: str
-    new_cache: Callable[[], Any]
+class Conversation:
+    """A text that one attention and one cache continue, a turn at a time."""
+
+    def __init__(
+        self, model: PreTrainedModel, attention: str, cache: Cache, prompt: torch.Tensor
+    ) -> None:
+        self._model, self._attention, self._cache, self._text = model, attention, cache, prompt
+
+    def generate(self, steps: int, untimed_steps: int = 0) -> tuple[float, float]:
+        """The seconds to the first token, and those of each of the last `steps`."""
+        moments = [time.perf_counter()]
+        count = 1 + untimed_steps + steps
+
+        def note_time(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if tokens.shape[1] - self._text.shape[1] in (0, untimed_steps, count - 1):
+                # This also waits for a GPU.
+                if scores.isnan().any():
+                    raise ValueError("expected logits that are numbers, got a NaN")
+                moments.append(time.perf_counter())
+            return scores
+
+        self._model.set_attn_implementation(self._attention)
+        self._text = self._model.generate(
+            self._text,
+            attention_mask=torch.ones_like(self._text),
+            cache=self._cache,
+            min_new_tokens=count,
+            max_new_tokens=count,
+            do_sample=False,
+            logits_processor=[note_time],
+        )
+        return moments[1] - moments[0], (moments[-1] - moments[-2]) / steps
 
 
-@dataclass(frozen=True)
-class Timing:
-    prompt_seconds: float
-    tokens_per_second: float
-
-
-def time_generation(
-    model: PreTrainedModel, contender: Contender, prompt: torch.Tensor, steps: int
-) -> Timing:
-    moments = []
-
-    def note_time(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if tokens.shape[1] - prompt.shape[1] in (0, _WARM_STEPS, _WARM_STEPS + steps):
-            if not scores.isfinite().any(1).all() or scores.isnan().any():
-                raise ValueError("expected logits that are numbers, got a NaN")
-            moments.append(time.perf_counter())
-        return scores
-
-    model.set_attn_implementation(contender.attention)
-    count = _WARM_STEPS + steps + 1
-    start = time.perf_counter()
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        cache=contender.new_cache(),
-        min_new_tokens=count,
-        max_new_tokens=count,
-        do_sample=False,
-        logits_processor=[note_time],
-    )
-    first, warm, last = moments
-    return Timing(first - start, len(prompt) * steps / (last - warm))
-
-
-def _contenders(config: LlamaConfig, positions: int) -> Mapping[str, Contender]:
-    def paged(preset: str) -> Contender:
-        return Contender("kvq", lambda: PagedCache(config, preset, max_cache_len=positions))
-
-    return {
-        "`StaticCache`": Contender("sdpa", lambda: StaticCache(config, positions)),
-        **{f"`{preset}`": paged(preset) for preset in ("turboquant_4bit_nc", "kvq_4bit")},
-    }
+def _contenders(config: LlamaConfig, positions: int) -> Iterator[tuple[str, str, Cache]]:
+    yield "`StaticCache`", "sdpa", StaticCache(config, positions)
+    for preset in ("turboquant_4bit_nc", "kvq_4bit"):
+        yield f"`{preset}`", "kvq", PagedCache(config, preset, max_cache_len=positions)
 
 
 def main() -> None:
@@ -88,11 +76,12 @@ def main() -> None:
         prompt = torch.randint(config.vocab_size, (batch, tokens))
     rows: list[list[str]] = []
     speeds = []
-    for name, contender in _contenders(model.config, tokens + 2 * steps).items():
+    for name, attention, cache in _contenders(model.config, tokens + 2 * steps):
         torch.compiler.reset()
-        speeds.append(time_generation(model, contender, prompt, steps).tokens_per_second)
+        _, seconds = Conversation(model, attention, cache, prompt).generate(steps, _WARM_STEPS)
+        speeds.append(batch / seconds)
         ratio = judged(speeds[-1] / speeds[0], TARGET) if rows else ""
-        rows.append([name, f"{1e3 * batch / speeds[-1]:.1f}", f"{speeds[-1]:.0f}", ratio])
+        rows.append([name, f"{1e3 * seconds:.1f}", f"{speeds[-1]:.0f}", ratio])
         print(*rows[-1], sep=" | ", flush=True)
     device = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     header = [device, "Step, ms", "Tokens a second", f"Over `StaticCache`, for {TARGET}"]

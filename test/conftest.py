@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-# Every core already has a worker, and BLAS threads that wait for a busy core spin.
+# Every core already has a worker, and threads that wait for a busy core spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("batch_checks", "kvq_testing", "e2e.harness", "e2e.generator")
 
 CHIPS = ("gfx950", "gfx942", "cpu")

@@ -12,13 +12,14 @@ import transformers
 from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
 from cpu.attention import Shape, measure
-from generation import Contender, time_generation
+from generation import Conversation
 from kvq.paths import ROOT
 from kvq.transformers import PagedCache
 from pages import judged, rewrite, table
 
 PAGE = ROOT / "docs" / "cpu.md"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRESETS = ("turboquant_4bit_nc", "kvq_4bit")
 DECODES = (
     Shape(32, 8, 128, 8192),
     Shape(32, 8, 128, 32768),
@@ -50,29 +51,29 @@ def _attention_rows(pipeline_options: str) -> Iterator[list[str]]:
 def _generation_rows(dtype: torch.dtype) -> Iterator[list[str]]:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     config = model.config
-    contenders = {
-        "Default": Contender("sdpa", lambda: DynamicCache(config=config)),
-        "`QuantizedCache`, 4 bits": Contender(
-            "sdpa", lambda: QuantizedCache("quanto", config, nbits=4)
-        ),
-        "`turboquant_4bit_nc`": Contender("kvq", lambda: PagedCache(config, "turboquant_4bit_nc")),
-        "`kvq_4bit`": Contender("kvq", lambda: PagedCache(config, "kvq_4bit")),
-    }
     prompt = torch.randint(config.vocab_size, (1, 4096), generator=torch.manual_seed(0))
-    for contender in contenders.values():
-        time_generation(model, contender, prompt[:, :64], 1)
-    rounds = [
-        {name: time_generation(model, each, prompt, 32) for name, each in contenders.items()}
-        for _ in range(3)
-    ]
-    speeds = {name: median(each[name].tokens_per_second for each in rounds) for name in contenders}
-    for name, contender in contenders.items():
-        target = GENERATION_TARGET if contender.attention == "kvq" else 0
+
+    def start(text: torch.Tensor) -> dict[str, Conversation]:
+        caches = {
+            "Default": ("sdpa", DynamicCache(config=config)),
+            "`QuantizedCache`, 4 bits": ("sdpa", QuantizedCache("quanto", config, nbits=4)),
+            **{f"`{preset}`": ("kvq", PagedCache(config, preset)) for preset in PRESETS},
+        }
+        return {name: Conversation(model, *each, text) for name, each in caches.items()}
+
+    # This compiles the kernels.
+    for conversation in start(prompt[:, :64]).values():
+        conversation.generate(1)
+    conversations = start(prompt)
+    prompts = {name: each.generate(1)[0] for name, each in conversations.items()}
+    turns = [{name: each.generate(4)[1] for name, each in conversations.items()} for _ in range(12)]
+    for name, seconds in prompts.items():
+        ratio = median(turn["Default"] / turn[name] for turn in turns)
         yield [
             f"{name}, {str(dtype).removeprefix('torch.')}",
-            f"{median(each[name].prompt_seconds for each in rounds):.1f}",
-            f"{speeds[name]:.1f}",
-            judged(speeds[name] / speeds["Default"], target),
+            f"{seconds:.1f}",
+            f"{1 / median(turn[name] for turn in turns):.1f}",
+            judged(ratio, GENERATION_TARGET if name.strip("`") in PRESETS else 0),
         ]
 
 

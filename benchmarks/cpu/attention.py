@@ -14,7 +14,7 @@ from kvq.tensors import Array
 from kvq.workload import random_batch
 
 Run = Callable[[], object]
-_ROUNDS = 15
+_ROUNDS = 11
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,9 @@ def measure(shape: Shape, pipeline_options: str) -> dict[str, float]:
         torch.set_num_threads(threads)
 
     words = torch.from_numpy(np.asarray(batch["cache"])).flatten().view(torch.int64)
-    # The peers' tensors push kvq's out of the processor's caches, as a model's weights would.
     peers = _pytorch_runs(shape)
-    seconds = median_seconds(
-        {"bf16": peers["bf16"], "kvq": run, "f32": peers["f32"], "one thread": on_one_thread}
-    )
-    seconds |= median_seconds({"bf16 again": peers["bf16"], "read": words.sum})
+    runs = {"bf16": peers["bf16"], "kvq": run, "f32": peers["f32"], "one thread": on_one_thread}
+    seconds = median_seconds(runs | {"read": words.sum})
     _check(config, batch)
     return seconds
 

@@ -62,6 +62,7 @@ class Catalog:
             "value": decoders,
             "only": ["store", "paged_attention", "load"],
             "layout": ["aos", "soa"],
+            "vectors": ["avx512", "avx2", "neon", "none"],
             "formats": ["fp8", "fp8,bf16", "turboquant_4bit_nc,kvq_4bit"],
             "preset": choices_in_refusal(kvq.run_pipeline, "", "kvq-quantize-cache{layout=aos}"),
         }
@@ -86,7 +87,7 @@ class Catalog:
         }
 
     def pipeline_options(self, rng, chip):
-        """For kvq-compile. The cpu takes none."""
+        """For kvq-compile. The cpu takes none of a GPU's."""
         options = self.random_options(rng, "kvq-to-rocdl", chip)
         return "" if chip == "cpu" and rng.random() < 0.9 else _join(options)
 

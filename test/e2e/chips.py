@@ -31,10 +31,12 @@ class Target:
     """A chip, real or emulated. `bundles` is a folder that every test process shares.
 
     With `compile_only`, a test ends where it would load its bundle. So each test runs one bundle.
+    `vectors` replaces the cpu's own.
     """
 
-    def __init__(self, chip, hardware, bundles, compile_only=False):
+    def __init__(self, chip, hardware, bundles, compile_only=False, vectors=""):
         self.chip = chip
+        self._options = f"vectors={vectors}" if vectors else ""
         self.on_gpu = hardware and chip != "cpu"
         self.emulated = not hardware and chip != "cpu"
         self._bundles = bundles
@@ -46,7 +48,9 @@ class Target:
 
     def compile(self, config):
         source, options = config if isinstance(config, Program) else Program(config)
-        return cached_bundle(source, self.chip, self._bundles, pipeline_options=options)
+        return cached_bundle(
+            source, self.chip, self._bundles, pipeline_options=options or self._options
+        )
 
     def _runnable(self, config):
         folder = self.compile(config)

@@ -60,7 +60,7 @@ def test_equal_layers_run_on_one_set_of_kernels(target, config, form, count):
 @pytest.mark.parametrize("form", [one_function, function_each])
 def test_equal_layers_share_functions_on_the_cpu(form):
     code = kvq.emit(form([LAYER, replace(LAYER, window=9)] * 3), "cpu", "llvm")
-    shared = re.findall(r"^define internal .* @kvq\.(\w+)", code, re.MULTILINE)
+    shared = re.findall(r"^define internal .* @kvq\.(\w+)\.\d+\.task\(", code, re.MULTILINE)
     assert sorted(shared) == ["paged_attention", "paged_attention", "store"]
 
 

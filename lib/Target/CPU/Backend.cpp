@@ -4,6 +4,7 @@
 #include "Pipeline.h"
 #include "kvq/Conversion/CPUPasses.h"
 #include "kvq/Dialect/Workgroup/IR/Workgroup.h"
+#include "kvq/Support/HostFeatures.h"
 #include "kvq/Support/Limits.h"
 #include "kvq/Target/CPU/CPU.h"
 #include "kvq/Target/Linker.h"
@@ -73,7 +74,10 @@ public:
         for (const StringRef reason : reasons.getAsValueRange<StringAttr>())
           entry.remarks.push_back(reason.str());
     }
-    std::vector<std::string> features{unit.architecture.str()};
+    std::vector<std::string> features;
+    // A runtime knows only the architectures that have a vector unit.
+    if (unit.exists() || ::kvq::hostHasFeature(unit.architecture))
+      features.push_back(unit.architecture.str());
     for (const StringRef extension : unit.extensions)
       features.push_back(extension.str());
     return Bundle{{.chip = "cpu",

@@ -1,6 +1,7 @@
 """The attention function that Transformers calls under the name "kvq"."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -52,7 +53,7 @@ class Update:
     key: torch.Tensor
     value: torch.Tensor
     # What to say if they reach anything but `attend`.
-    advice: str
+    advice: Callable[[], str]
     # None unless this is a static step.
     static: StaticSteps | None = None
     stored: tuple[Step, Pattern | None] | None = None
@@ -79,7 +80,7 @@ class CachedStates(StandIn):
     def as_tensor(self, use: str) -> NoReturn:
         raise ValueError(
             f"expected a PagedCache's keys and values to go straight to the attention "
-            f"{IMPLEMENTATION!r}, got a call of {use} on them. {self.update.advice}"
+            f"{IMPLEMENTATION!r}, got a call of {use} on them. {self.update.advice()}"
         )
 
 

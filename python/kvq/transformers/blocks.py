@@ -178,7 +178,7 @@ class BlockAllocator:
                 f"expected every layer to hold {positions} positions, got one with {past}. "
                 "After a forward pass that failed, call reset() or use a new cache"
             )
-        elif not np.array_equal(is_token, self._is_token):
+        elif is_token is not self._is_token and not np.array_equal(is_token, self._is_token):
             raise ValueError("expected the same padding in every layer, got masks that differ")
         return self.latest_step(device)
 

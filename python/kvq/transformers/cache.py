@@ -115,10 +115,10 @@ class PagedCache(Cache):  # type: ignore[misc]
         if static is None or key_states.shape[2] != 1:
             self._begin_on_host(layer, key_states.shape[2])
             static = self._running()
-        if _is_latent(self._config):
-            update = Update(layer, value_states, key_states, self._advice(), static)
+        if layer.is_latent:
+            update = Update(layer, value_states, key_states, self._advice, static)
             return self._update_latent(update, kwargs)
-        update = Update(layer, key_states, value_states, self._advice(), static)
+        update = Update(layer, key_states, value_states, self._advice, static)
         return CachedStates(update, key_states), CachedStates(update, value_states)
 
     def _running(self) -> StaticSteps | None:

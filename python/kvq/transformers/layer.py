@@ -79,6 +79,10 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return int(self.blocks.nbytes + (0 if self.raw is None else self.raw.nbytes))
 
     @property
+    def is_latent(self) -> bool:
+        return self._facts.is_latent
+
+    @property
     def turns_mean(self) -> bool:
         return bool(self._settled and self._settled.frequencies)
 

@@ -3,7 +3,7 @@
 !cache = !kvq.cache<#kvq.format<preset = "f16", layout = aos>, block_size = 16, kv_heads = 1, head_dim = 16>
 !rows = tensor<?x1x16xf16>
 func.func @gone(%x: !rows, %cache: !cache, %slots: tensor<?xi64>) {
-  // expected-error @+1 {{expected a gpu.module to hold the kernel 'gone', but none does}}
+  // expected-error @+1 {{expected the program to hold the kernel 'gone', but it does not}}
   %new = kvq.store %x, %x into %cache[%slots] {kvq_tile.kernels = ["gone"]}
       : (!rows, !rows, !cache, tensor<?xi64>) -> !cache
   return

@@ -1,6 +1,6 @@
 // RUN: kvq-opt %s --kvq-bind-cpu-arguments | FileCheck %s
-// RUN: kvq-compile %s --chip cpu --emit buffers | FileCheck %s --check-prefix=BUFFERS \
-// RUN:   --implicit-check-not='memref.{{alloc|copy}}{{.*}}x16x2x68xi8'
+// RUN: kvq-compile %s --chip cpu --pipeline-options vectors=none --emit buffers \
+// RUN:   | FileCheck %s --check-prefix=BUFFERS --implicit-check-not='memref.{{alloc|copy}}{{.*}}x16x2x68xi8'
 
 !cache = !kvq.cache<#kvq.format<preset = "ultraquant_4bit", layout = aos>,
                     block_size = 16, kv_heads = 2, head_dim = 64>

@@ -74,12 +74,16 @@ void TileDialect::initialize() {
 
 static LogicalResult verifyKernelsExist(Operation *op, ArrayAttr names) {
   auto top = op->getParentOfType<ModuleOp>();
+  auto exists = [&](StringRef name) {
+    if (llvm::any_of(top.getOps<gpu::GPUModuleOp>(),
+                     [&](auto kernels) { return kernels.lookupSymbol(name); }))
+      return true;
+    // The cpu's kernels lie beside the functions.
+    Operation *found = top.lookupSymbol(name);
+    return found && found->getName().getStringRef() == "kvq_wg.kernel";
+  };
   for (StringRef name : names.getAsValueRange<StringAttr>())
-    if (!top || (llvm::none_of(top.getOps<gpu::GPUModuleOp>(),
-                               [&](gpu::GPUModuleOp kernels) {
-                                 return kernels.lookupSymbol(name);
-                               }) &&
-                 !top.lookupSymbol(name)))
+    if (!top || !exists(name))
       return op->emitOpError() << "expected the program to hold the kernel '"
                                << name << "', but it does not";
   return success();

@@ -14,7 +14,7 @@ from kvq.tensors import Array
 from kvq.workload import random_batch
 
 Run = Callable[[], object]
-_ROUNDS = 11
+_ROUNDS = 15
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,15 @@ class Shape:
         return self.tokens if self.is_prefill else 1
 
 
-def median_seconds(runs: Mapping[str, Run]) -> dict[str, float]:
+def best_seconds(runs: Mapping[str, Run]) -> dict[str, float]:
     """They take turns, so that a busy moment of the machine slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS + 1):
+    for _ in range(_ROUNDS):
         for name, run in runs.items():
             start = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start)
-    return {name: float(np.median(each[1:])) for name, each in times.items()}
+    return {name: min(each) for name, each in times.items()}
 
 
 def _pytorch_runs(shape: Shape) -> dict[str, Run]:
@@ -94,7 +94,7 @@ def measure(shape: Shape, pipeline_options: str) -> dict[str, float]:
     words = torch.from_numpy(np.asarray(batch["cache"])).flatten().view(torch.int64)
     peers = _pytorch_runs(shape)
     runs = {"bf16": peers["bf16"], "kvq": run, "f32": peers["f32"], "one thread": on_one_thread}
-    seconds = median_seconds(runs | {"read": words.sum})
+    seconds = best_seconds(runs | {"read": words.sum})
     _check(config, batch)
     return seconds
 

@@ -142,7 +142,7 @@ def _check_options(module: torch.nn.Module, options: dict[str, Any]) -> None:
         raise ValueError(f"expected no attention dropout, got {dropout}. Call model.eval()")
     if others.pop("output_attentions", False):
         raise ValueError("expected output_attentions=False: the kernels keep no attention weights")
-    _refuse(others.keys() - _COMPUTED)
+    _refuse({name for name in others if name not in _COMPUTED})
 
 
 def _refuse(arguments: set[str]) -> None:

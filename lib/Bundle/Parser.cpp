@@ -144,6 +144,46 @@ static Formula parseFormula(const Field &field, const Entry &entry) {
   return formula;
 }
 
+static View parseView(const Field &field, const Entry &entry,
+                      const Tensor &tensor) {
+  const Tensor &base = parseTensorName(field["base"], entry);
+  field["base"].expect(
+      base.dtype == tensor.dtype &&
+          (base.access != Access::Read || tensor.access == Access::Read),
+      "a tensor with the view's dtype and access");
+  View view{.base = base.name};
+  for (const Field &offset : field["offsets"].exactly(base.shape.size()))
+    view.offsets.push_back(offset.integer(0, limits::extent));
+  for (const Field &each : field["dimensions"].exactly(tensor.shape.size()))
+    view.dimensions.push_back(each.integer(0, std::ssize(base.shape) - 1));
+  for (const Field &step : field["steps"].exactly(tensor.shape.size()))
+    view.steps.push_back(step.integer(1, limits::extent));
+  field.expect(liesWithin(view, tensor, base), "a view within its base");
+  return view;
+}
+
+/// `entry` has the tensors before this one.
+static Origin parseOrigin(const Field &field, const Entry &entry,
+                          const Tensor &tensor) {
+  for (const Field &extent : field["shape"].elements())
+    parseKnownExtent(extent, entry);
+  if (field.has("view"))
+    return parseView(field["view"], entry, tensor);
+  if (field.has("scratch_offset"))
+    return Temporary{parseFormula(field["scratch_offset"], entry)};
+  field["access"].expect(tensor.access == Access::Read, "\"read\"");
+  Constant constant;
+  const std::string digits = field["hex_bytes"].string();
+  field["hex_bytes"].expect(digits.size() % 2 == 0 &&
+                                digits.find_first_not_of(hexDigits) ==
+                                    std::string::npos,
+                            "pairs of lower-case hexadecimal digits");
+  for (size_t i = 0; i < digits.size(); i += 2)
+    constant.bytes.push_back(hexDigits.find(digits[i]) << 4 |
+                             hexDigits.find(digits[i + 1]));
+  return constant;
+}
+
 static Argument parseArgument(const Field &field, const Entry &entry) {
   Argument argument;
   argument.kind =
@@ -193,16 +233,24 @@ static Entry parseEntry(const Field &field) {
   if (field.has("remarks"))
     for (const Field &remark : field["remarks"].elements())
       entry.remarks.push_back(remark.string());
-  for (const Field &item :
-       field["tensors"].atMost(limits::tensors, "tensors")) {
+  std::vector<Field> items =
+      field["tensors"].atMost(limits::tensors, "tensors");
+  const size_t supplied = items.size();
+  if (field.has("derived_tensors"))
+    std::ranges::copy(
+        field["derived_tensors"].atMost(limits::tensors, "tensors"),
+        std::back_inserter(items));
+  for (const Field &item : items) {
     Tensor tensor = parseTensor(item);
     item["name"].expect(
         std::ranges::count(entry.tensors, tensor.name, &Tensor::name) == 0,
         "a name that no other tensor has");
+    if (entry.tensors.size() >= supplied)
+      tensor.origin = parseOrigin(item, entry, tensor);
     entry.tensors.push_back(std::move(tensor));
   }
   // These may name a later tensor, or its extent.
-  for (size_t i = 0; const Field &item : field["tensors"].elements()) {
+  for (size_t i = 0; const Field &item : items) {
     if (item.has("query_starts"))
       entry.tensors[i].queryStarts = parseQueryStarts(item, entry);
     if (item.has("indices"))

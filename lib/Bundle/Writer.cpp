@@ -34,6 +34,25 @@ static Json write(const PagedRead &read) {
   return json;
 }
 
+static Json write(const View &view) {
+  return {{"view",
+           {{"base", view.base},
+            {"offsets", view.offsets},
+            {"dimensions", view.dimensions},
+            {"steps", view.steps}}}};
+}
+
+static Json write(const Temporary &temporary) {
+  return {{"scratch_offset", write(temporary.offset)}};
+}
+
+static Json write(const Constant &constant) {
+  std::string digits;
+  for (const uint8_t byte : constant.bytes)
+    digits.append({hexDigits[byte >> 4], hexDigits[byte & 15]});
+  return {{"hex_bytes", digits}};
+}
+
 static Json write(const Tensor &tensor) {
   Json json = {{"name", tensor.name},
                {"dtype", tensor.dtype},
@@ -55,6 +74,8 @@ static Json write(const Tensor &tensor) {
   if (const auto &starts = tensor.queryStarts)
     json["query_starts"] = {{"sequences", write(starts->sequences)},
                             {"max_query_len", starts->maxQueryLength}};
+  if (const auto &origin = tensor.origin)
+    json.update(std::visit([](const auto &it) { return write(it); }, *origin));
   return json;
 }
 
@@ -85,12 +106,16 @@ static Json write(const Launch &launch) {
 }
 
 static Json write(const Entry &entry) {
-  return {{"name", entry.name},
-          {"remarks", entry.remarks},
-          {"tensors", writeEach(entry.tensors)},
-          {"scratch_bytes", write(entry.scratchBytes)},
-          {"scratch_alignment", entry.scratchAlignment},
-          {"launches", writeEach(entry.launches)}};
+  Json json = {{"name", entry.name},
+               {"remarks", entry.remarks},
+               {"tensors", Json::array()}};
+  for (const Tensor &tensor : entry.tensors)
+    json[tensor.origin ? "derived_tensors" : "tensors"].push_back(
+        write(tensor));
+  json["scratch_bytes"] = write(entry.scratchBytes);
+  json["scratch_alignment"] = entry.scratchAlignment;
+  json["launches"] = writeEach(entry.launches);
+  return json;
 }
 
 template <typename Range>

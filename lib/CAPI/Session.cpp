@@ -131,6 +131,16 @@ LogicalResult Session::compile(const KvqProgram *program,
   return deliver(*request, text, os);
 }
 
+/// Whether the program's locations are those of a source that it was made from.
+static bool pointsElsewhere(ModuleOp module, StringRef ownName) {
+  auto check = [&](Operation *op) {
+    auto place = op->getLoc()->findInstanceOf<FileLineColLoc>();
+    return place && place.getFilename() != ownName ? WalkResult::interrupt()
+                                                   : WalkResult::advance();
+  };
+  return module.walk(check).wasInterrupted();
+}
+
 LogicalResult Session::runPipeline(const KvqProgram &program,
                                    StringRef pipeline, raw_ostream &os) {
   registerPasses();
@@ -146,9 +156,14 @@ LogicalResult Session::runPipeline(const KvqProgram &program,
                                << "': " << StringRef(reason).trim();
 
   OwningOpRef<ModuleOp> module = parse(program);
-  if (!module || failed(passes.run(*module)))
+  if (!module)
     return failure();
-  module->print(os);
+  const bool keepsLocations = pointsElsewhere(
+      *module,
+      sources.getMemoryBuffer(sources.getMainFileID())->getBufferIdentifier());
+  if (failed(passes.run(*module)))
+    return failure();
+  module->print(os, OpPrintingFlags().enableDebugInfo(keepsLocations));
   return success();
 }
 

@@ -117,6 +117,8 @@ static FailureOr<Entries> fuse(ModuleOp module, const Backend &backend) {
   auto addInlining = [](OpPassManager &passes) {
     passes.addPass(createCallInlinerPass());
     passes.addPass(createSymbolDCEPass());
+    passes.addPass(createUnrollLayersPass());
+    passes.addPass(createUnstackCachesPass());
   };
   auto addFusion = [](OpPassManager &passes) {
     addCheck(passes);

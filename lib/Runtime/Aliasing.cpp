@@ -34,10 +34,12 @@ static void checkOverlaps(const Binding &binding) {
 
   std::pmr::vector<std::pmr::vector<size_t>> passed(kinds, &arena);
   for (const size_t tensor : order) {
-    if (memory[tensor].bytes == 0)
+    const bool isScratch = tensor == binding.entry.tensors.size();
+    // What holds a derived tensor stands for it.
+    if (memory[tensor].bytes == 0 ||
+        (!isScratch && tensor >= binding.plan.suppliedCount))
       continue;
-    const bool isCache = tensor < binding.entry.tensors.size() &&
-                         binding.entry.tensors[tensor].cache;
+    const bool isCache = !isScratch && binding.entry.tensors[tensor].cache;
     const size_t kind =
         (memory[tensor].writable ? written : 0) | (isCache ? cache : 0);
     for (size_t otherKind = 0; otherKind < kinds; ++otherKind) {

@@ -35,6 +35,10 @@ public:
   virtual std::string deviceName() const = 0;
   /// Returns a handle that is valid while `launch` and the backend live.
   virtual void *findKernel(const bundle::Launch &launch) = 0;
+  /// Where kernels can read `bytes`, for as long as those and the backend live.
+  virtual void *share(const std::vector<uint8_t> &bytes) {
+    return const_cast<uint8_t *>(bytes.data());
+  }
   /// Runs or enqueues one entry's kernels, in order. Any thread may call it.
   virtual void launch(std::span<KernelCall> calls, void *stream) = 0;
   /// Returns null unless the backend counts instructions.

@@ -38,17 +38,22 @@ static bool isEmpty(const KvqTensor &tensor) {
 }
 
 Binding::Binding(const EntryPlan &plan, std::span<const KvqTensor> given)
-    : plan(plan), entry(plan.entry), tensors(entry.tensors.size() + 1, &arena),
+    : plan(plan), entry(plan.entry),
+      derived(entry.tensors.size() - plan.suppliedCount, &arena),
+      tensors(entry.tensors.size() + 1, &arena),
       buffers(entry.tensors.size() + 1, &arena) {
   for (const KvqTensor &candidate : given) {
     const auto found = candidate.name ? plan.tensorNumbers.find(candidate.name)
                                       : plan.tensorNumbers.end();
     if (found != plan.tensorNumbers.end() &&
+        found->second < plan.suppliedCount &&
         std::exchange(tensors[found->second].supplied, &candidate))
       refuse(found->second, "given twice");
   }
   tensors.back().supplied = &scratchTensor;
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    if (i >= plan.suppliedCount)
+      describeDerived(i);
     if (!tensors[i].supplied)
       refuse(i, "missing; expected ", entry.tensors[i].dtype, " ",
              describe(entry.tensors[i].shape));
@@ -62,6 +67,56 @@ Binding::Binding(const EntryPlan &plan, std::span<const KvqTensor> given)
       for (const bundle::PagedRead &read : indices->pagedReads)
         checkSpans(i, read);
   }
+}
+
+/// It is dense, and has no memory yet.
+void Binding::describeDerived(size_t tensor) {
+  const std::vector<bundle::Extent> &shape = entry.tensors[tensor].shape;
+  KvqTensor &made = derived[tensor - plan.suppliedCount];
+  made = {.dtype = plan.tensors[tensor].dtype, .rank = shape.size()};
+  int64_t stride = bundle::dtypes[made.dtype].bytes;
+  for (size_t d = made.rank; d-- > 0;) {
+    made.shape[d] = valueOf(shape[d]);
+    made.byteStrides[d] = stride;
+    stride = multiplyAdd(stride, made.shape[d]);
+  }
+  tensors[tensor].supplied = &made;
+}
+
+bool Binding::locate(size_t tensor) {
+  const auto &origin = entry.tensors[tensor].origin;
+  if (!origin)
+    return true;
+  KvqTensor &made = derived[tensor - plan.suppliedCount];
+  auto place = [&](void *start, int64_t offset) {
+    made.data = start ? static_cast<char *>(start) + offset : nullptr;
+    return true;
+  };
+  if (const auto *view = std::get_if<bundle::View>(&*origin)) {
+    const size_t base = indexOf(view->base);
+    const auto &strides = tensors[base].strides;
+    int64_t offset = 0;
+    for (size_t d = 0; d < view->offsets.size(); ++d)
+      offset = multiplyAdd(view->offsets[d], strides[d], offset);
+    for (size_t d = 0; d < made.rank; ++d)
+      made.byteStrides[d] =
+          multiplyAdd(view->steps[d], strides[view->dimensions[d]]);
+    return tensors[base].isBound && place(supplied(base).data, offset);
+  }
+  const auto *temporary = std::get_if<bundle::Temporary>(&*origin);
+  if (temporary && !hasScratch)
+    return false;
+  const uint64_t offset = temporary ? evaluate(temporary->offset) : 0;
+  const uint64_t room = temporary
+                            ? scratchBytes()
+                            : std::get<bundle::Constant>(*origin).bytes.size();
+  const uint64_t end = offset + multiplyAdd(made.shape[0], made.byteStrides[0]);
+  if (end > room)
+    fail(KVQ_ERROR_BUNDLE, "entry '", entry.name, "': expected '",
+         entry.tensors[tensor].name, "' to end within ", room, " bytes, got ",
+         end);
+  return place(temporary ? scratchTensor.data : plan.tensors[tensor].constant,
+               static_cast<int64_t>(offset));
 }
 
 void Binding::checkFormat(size_t tensor) const {
@@ -221,8 +276,11 @@ void Binding::bindPointer(size_t tensor) {
 
 void Binding::bindTensors() {
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    if (tensors[i].isBound || !locate(i))
+      continue;
     bindStrides(i);
     bindPointer(i);
+    tensors[i].isBound = true;
   }
 }
 
@@ -241,6 +299,9 @@ void Binding::bindMemory(void *scratch, uint64_t scratchCapacity) {
   buffers.back() = {"scratch", scratch, needed, 1};
   scratchTensor.data = scratch;
   scratchTensor.shape[0] = static_cast<int64_t>(needed);
+  hasScratch = true;
+  if (!derived.empty())
+    bindTensors();
 }
 
 std::pmr::vector<KernelCall> Binding::prepare() {

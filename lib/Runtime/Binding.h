@@ -17,7 +17,8 @@ public:
 
   uint64_t scratchBytes() const { return evaluate(entry.scratchBytes); }
 
-  /// Checks pointers, strides and the labels of memory.
+  /// Checks pointers, strides and the labels of memory, but for what lies in
+  /// the scratch.
   void bindTensors();
   /// Checks those, and the scratch. It must precede `prepare`.
   void bindMemory(void *scratch, uint64_t scratchCapacity);
@@ -51,6 +52,7 @@ private:
     const KvqTensor *supplied;
     /// The caller's, except where an extent of 0 or 1 makes one meaningless.
     std::array<int64_t, KVQ_MAX_RANK> strides;
+    bool isBound;
   };
 
   void checkType(size_t tensor) const;
@@ -58,6 +60,9 @@ private:
   void checkExtents(size_t tensor) const;
   void checkQueryStarts(size_t tensor) const;
   void checkSpans(size_t cache, const bundle::PagedRead &read) const;
+  void describeDerived(size_t tensor);
+  /// False if the tensor lies in a scratch that has yet to come.
+  bool locate(size_t tensor);
   void bindStrides(size_t tensor);
   void bindPointer(size_t tensor);
   KernelCall prepare(size_t index);
@@ -66,6 +71,8 @@ private:
 
   StackArena arena;
   KvqTensor scratchTensor = {.dtype = KVQ_U8, .rank = 1, .byteStrides = {1}};
+  bool hasScratch = false;
+  std::pmr::vector<KvqTensor> derived;
   /// These two have one for each tensor, then one for the scratch.
   std::pmr::vector<BoundTensor> tensors;
   std::pmr::vector<KvqEmulatorBuffer> buffers;

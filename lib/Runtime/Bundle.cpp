@@ -81,6 +81,7 @@ KvqBundle::KvqBundle(const std::filesystem::path &directory, KvqBackend kind) {
                           kind == KVQ_BACKEND_EMULATOR);
     for (const bundle::Entry &entry : manifest.entries) {
       entries.push_back({*this, entry, EntryPlan(entry), {}});
+      entries.back().plan.shareConstants(*backend);
       for (const bundle::Launch &launch : entry.launches)
         entries.back().kernels.push_back(backend->findKernel(launch));
     }

@@ -39,8 +39,7 @@ static T *nonNull(T *pointer, const char *name) {
 }
 #define NON_NULL(pointer) nonNull(pointer, #pointer)
 
-template <typename T>
-static const T &elementAt(const std::vector<T> &items, size_t index) {
+static const auto &elementAt(const auto &items, size_t index) {
   if (index >= items.size())
     fail(KVQ_ERROR_ARGUMENT, "expected an index below ", items.size(), ", got ",
          index);
@@ -55,8 +54,13 @@ static const Gpu &gpuOf(const KvqBundle *bundle, const char *purpose) {
   return *gpu;
 }
 
+static const bundle::Tensor &tensorAt(const KvqEntry *entry, size_t index) {
+  const std::span tensors(NON_NULL(entry)->description.tensors);
+  return elementAt(tensors.first(entry->plan.suppliedCount), index);
+}
+
 static const bundle::Tensor &cacheAt(const KvqEntry *entry, size_t index) {
-  const auto &tensor = elementAt(NON_NULL(entry)->description.tensors, index);
+  const auto &tensor = tensorAt(entry, index);
   if (!tensor.cache)
     refuseTensor(entry->description.name, tensor.name, "it is not a cache");
   return tensor;
@@ -120,7 +124,7 @@ KvqStatus kvqFindEntry(const KvqBundle *bundle, const char *name,
 KvqStatus kvqGetEntryInfo(const KvqEntry *entry, KvqEntryInfo *info) {
   return guarded([&] {
     const bundle::Entry &description = NON_NULL(entry)->description;
-    *NON_NULL(info) = {description.name.c_str(), description.tensors.size(),
+    *NON_NULL(info) = {description.name.c_str(), entry->plan.suppliedCount,
                        static_cast<uint64_t>(description.scratchAlignment)};
   });
 }
@@ -128,7 +132,7 @@ KvqStatus kvqGetEntryInfo(const KvqEntry *entry, KvqEntryInfo *info) {
 KvqStatus kvqGetTensorInfo(const KvqEntry *entry, size_t index,
                            KvqTensorInfo *info) {
   return guarded([&] {
-    const auto &tensor = elementAt(NON_NULL(entry)->description.tensors, index);
+    const auto &tensor = tensorAt(entry, index);
     *NON_NULL(info) = {
         .name = tensor.name.c_str(),
         .dtype = entry->plan.tensors[index].dtype,

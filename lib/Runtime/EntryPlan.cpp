@@ -30,6 +30,8 @@ EntryPlan::EntryPlan(const bundle::Entry &entry)
       if (const auto *name = std::get_if<std::string>(&tensor.shape[d]))
         tensors[i].firstUses[d] =
             firstUses.try_emplace(*name, Dimension{i, d}).first->second;
+    if (!tensor.origin)
+      ++suppliedCount;
     if (!tensor.cache)
       continue;
     tensors[i].formats = spellingsOf(*tensor.cache);
@@ -51,6 +53,14 @@ EntryPlan::EntryPlan(const bundle::Entry &entry)
         tensors[numbers.back()].strideIsArgument.set(argument.dimension);
     }
   }
+}
+
+void EntryPlan::shareConstants(Backend &backend) {
+  for (size_t i = suppliedCount; i < tensors.size(); ++i)
+    if (const auto &origin = entry.tensors[i].origin;
+        origin && std::holds_alternative<bundle::Constant>(*origin))
+      tensors[i].constant =
+          backend.share(std::get<bundle::Constant>(*origin).bytes);
 }
 
 void EntryPlan::checkLabel(size_t tensor, const Label &label) const {

@@ -3,6 +3,7 @@
 #ifndef KVQ_LIB_RUNTIME_ENTRYPLAN_H
 #define KVQ_LIB_RUNTIME_ENTRYPLAN_H
 
+#include "Backend.h"
 #include "Labels.h"
 #include "kvq/Bundle/Manifest.h"
 
@@ -21,6 +22,9 @@ struct Dimension {
 struct EntryPlan {
   explicit EntryPlan(const bundle::Entry &entry);
 
+  /// It must precede a launch.
+  void shareConstants(Backend &backend);
+
   /// Refuses the label unless it is that of the cache `tensor`.
   void checkLabel(size_t tensor, const Label &label) const;
 
@@ -34,10 +38,14 @@ struct EntryPlan {
     /// Of a cache: the tensors that say where its tokens are stored, and
     /// those that say which are loaded.
     std::vector<size_t> slotWrites, slotReads;
+    /// Of a constant: where the kernels find it.
+    void *constant = nullptr;
   };
 
   const bundle::Entry &entry;
   std::vector<Tensor> tensors;
+  /// The caller supplies this many, and the rest are derived.
+  size_t suppliedCount = 0;
   std::unordered_map<std::string_view, size_t> tensorNumbers;
   std::unordered_map<std::string_view, Dimension> firstUses;
   /// The tensor of each argument of each launch.

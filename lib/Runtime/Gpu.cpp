@@ -51,6 +51,20 @@ private:
   Context callers;
 };
 
+/// The caller may be capturing a graph, which otherwise forbids allocations.
+class Gpu::BesideCapture {
+public:
+  explicit BesideCapture(const Gpu &gpu) : gpu(gpu) {
+    gpu.check(gpu.api.exchangeCaptureMode(&mode), "load during a capture");
+  }
+  BesideCapture(const BesideCapture &) = delete;
+  ~BesideCapture() { gpu.api.exchangeCaptureMode(&mode); }
+
+private:
+  const Gpu &gpu;
+  int mode = driver::relaxedCapture;
+};
+
 void Gpu::check(int result, const char *action, KvqStatus failure) const {
   if (result != 0)
     fail(failure, "cannot ", action, ": ", describeError(result), " (error ",
@@ -69,11 +83,7 @@ void Gpu::load(const std::string &chip, std::string codeObject) {
          device, " (", name, ") is a ", actual);
 
   context = currentContext();
-  // The caller may be capturing a graph, which otherwise forbids allocations.
-  int mode = driver::relaxedCapture;
-  check(api.exchangeCaptureMode(&mode), "load during a capture");
-  const std::unique_ptr<int, int (*)(int *)> restore(&mode,
-                                                     api.exchangeCaptureMode);
+  const BesideCapture scope(*this);
   loadModule(std::move(codeObject));
 }
 
@@ -115,15 +125,28 @@ uint64_t *Gpu::connectFaultWord(const GpuModule &loaded) const {
   check(api.allocateHost(&word, sizeof(uint64_t), driver::mappedHostMemory),
         action);
   check(api.mapHost(&onDevice, word, 0), action);
-  // A stream of its own neither waits for the caller's work nor joins a
-  // capture.
+  upload(variable, static_cast<const void *>(&onDevice), bytes, action);
+  return static_cast<uint64_t *>(word);
+}
+
+/// A stream of its own neither waits for the caller's work nor joins a capture.
+void Gpu::upload(void *gpu, const void *host, size_t bytes,
+                 const char *action) const {
   const Handle stream = create(api.createStream, api.destroyStream,
                                driver::nonBlockingStream, action);
-  check(api.enqueueCopyToDevice(variable, static_cast<const void *>(&onDevice),
-                                bytes, stream.get()),
-        action);
+  check(api.enqueueCopyToDevice(gpu, host, bytes, stream.get()), action);
   check(api.waitForStream(stream.get()), action);
-  return static_cast<uint64_t *>(word);
+}
+
+void *Gpu::share(const std::vector<uint8_t> &bytes) {
+  void *&kept = module->constants[bytes];
+  if (!kept && !bytes.empty()) {
+    const BesideCapture scope(*this);
+    void *memory = allocate(bytes.size());
+    upload(memory, bytes.data(), bytes.size(), "copy a constant to the GPU");
+    kept = memory;
+  }
+  return kept;
 }
 
 Gpu::Handle Gpu::create(int (*constructor)(void **, unsigned),

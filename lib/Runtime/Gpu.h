@@ -25,6 +25,7 @@ public:
 
   std::string deviceName() const override { return name; }
   void *findKernel(const bundle::Launch &launch) override;
+  void *share(const std::vector<uint8_t> &bytes) override;
   void launch(std::span<KernelCall> calls, void *stream) override;
 
   /// Whether a graph is capturing what goes to `stream`.
@@ -75,9 +76,12 @@ protected:
 private:
   using Handle = std::unique_ptr<void, int (*)(void *)>;
   class InOwnContext;
+  class BesideCapture;
 
   void loadModule(std::string codeObject);
   uint64_t *connectFaultWord(const GpuModule &loaded) const;
+  void upload(void *gpu, const void *host, size_t bytes,
+              const char *action) const;
   Handle create(int (*constructor)(void **, unsigned),
                 int (*destructor)(void *), unsigned flags,
                 const char *action) const;

@@ -8,8 +8,10 @@
 #define KVQ_LIB_RUNTIME_GPUMODULE_H
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace kvq::runtime {
 
@@ -22,6 +24,8 @@ struct GpuModule {
   void *handle = nullptr;
   /// In pinned host memory. Null if the kernels report nothing.
   uint64_t *faultWord = nullptr;
+  /// Each constant's place on the device. Graphs keep reading these too.
+  std::map<std::vector<uint8_t>, void *> constants;
 };
 
 /// Keeps a module that no bundle uses any more, for the next one with its code.

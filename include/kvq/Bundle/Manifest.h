@@ -76,8 +76,30 @@ struct QueryStarts {
   int64_t maxQueryLength = 1;
 };
 
-/// A tensor that the caller supplies. A dimension whose stride no launch takes
-/// as an argument must be dense over the dimensions after it.
+/// A part of an earlier tensor, its base.
+struct View {
+  std::string base;
+  /// The index of its first element in each dimension of the base.
+  std::vector<int64_t> offsets;
+  /// For each of its own dimensions: the base's dimension that it runs along,
+  /// and how many indices of that lie between two of its own.
+  std::vector<int64_t> dimensions, steps;
+};
+
+/// A value between two launches. It lies dense in the scratch.
+struct Temporary {
+  Formula offset;
+};
+
+struct Constant {
+  std::vector<uint8_t> bytes;
+};
+
+/// Where the runtime finds a tensor that the caller does not supply.
+using Origin = std::variant<View, Temporary, Constant>;
+
+/// A dimension whose stride no launch takes as an argument must be dense over
+/// the dimensions after it.
 struct Tensor {
   std::string name;
   /// bf16, f16, f32, u8, i32 or i64.
@@ -92,7 +114,32 @@ struct Tensor {
   std::optional<QueryStarts> queryStarts;
   /// A cache has them, unless its manifest is older than they are.
   std::optional<CacheIndices> indices;
+  std::optional<Origin> origin;
 };
+
+/// Whether each element of `tensor`, which is `view`, is one of `base`. The
+/// view's lists must fit their ranks.
+inline bool liesWithin(const View &view, const Tensor &tensor,
+                       const Tensor &base) {
+  for (size_t along = 0; along < base.shape.size(); ++along) {
+    __int128 last = view.offsets[along];
+    int wholes = 0;
+    for (size_t d = 0; d < tensor.shape.size(); ++d) {
+      if (view.dimensions[d] != static_cast<int64_t>(along))
+        continue;
+      if (const auto *fixed = std::get_if<int64_t>(&tensor.shape[d]))
+        last += __int128{*fixed - 1} * view.steps[d];
+      else if (tensor.shape[d] == base.shape[along] && view.steps[d] == 1)
+        ++wholes;
+      else
+        return false;
+    }
+    const auto *extent = std::get_if<int64_t>(&base.shape[along]);
+    if (extent ? last >= *extent : last != 0 || wholes != 1)
+      return false;
+  }
+  return true;
+}
 
 /// Pointers come first; the rest are unsigned 32-bit scalars.
 struct Argument {
@@ -125,6 +172,7 @@ struct Launch {
 /// One function of the compiled program. Its launches run in order.
 struct Entry {
   std::string name;
+  /// In a parsed manifest, those with an origin come last.
   std::vector<Tensor> tensors;
   /// Scratch needs no initialisation.
   Formula scratchBytes;

@@ -29,6 +29,8 @@ inline constexpr int64_t byteStride = UINT32_MAX;
 inline constexpr int64_t workItems = UINT32_MAX;
 /// Of one entry.
 inline constexpr int64_t tensors = 4096;
+/// Of a constant operand on a GPU, which the manifest holds.
+inline constexpr int64_t constantBytes = 1 << 22;
 
 /// The tokens that a row of the block table spans. A token's index is signed,
 /// and a step or a window may be added to it.

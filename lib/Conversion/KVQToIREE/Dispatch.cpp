@@ -3,6 +3,7 @@
 #include "IndexChecks.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Support/Limits.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -115,7 +116,7 @@ Value Dispatcher::evaluate(const bundle::Formula &formula) {
 }
 
 void Dispatcher::bindTensors() {
-  for (auto [operand, tensor] : llvm::zip(op->getOperands(), entry.tensors)) {
+  for (auto [operand, tensor] : llvm::zip(listInputs(op), entry.tensors)) {
     Buffer &buffer = buffers.emplace_back();
     buffer.value = castStorage(b, getStorageType(operand.getType()), operand);
     for (auto [dimension, extent] : llvm::enumerate(tensor.shape)) {
@@ -288,7 +289,11 @@ LogicalResult Dispatcher::run(StringAttr executable, bool onHost) {
        llvm::zip_equal(op->getResults(), resultBuffers))
     result.replaceAllUsesWith(
         castStorage(b, result.getType(), buffers[position].value));
+  const SmallVector<Value> fused =
+      llvm::filter_to_vector(op->getOperands(), MapRowsOp::fusedInto);
   op->erase();
+  for (const Value rows : fused)
+    rows.getDefiningOp()->erase();
   return success();
 }
 

@@ -99,8 +99,9 @@ LogicalResult InPlaceUpdates::check(Operation *write) {
     if (argument.getOwner() != &function.front())
       return write->emitOpError()
              << "writes a cache that a loop or a branch carries, which IREE "
-                "would copy; expected the steps to be unrolled, or to be calls "
-                "of the compiled function";
+                "would copy; expected a loop of constant bounds, or a call of "
+                "the "
+                "compiled function for each step";
     if (!function.isPublic())
       return write->emitOpError()
              << "writes an argument of '" << function.getName()

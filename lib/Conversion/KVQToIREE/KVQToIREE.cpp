@@ -3,6 +3,7 @@
 #include "Dispatch.h"
 #include "InPlace.h"
 #include "Pools.h"
+#include "Weights.h"
 #include "kvq/Conversion/KVQToIREE/Passes.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Dialect/KVQ/IR/Bases.h"
@@ -20,15 +21,29 @@ namespace mlir::kvq {
 #define GEN_PASS_DEF_CONVERTKVQTOIREEDISPATCHPASS
 #include "kvq/Conversion/KVQToIREE/Passes.h.inc"
 
-/// Adds a function that holds only a copy of `op`.
+/// Adds a function that holds only a copy of `op`, and of what is fused into
+/// it.
 static void outline(Operation *op, size_t number, ModuleOp program) {
   auto b = ImplicitLocOpBuilder::atBlockEnd(op->getLoc(), program.getBody());
+  const SmallVector<Value> inputs = listInputs(op);
   auto function = func::FuncOp::create(
       b, (op->getName().stripDialect() + "_" + Twine(number)).str(),
-      b.getFunctionType(op->getOperandTypes(), op->getResultTypes()));
+      b.getFunctionType(ValueRange(inputs).getTypes(), op->getResultTypes()));
   b.setInsertionPointToEnd(function.addEntryBlock());
+  SmallVector<Value> operands(
+      function.getArguments().take_front(op->getNumOperands()));
+  ValueRange captures = function.getArguments().drop_front(operands.size());
+  for (auto [operand, original] : llvm::zip_equal(operands, op->getOperands()))
+    if (MapRowsOp fused = MapRowsOp::fusedInto(original)) {
+      auto map = cast<MapRowsOp>(b.clone(*fused));
+      const size_t count = map.getCaptures().size();
+      map.getInputMutable().assign(operand);
+      map.getCapturesMutable().assign(captures.take_front(count));
+      captures = captures.drop_front(count);
+      operand = map;
+    }
   Operation *copy = b.clone(*op);
-  copy->setOperands(function.getArguments());
+  copy->setOperands(operands);
   // The program has been checked, and any kvq.rotate stays behind in it.
   for (const Basis &basis : getBases(copy))
     if (!copy->hasAttr(basis.keyword))
@@ -65,9 +80,13 @@ public:
   void runOnOperation() override {
     OpPassManager inlining(ModuleOp::getOperationName());
     inlining.addPass(createCallInlinerPass());
+    inlining.addPass(createUnrollLayersPass());
     inlining.addPass(createCheckFormatsPass());
     OpPassManager fusion(ModuleOp::getOperationName());
     fusion.addPass(createFuseRotationPass());
+    // On the cpu, IREE's own code for rows is faster than the reference.
+    if (chip != "cpu")
+      fusion.addPass(createFuseRowsPass());
     OpPassManager after(ModuleOp::getOperationName());
     after.addPass(createConvertKVQToLinalgPass());
     after.addPass(createCanonicalizerPass());
@@ -80,7 +99,8 @@ public:
     if (failed(iree::updateCachesInPlace(getOperation())) ||
         failed(runPipeline(fusion, getOperation())) ||
         failed(createDispatches()) ||
-        failed(runPipeline(after, getOperation())))
+        failed(runPipeline(after, getOperation())) ||
+        failed(iree::turnWeightsIntoParameters(getOperation())))
       signalPassFailure();
   }
 
@@ -101,10 +121,7 @@ LogicalResult ConvertKVQToIREEDispatchPass::createDispatches() {
 
   SmallVector<Operation *> ops;
   module.walk([&](Operation *op) {
-    // On a GPU, IREE can fuse an op on plain rows with its neighbours. It
-    // cannot run the reference's loops over a cache in place.
-    if (needsCode(op) &&
-        (!gpu || llvm::any_of(op->getOperandTypes(), llvm::IsaPred<CacheType>)))
+    if (needsCode(op))
       ops.push_back(op);
   });
   if (ops.empty())

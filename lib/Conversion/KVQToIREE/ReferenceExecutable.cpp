@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Bufferization/Transforms/Passes.h"
 #include "mlir/Dialect/Linalg/Passes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Transforms/Passes.h"
 
 namespace mlir::kvq::iree {
@@ -83,10 +84,35 @@ static void bindArguments(func::FuncOp function, const bundle::Entry &entry,
   function.setName(entry.launches.front().kernel);
 }
 
+/// Lets an `scf.if` give a buffer of any layout from either branch.
+static void loosenLayout(OpResult result) {
+  const auto given = cast<MemRefType>(result.getType());
+  const SmallVector<int64_t> strides(given.getRank(), ShapedType::kDynamic);
+  const MemRefType loose =
+      MemRefType::Builder(given).setLayout(StridedLayoutAttr::get(
+          given.getContext(), ShapedType::kDynamic, strides));
+  result.setType(loose);
+  for (Region &branch : result.getOwner()->getRegions()) {
+    Operation *yield = branch.front().getTerminator();
+    OpBuilder b(yield);
+    OpOperand &operand = yield->getOpOperand(result.getResultNumber());
+    operand.set(
+        memref::CastOp::create(b, yield->getLoc(), loose, operand.get()));
+  }
+}
+
 /// Makes the views of `buffer` agree with its layout.
 static void retypeViews(Value buffer) {
   const auto source = cast<MemRefType>(buffer.getType());
-  for (Operation *user : buffer.getUsers()) {
+  for (OpOperand &use : llvm::make_early_inc_range(buffer.getUses())) {
+    Operation *user = use.getOwner();
+    if (isa<scf::YieldOp>(user) && isa<scf::IfOp>(user->getParentOp())) {
+      const OpResult result =
+          user->getParentOp()->getResult(use.getOperandNumber());
+      loosenLayout(result);
+      retypeViews(result);
+      continue;
+    }
     Type type;
     if (auto view = dyn_cast<memref::SubViewOp>(user))
       type = memref::SubViewOp::inferRankReducedResultType(

@@ -2,6 +2,7 @@
 
 #include "Attention.h"
 #include "CacheSide.h"
+#include "Score.h"
 #include "kvq/Conversion/KVQToLinalg/Passes.h"
 #include "kvq/Support/Locations.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -85,6 +86,18 @@ static Values lower(ReferenceBuilder &b, RotateOp op,
         rotateRows(b, rows, op.getRotation(), op.getInverse()),
         op.getType().getElementType());
   });
+}
+
+static Values lower(ReferenceBuilder &b, MapRowsOp op,
+                    MapRowsOp::Adaptor operands) {
+  const Value input = operands.getInput();
+  auto mapToken = [&](Value token, ValueRange state) -> Values {
+    const Value rows = mapRows(b, op.getBody().front(), token,
+                               b.slice(input, token), operands.getCaptures());
+    return {b.insertSlice(b.convertFloat(rows, op.getType().getElementType()),
+                          state[0], token)};
+  };
+  return b.repeat(b.extent(input, 0), b.empty(op.getType(), input), mapToken);
 }
 
 static Values lower(ReferenceBuilder &b, QuantizeOp op,
@@ -238,8 +251,8 @@ struct ConvertKVQToLinalgPass
 
     ConversionTarget target(getContext());
     target.addIllegalDialect<KVQDialect>();
-    // They go with their attention op.
-    target.addLegalOp<LookupOp, YieldOp>();
+    // They go with the op that holds them.
+    target.addLegalOp<LookupOp, RowSumOp, YieldOp>();
     target.addLegalOp<UnrealizedConversionCastOp>();
     target.addDynamicallyLegalOp<func::FuncOp>([&](func::FuncOp op) {
       return converter.isSignatureLegal(op.getFunctionType());
@@ -278,12 +291,12 @@ Value castStorage(ImplicitLocOpBuilder &b, Type type, Value value) {
 
 void populateKVQToLinalgPatterns(const TypeConverter &converter,
                                  RewritePatternSet &patterns) {
-  patterns
-      .add<Lowering<CacheReadOp>, Lowering<CacheWriteOp>,
-           Lowering<DequantizeOp>, Lowering<LoadOp>, Lowering<MergeAttentionOp>,
-           Lowering<PagedAttentionOp>, Lowering<QuantizeOp>, Lowering<RotateOp>,
-           Lowering<StoreOp>, Lowering<ViewAsBytesOp>, Lowering<ViewAsCacheOp>>(
-          converter, patterns.getContext());
+  patterns.add<Lowering<CacheReadOp>, Lowering<CacheWriteOp>,
+               Lowering<DequantizeOp>, Lowering<LoadOp>, Lowering<MapRowsOp>,
+               Lowering<MergeAttentionOp>, Lowering<PagedAttentionOp>,
+               Lowering<QuantizeOp>, Lowering<RotateOp>, Lowering<StoreOp>,
+               Lowering<ViewAsBytesOp>, Lowering<ViewAsCacheOp>>(
+      converter, patterns.getContext());
 }
 
 } // namespace mlir::kvq

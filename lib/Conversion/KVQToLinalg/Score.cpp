@@ -1,6 +1,7 @@
 #include "Score.h"
 
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/IR/IRMapping.h"
 
 #include <cmath>
@@ -51,6 +52,53 @@ Value applyScore(ReferenceBuilder &b, Block &score, Value logit,
   }
   const Value result = values.lookup(score.getTerminator()->getOperand(0));
   return b.make<arith::SelectOp>(allInside, result, b.f32(NAN));
+}
+
+/// `value` at one element, or NaN if a lookup that it needs is outside.
+static Value evaluate(ReferenceBuilder &b, Value value, IRMapping &values) {
+  SetVector<Operation *> needed;
+  auto isUnknown = [&](Operation *op) {
+    return !values.contains(op->getResult(0));
+  };
+  if (Operation *last = value.getDefiningOp())
+    std::ignore = getBackwardSlice(last, &needed, [&] {
+      BackwardSliceOptions options(isUnknown);
+      options.inclusive = options.omitBlockArguments = true;
+      return options;
+    }());
+  Value allInside = b.integer(b.builder.getI1Type(), 1);
+  for (Operation *op : needed) {
+    if (auto lookup = dyn_cast<LookupOp>(op))
+      values.map(lookup.getResult(), lookUp(b, lookup, values, allInside));
+    else
+      b.builder.clone(*op, values);
+  }
+  return b.make<arith::SelectOp>(allInside, values.lookup(value), b.f32(NAN));
+}
+
+Value mapRows(ReferenceBuilder &b, Block &body, Value token, Value rows,
+              ValueRange captures) {
+  const Type f32 = b.builder.getF32Type();
+  SmallVector<std::pair<Value, Value>> sums;
+  auto evaluateAll = [&](Value value) {
+    return b.generate(shapeOf(rows), f32, [&](ValueRange at) {
+      Values arguments = {b.convertFloat(b.extract(rows, at), f32)};
+      for (const Value index : {token, at[0], at[1]})
+        arguments.push_back(
+            b.make<arith::IndexCastOp>(b.builder.getI32Type(), index));
+      llvm::append_range(arguments, captures);
+      IRMapping values;
+      values.map(body.getArguments(), arguments);
+      for (auto [sum, byHead] : sums)
+        values.map(sum, b.extract(byHead, {at[0], b.index(0)}));
+      return evaluate(b, value, values);
+    });
+  };
+  for (RowSumOp sum : body.getOps<RowSumOp>()) {
+    const Value terms = evaluateAll(sum.getTerm());
+    sums.emplace_back(sum, b.reduce(Reduction::Sum, terms, shapeOf(rows)[1]));
+  }
+  return evaluateAll(body.getTerminator()->getOperand(0));
 }
 
 } // namespace mlir::kvq

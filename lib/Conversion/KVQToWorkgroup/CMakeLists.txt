@@ -3,6 +3,7 @@ kvq_add_mlir_library(KVQToWorkgroup
   Footprint.cpp
   KernelOutliner.cpp
   LatentSchedule.cpp
+  MappedRows.cpp
   OutlineCPUKernels.cpp
   OutlineKernels.cpp
   ProducerSearch.cpp

@@ -32,6 +32,8 @@ KernelOutliner::KernelOutliner(Operation *op, StringRef purpose,
 }
 
 Value KernelOutliner::tensor(Value ofOp) {
+  if (MapRowsOp map = ofOp ? MapRowsOp::fusedInto(ofOp) : nullptr)
+    ofOp = map.getInput();
   Value &argument = arguments[ofOp];
   if (argument || !ofOp)
     return argument;
@@ -50,11 +52,31 @@ static int64_t rankOf(Value tensor) {
   return cast<ShapedType>(tensor.getType()).getRank();
 }
 
-Value KernelOutliner::loadRows(Value ofOp, Value rows, const RowPart &part) {
+Value KernelOutliner::loadRows(Value ofOp, Value rows, const RowPart &part,
+                               int64_t swap) {
+  if (MapRowsOp map = MapRowsOp::fusedInto(ofOp))
+    return mapRows(*this, map, rows, part, swap);
   int64_t columns = rankOf(ofOp) == 3 ? paddedChannels(part.channels) : 1;
   return LoadRowsOp::create(
       *this, tileType({countOf(rows), columns}, getF32Type()), tensor(ofOp),
-      rows, part.channels, part.firstChannel, /*swap=*/IntegerAttr());
+      rows, part.channels, part.firstChannel,
+      swap != 0 ? getI64IntegerAttr(swap) : nullptr);
+}
+
+Value KernelOutliner::indexOf(Value rows, bool isHead) {
+  Value index = transpose(RowIndexOp::create(
+      *this, tileType({1, countOf(rows)}, getI32Type()), rows, isHead));
+  auto queries = rows.getDefiningOp<QueriesOp>();
+  if (!queries || isHead)
+    return index;
+  Value first = SegmentOp::create(*this, queries.getSplit()).getFirstRow();
+  return add(index, expand(first, index));
+}
+
+LookUpOp KernelOutliner::lookUp(Value ofOp, ValueRange indices) {
+  TileShape shape = shapeOf(indices.front());
+  return LookUpOp::create(*this, tileType(shape, getElementTypeOrSelf(ofOp)),
+                          tileType(shape, getI1Type()), tensor(ofOp), indices);
 }
 
 void KernelOutliner::storeRows(Value tile, Value ofOp, Value rows,

@@ -21,10 +21,14 @@ public:
   /// The kernel's argument for an operand or result of the op. Null for null.
   Value tensor(Value ofOp);
 
-  /// These take a tensor of the op, and the channels of `part`.
-  Value loadRows(Value ofOp, Value rows, const RowPart &part);
+  /// These take a tensor of the op, and the channels of `part`. With `swap`,
+  /// runs of that many channels change places in pairs.
+  Value loadRows(Value ofOp, Value rows, const RowPart &part, int64_t swap = 0);
   void storeRows(Value tile, Value ofOp, Value rows, const RowPart &part,
                  bool saturate = false);
+  /// A column with each row's head, or else its token.
+  Value indexOf(Value rows, bool isHead);
+  LookUpOp lookUp(Value ofOp, ValueRange indices);
   /// A format's scale or mean for each element of `tile`.
   Value loadParameter(Value ofOp, Value rows, const RowPart &part, Value tile);
   /// A learned codebook's centroids, a column each. `ofOp` may be null.
@@ -49,6 +53,10 @@ private:
   KernelOp kernel;
   DenseMap<Value, Value> arguments;
 };
+
+/// The channels of `part` of the result of `op`, as `loadRows` gives them.
+Value mapRows(KernelOutliner &b, MapRowsOp op, Value rows, const RowPart &part,
+              int64_t swap = 0);
 
 void outlineSweep(PagedAttentionOp op, const Sweep &sweep,
                   SymbolTable &kernels);

@@ -72,6 +72,8 @@ static std::optional<std::string> findObstacle(Operation *op,
 /// Adds the ops of `entry` that can have kernels, and notes why others cannot.
 static LogicalResult listOps(func::FuncOp entry,
                              SmallVector<Operation *> &ops) {
+  // The cpu's kernels take the buffers of their op's own operands.
+  entry.walk([](MapRowsOp map) { map.setFused(false); });
   FailureOr<Signature> signature = analyzeSignature(entry);
   if (failed(signature))
     return failure();

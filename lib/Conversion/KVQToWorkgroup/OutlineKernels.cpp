@@ -4,6 +4,7 @@
 #include "kvq/Conversion/GPUPasses.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
+#include "kvq/Support/Limits.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -41,40 +42,56 @@ static gpu::GPUModuleOp getKernelModule(ModuleOp top, const Target &target) {
   return module;
 }
 
-/// `neighbour` makes or uses a value of `op` that has no memory on a GPU.
-static LogicalResult refuseIntermediate(Operation *neighbour, Operation *op) {
+/// `neighbour` makes or uses a value of `op`.
+static LogicalResult refuseNeighbour(Operation *neighbour, Operation *op) {
   InFlightDiagnostic error = neighbour->emitOpError();
-  if (isa_and_present<KVQDialect>(neighbour->getDialect()))
-    error << "has an intermediate value; expected the function to take or "
-             "return every tensor that is left after --kvq-fuse-rotation";
-  else
-    error << "has no GPU kernel; expected only kvq ops";
-  error << " (--chip cpu runs any program)";
+  error << "has no GPU kernel; expected only kvq ops, on constants of at most "
+        << limits::constantBytes
+        << " bytes, slices at constant offsets, and rows that --kvq-fuse-rows "
+           "takes (--chip cpu runs any program)";
   error.attachNote(op->getLoc())
       << "it shares the value with this " << op->getName();
   return error;
 }
 
+/// The op that takes `value`, or a view of it, where no kernel can go.
+static Operation *findForeignUser(Value value) {
+  for (Operation *user : value.getUsers()) {
+    if (isa<func::ReturnOp, tensor::DimOp>(user) ||
+        isa_and_present<KVQDialect>(user->getDialect()))
+      continue;
+    if (!isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+             tensor::ExtractSliceOp>(user) ||
+        llvm::any_of(user->getUsers(), llvm::IsaPred<func::ReturnOp>))
+      return user;
+    if (Operation *later = findForeignUser(user->getResult(0)))
+      return later;
+  }
+  return nullptr;
+}
+
 static LogicalResult checkTensors(Operation *op, const Signature &signature) {
-  for (Value operand : op->getOperands()) {
-    if (signature.tensorOf(operand))
+  for (Value input : listInputs(op)) {
+    if (signature.tensorOf(input))
       continue;
     // An argument is a tensor of the signature, and so is every view of one.
-    Operation *producer = operand.getDefiningOp();
-    while (isa<ViewAsCacheOp, ViewAsBytesOp>(producer))
-      producer = producer->getOperand(0).getDefiningOp();
-    return refuseIntermediate(producer, op);
+    Operation *producer = input.getDefiningOp();
+    while (OpOperand *cache = isa<ViewAsCacheOp>(producer)
+                                  ? &producer->getOpOperand(0)
+                                  : findCacheOperand(producer)) {
+      if (!cache->get().getDefiningOp())
+        break;
+      producer = cache->get().getDefiningOp();
+    }
+    return refuseNeighbour(producer, op);
   }
   for (OpResult result : op->getResults())
-    if (!result.use_empty() && !signature.tensorOf(result)) {
-      Operation *user = *result.user_begin();
-      return needsCode(user) ? refuseIntermediate(op, user)
-                             : refuseIntermediate(user, op);
-    }
+    if (Operation *user = findForeignUser(result))
+      return refuseNeighbour(user, op);
   return success();
 }
 
-/// Checks that the caller of each op's function supplies all of its tensors.
+/// Checks that all the tensors of each op have a place.
 static LogicalResult checkTensors(ArrayRef<Operation *> ops) {
   DenseMap<Operation *, FailureOr<Signature>> signatures;
   for (Operation *op : ops) {
@@ -85,7 +102,7 @@ static LogicalResult checkTensors(ArrayRef<Operation *> ops) {
              << op->getParentOp()->getName();
     FailureOr<Signature> &signature = signatures[function];
     if (failed(signature))
-      signature = analyzeSignature(function);
+      signature = analyzeSignature(function, OtherValues::Place);
     if (failed(signature) || failed(checkTensors(op, *signature)))
       return failure();
   }

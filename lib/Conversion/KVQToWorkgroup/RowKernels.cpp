@@ -27,6 +27,7 @@ public:
   void outline(kvq::LoadOp op);
   void outline(CacheReadOp op);
   void outline(RotateOp op);
+  void outline(MapRowsOp op);
   void outline(QuantizeOp op);
   void outline(DequantizeOp op);
   void outline(MergeAttentionOp op);
@@ -184,6 +185,11 @@ void RowOutliner::outline(RotateOp op) {
             whole);
 }
 
+void RowOutliner::outline(MapRowsOp op) {
+  RowPart whole = overRows(op.getInput(), op.getType().getShape());
+  storeRows(mapRows(*this, op, rows, whole), op, rows, whole);
+}
+
 void RowOutliner::outline(QuantizeOp op) {
   RowPart whole = overRows(op.getInput(), op.getType().getShape(),
                            op.getType().getEncoding());
@@ -268,7 +274,7 @@ LogicalResult outlineRows(Operation *op, const Target *target,
   RowOutliner outliner(op, purpose, target ? target->lanes : 1, kernels);
   TypeSwitch<Operation *>(op)
       .Case<kvq::StoreOp, CacheWriteOp, kvq::LoadOp, CacheReadOp, RotateOp,
-            QuantizeOp, DequantizeOp, MergeAttentionOp>(
+            MapRowsOp, QuantizeOp, DequantizeOp, MergeAttentionOp>(
           [&](auto typed) { outliner.outline(typed); });
   return success();
 }

@@ -28,22 +28,8 @@ struct Pairs {
 };
 } // namespace
 
-static LookUpOp lookUp(KernelOutliner &b, Value ofOp, ValueRange indices) {
-  TileShape shape = shapeOf(indices.front());
-  return LookUpOp::create(b, tileType(shape, getElementTypeOrSelf(ofOp)),
-                          tileType(shape, b.getI1Type()), b.tensor(ofOp),
-                          indices);
-}
-
 static Value lookUpFloats(KernelOutliner &b, Value ofOp, ValueRange indices) {
-  return b.resize(lookUp(b, ofOp, indices).getElement(), b.getF32Type());
-}
-
-/// A column with each row's head, or else its token.
-static Value indexOf(TileBuilder &b, Value rows, bool isHead) {
-  int64_t count = cast<RowsType>(rows.getType()).getCount();
-  return b.transpose(RowIndexOp::create(b, tileType({1, count}, b.getI32Type()),
-                                        rows, isHead));
+  return b.resize(b.lookUp(ofOp, indices).getElement(), b.getF32Type());
 }
 
 Value turnMean(KernelOutliner &b, CacheType cache, const Parameters &parameters,
@@ -52,16 +38,16 @@ Value turnMean(KernelOutliner &b, CacheType cache, const Parameters &parameters,
     return mean;
   Pairs pairs(b, cache, shapeOf(mean), part.firstChannel);
   Value position =
-      lookUp(b, parameters.positions(), indexOf(b, rows, /*isHead=*/false))
+      b.lookUp(parameters.positions(), b.indexOf(rows, /*isHead=*/false))
           .getElement();
   // A negative position stays beyond every table.
   Value period = b.expand(
       b.bitOr(b.div(position, ropePeriod), b.bitAnd(position, INT32_MIN)),
       mean);
-  Value head = b.expand(indexOf(b, rows, /*isHead=*/true), mean);
+  Value head = b.expand(b.indexOf(rows, /*isHead=*/true), mean);
   Value other =
       lookUpFloats(b, parameters.mean(Side::Key), {head, pairs.partner});
-  LookUpOp cosine = lookUp(b, parameters.ropeTable(), {period, pairs.x});
+  LookUpOp cosine = b.lookUp(parameters.ropeTable(), {period, pairs.x});
   Value sine = lookUpFloats(b, parameters.ropeTable(), {period, pairs.y});
   Value across = b.mul(b.select(pairs.isFirst, b.mul(other, -1), other), sine);
   Value along = b.mul(mean, b.resize(cosine.getElement(), b.getF32Type()));
@@ -78,9 +64,9 @@ Value foldMeanIntoQueries(KernelOutliner &b, PagedAttentionOp op,
   Value query = b.loadRows(op.getQuery(), queries, turning);
   Value mean = b.loadParameter(means, queries, turning, query);
   Pairs pairs(b, cache, shapeOf(query), /*firstChannel=*/0);
-  Value otherQuery = b.loadRows(op.getQuery(), queries, turning);
+  Value otherQuery =
+      b.loadRows(op.getQuery(), queries, turning, pairs.distance);
   Value otherMean = b.loadParameter(means, queries, turning, query);
-  otherQuery.getDefiningOp<LoadRowsOp>().setSwap(pairs.distance);
   otherMean.getDefiningOp<LoadParameterOp>().setSwap(pairs.distance);
   Value ofOwn = b.select(pairs.isFirst, mean, otherMean);
   Value ofOther = b.select(pairs.isFirst, otherMean, b.mul(mean, -1));

@@ -4,6 +4,7 @@
 #include "InstructionSet.h"
 #include "Pipeline.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/Tile/IR/Tile.h"
 #include "kvq/Support/Limits.h"
 
@@ -24,13 +25,27 @@ static void warnOfSpills(gpu::GPUModuleOp kernels, const CodeObject &code) {
   }
 }
 
+static bool reachesReturn(Operation *user) {
+  return isa<func::ReturnOp>(user) ||
+         (isa<ViewAsCacheOp, ViewAsBytesOp>(user) &&
+          llvm::any_of(user->getUsers(), reachesReturn));
+}
+
+/// Whether an entry would be wrong without code for `op`. Any other only
+/// describes the tensors of ops with kernels.
+static bool mustRun(Operation &op) {
+  if (isa<func::ReturnOp, ViewAsCacheOp, ViewAsBytesOp>(op))
+    return false;
+  return needsCode(&op) || !isMemoryEffectFree(&op) ||
+         llvm::any_of(op.getUsers(), reachesReturn);
+}
+
 /// The module of kernels, once every op that computes has one.
 static FailureOr<gpu::GPUModuleOp> findKernels(ModuleOp module,
                                                const Target &target) {
   for (auto function : module.getOps<func::FuncOp>())
     for (Operation &op : function.getOps())
-      if (!op.hasAttr(tile::kernelsAttrName) &&
-          !isa<func::ReturnOp, ViewAsCacheOp, ViewAsBytesOp>(op))
+      if (!op.hasAttr(tile::kernelsAttrName) && mustRun(op))
         return op.emitOpError()
                << "has no kernel on " << target.chip
                << "; expected only kvq ops (--chip cpu runs any op)";

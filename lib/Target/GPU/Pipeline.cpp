@@ -38,6 +38,9 @@ static void addScheduleSelection(OpPassManager &passes,
 
 static void addSelection(OpPassManager &passes, const Target &target,
                          const GPUPipelineOptions &options) {
+  // No kernel copies a stack of caches, whatever its result is called.
+  passes.addPass(createUnstackCachesPass({.anyName = true}));
+  passes.addPass(createFuseRowsPass());
   passes.addPass(createSelectLoweringPass(
       {target.chip.str(), options.key, options.value, options.pairLut,
        options.scaledMfma, options.wideMfma, options.queryTerms,

@@ -126,6 +126,12 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin_on_host(self, layer: PagedLayer, count: int) -> None:
+        if torch.compiler.is_exporting():
+            raise ValueError(
+                "expected to export a step of one token, on a PagedCache with a max_cache_len that "
+                "has run such a step, got a pass that is planned on the host. "
+                "kvq.iree.compile_model exports a prefill too"
+            )
         if layer is next(self._started_layers(), None):
             self._begin_pass(count)
         elif self._static is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 import kvq.torch
@@ -18,7 +19,7 @@ from kvq.transformers.blocks import BlockAllocator, Ranges, Step
 from kvq.transformers.raw_tokens import RawStep
 
 # kvq has one set of kernels for a few query tokens a sequence, and one for any number.
-_QUERY_BOUNDS = (16, 2**20)
+_FEW_QUERIES, MOST_QUERIES = 16, 2**20
 # Each has a mask as long as its sequence.
 _RANGES_AT_ONCE = 256
 
@@ -193,8 +194,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def store(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
         """Takes `[batch, heads, positions, D]`."""
-        if (count := key.shape[2]) > _QUERY_BOUNDS[-1]:
-            raise ValueError(f"expected at most {_QUERY_BOUNDS[-1]} tokens at once, got {count}")
+        if (count := key.shape[2]) > MOST_QUERIES:
+            raise ValueError(f"expected at most {MOST_QUERIES} tokens at once, got {count}")
         if (
             self.raw is not None
             and (own := str(_plain_format(key.dtype, self._facts.is_latent))) != self._raw_text
@@ -223,7 +224,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             torch.ops.kvq.store_(self.raw, *lost, raw.lost_raw_slots, self._raw_text)
 
     def write(self, key: torch.Tensor, value: torch.Tensor, step: Step) -> None:
-        if not len(step.slot_mapping):
+        if step.slot_mapping.shape[0] == 0:
             return
         rows = [_rows_of(states, step.rows) for states in (key, value)]
         inputs = self.blocks, *rows, step.slot_mapping, self._format_text
@@ -234,12 +235,21 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def make_room(self, positions: int) -> None:
         """Follows the allocator's `reserve`. Until `catch_up`, no tensor of the layer moves."""
-        assert self._settled is not None
-        self._lasting_parameters = self._settled.tensors_for(positions, self.blocks.device)
+        self._lasting_parameters = self.parameters_for(positions)
         self._prepare(self.allocator.latest_step(self.blocks.device))
         for tensor in (self.blocks, self.raw, *self._lasting_parameters.values()):
             if tensor is not None:
                 torch._dynamo.mark_static_address(tensor)
+
+    def parameters_for(self, positions: int) -> dict[str, torch.Tensor]:
+        assert self._settled is not None
+        return self._settled.tensors_for(positions, self.blocks.device)
+
+    def adopt(
+        self, blocks: torch.Tensor, raw: torch.Tensor | None, parameters: dict[str, torch.Tensor]
+    ) -> None:
+        """From now on it writes and reads these, which are its caller's."""
+        self.blocks, self.raw, self._lasting_parameters = blocks, raw, parameters
 
     def catch_up(self) -> None:
         self._positions, self._lasting_parameters = self.allocator.positions, None
@@ -302,7 +312,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         options = options | {"window": self.allocator.window}
         if count > 1 or step.rows is not None:
             options["query_start_loc"] = step.query_start_loc
-            options["max_query_len"] = next(bound for bound in _QUERY_BOUNDS if bound >= count)
+            is_few = statically_known_true(count <= _FEW_QUERIES)
+            options["max_query_len"] = _FEW_QUERIES if is_few else MOST_QUERIES
         if bias is not None:
             options["bias"] = _rows_of(bias, step.rows)
             options["lookahead"] = options.get("max_query_len")

@@ -70,11 +70,15 @@ def pattern_of(mask: object, cached: NDArray[np.bool_], count: int, window: int 
     return _read_dense(mask, cached, count, window)
 
 
-def _check_fits(mask: CausalMask, past: int, window: int | None) -> None:
+def check_window(mask: CausalMask, window: int | None) -> None:
     if (actual := mask.arguments.get("local_size")) != window:
         raise ValueError(
             f"expected the sliding window of the cache's config, {window}, got a mask with {actual}"
         )
+
+
+def _check_fits(mask: CausalMask, past: int, window: int | None) -> None:
+    check_window(mask, window)
     if (offset := int(mask.arguments["q_offset"])) != past:
         raise ValueError(
             f"expected every layer to hold {offset} positions, got one with {past}. "

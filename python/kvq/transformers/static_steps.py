@@ -24,6 +24,10 @@ _REFUSAL = (
 
 @dataclass(frozen=True)
 class StaticStep(Step):
+    """It plans its raw tokens from its own tensors."""
+
+    # Each row's sequence, or None if each has one row.
+    sequences: torch.Tensor | None = None
     _raw_steps: dict[tuple[int, int], RawStep] = field(default_factory=dict)
 
     def raw_step(self, allocator: BlockAllocator, first: int, last: int) -> RawStep:
@@ -33,7 +37,7 @@ class StaticStep(Step):
 
     def _plan_raw_tokens(self, first: int, last: int) -> RawStep:
         device, kept = self.seq_lens.device, first + last
-        starts = torch.arange(len(self.seq_lens), device=device) * kept
+        starts = torch.arange(self.seq_lens.shape[0], device=device) * kept
 
         def within_sequence(tokens: torch.Tensor) -> torch.Tensor:
             return torch.where(tokens < first, tokens, first + (tokens - first) % max(last, 1))
@@ -41,10 +45,12 @@ class StaticStep(Step):
         entries = torch.arange(kept, device=device)
         gaps = (self.seq_lens[:, None] - kept).clamp(min=0)
         listed = torch.where(entries < first, entries, entries + gaps)
-        is_raw = (self.slot_mapping >= 0) & ((self.positions < first) | (last > 0))
+        of_rows = slice(None) if self.sequences is None else self.sequences
+        is_raw = (self.positions < first) | (self.positions >= self.seq_lens[of_rows] - last)
+        slots = starts[of_rows] + within_sequence(self.positions)
         nothing = entries[:0]
         return RawStep(
-            torch.where(is_raw, starts + within_sequence(self.positions), -1),
+            torch.where(is_raw & (self.slot_mapping >= 0), slots, -1),
             (starts[:, None] + within_sequence(listed)).int(),
             *[nothing] * 3,
         )

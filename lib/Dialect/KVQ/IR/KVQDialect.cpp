@@ -117,6 +117,13 @@ LogicalResult KVQDialect::verifyRegionArgAttribute(Operation *op,
                                                    unsigned /*regionIndex*/,
                                                    unsigned /*argIndex*/,
                                                    NamedAttribute attribute) {
+  if (attribute.getName() == weightAttribute &&
+      isa<UnitAttr>(attribute.getValue()))
+    return success();
+  // An entry's signature checks the fields.
+  if (attribute.getName() == viewAttribute &&
+      isa<DictionaryAttr>(attribute.getValue()))
+    return success();
   return verifyTensorName(op, attribute);
 }
 

@@ -188,6 +188,30 @@ OpFoldResult RotateOp::fold(FoldAdaptor /*adaptor*/) {
   return foldTo(*this, first.getInput());
 }
 
+LogicalResult MapRowsOp::verify() {
+  if (failed(verifyAttributes(*this)) ||
+      failed(verifyStaticRows(*this, "an input", getInput())))
+    return failure();
+  return verifyShape(*this, "a result", getResult(), shapeOf(getInput()));
+}
+
+bool MapRowsOp::canFuse() {
+  if (!getResult().hasOneUse() || getType() != getInput().getType())
+    return false;
+  OpOperand &use = *getResult().use_begin();
+  if (use.getOwner()->getBlock() != (*this)->getBlock())
+    return false;
+  if (auto store = dyn_cast<StoreOp>(use.getOwner()))
+    return &use == &store.getKeyMutable() || &use == &store.getValueMutable();
+  auto attention = dyn_cast<PagedAttentionOp>(use.getOwner());
+  return attention && &use == &attention.getQueryMutable();
+}
+
+MapRowsOp MapRowsOp::fusedInto(Value rows) {
+  auto op = rows.getDefiningOp<MapRowsOp>();
+  return op && op.getFused() && op.canFuse() ? op : nullptr;
+}
+
 LogicalResult QuantizeOp::verify() {
   if (failed(verifyAttributes(*this)))
     return failure();

@@ -1,5 +1,7 @@
 kvq_add_mlir_library(KVQTransforms
-  Call.cpp CallParser.cpp CheckFormats.cpp ExpandCalls.cpp FuseRotation.cpp Inliner.cpp
-  QuantizeCache.cpp ScoreVariants.cpp
-  LINK KVQDialect KVQSupport)
-kvq_add_mlir_library(KVQSignature EqualOps.cpp ExtentNames.cpp Signature.cpp LINK KVQDialect)
+  Call.cpp CallParser.cpp CheckFormats.cpp DenseAttention.cpp ElementTracing.cpp ExpandCalls.cpp
+  FuseRotation.cpp FuseRows.cpp Inliner.cpp QuantizeCache.cpp RecognizeAttention.cpp RowTracer.cpp
+  ScoreVariants.cpp UnrollLayers.cpp UnstackCaches.cpp
+  LINK KVQDialect KVQSignature KVQSupport)
+kvq_add_mlir_library(KVQSignature EqualOps.cpp ExtentNames.cpp Roles.cpp Signature.cpp Views.cpp
+  LINK KVQDialect)

@@ -32,7 +32,7 @@ static bool followsRotation(Value rows, RotationAttrInterface rotation) {
       continue;
     if (rotatesBy(op, rotation, /*inverse=*/false) || isa<CacheReadOp>(op))
       return true;
-    if (!isKVQOp(op) || isa<QuantizeOp, DequantizeOp>(op))
+    if (!isKVQOp(op) || isa<MapRowsOp, QuantizeOp, DequantizeOp>(op))
       sources.insert_range(op->getOperands());
   }
   return false;
@@ -46,7 +46,7 @@ static bool precedesInverse(Value output, RotationAttrInterface rotation) {
     Operation *op = users[i];
     if (rotatesBy(op, rotation, /*inverse=*/true) || isa<MergeAttentionOp>(op))
       return true;
-    if (!isKVQOp(op))
+    if (!isKVQOp(op) || isa<MapRowsOp>(op))
       users.insert_range(op->getUsers());
   }
   return false;

@@ -8,10 +8,21 @@ namespace mlir::kvq {
 
 bool needsCode(Operation *op) {
   return isa_and_present<KVQDialect>(op->getDialect()) &&
-         !isa<ViewAsCacheOp, ViewAsBytesOp, LookupOp, YieldOp>(op);
+         !isa<ViewAsCacheOp, ViewAsBytesOp, LookupOp, RowSumOp, YieldOp>(op) &&
+         !(isa<MapRowsOp>(op) && MapRowsOp::fusedInto(op->getResult(0)));
 }
 
-/// The ops of a score region, each with the numbers of its operands.
+SmallVector<Value> listInputs(Operation *op) {
+  SmallVector<Value> inputs(op->getOperands());
+  for (auto [index, operand] : llvm::enumerate(op->getOperands()))
+    if (MapRowsOp map = MapRowsOp::fusedInto(operand)) {
+      inputs[index] = map.getInput();
+      llvm::append_range(inputs, map.getCaptures());
+    }
+  return inputs;
+}
+
+/// The ops of its regions, each with the numbers of its operands.
 static Attribute describeRegions(Operation *op) {
   Builder b(op);
   SmallVector<Attribute> described;
@@ -42,9 +53,14 @@ static Attribute describe(Operation *op) {
       annotations.push_back(attribute);
   // A kernel takes a repeated operand once, and writes no unused result.
   SmallVector<int64_t> wiring;
-  for (const Value operand : op->getOperands())
-    wiring.push_back(llvm::find(op->getOperands(), operand) -
-                     op->operand_begin());
+  const SmallVector<Value> inputs = listInputs(op);
+  for (const Value input : inputs)
+    wiring.push_back(llvm::find(inputs, input) - inputs.begin());
+  SmallVector<Attribute> fused;
+  for (const Value operand : op->getOperands()) {
+    const MapRowsOp map = MapRowsOp::fusedInto(operand);
+    fused.push_back(map ? describe(map) : b.getUnitAttr());
+  }
   for (const Value result : op->getResults())
     wiring.push_back(result.use_empty() ? 0 : 1);
   const Attribute properties = op->getPropertiesAsAttribute();
@@ -53,7 +69,8 @@ static Attribute describe(Operation *op) {
                                                          op->getResultTypes())),
                          properties ? properties : b.getUnitAttr(),
                          b.getDictionaryAttr(annotations),
-                         b.getDenseI64ArrayAttr(wiring), describeRegions(op)});
+                         b.getDenseI64ArrayAttr(wiring), describeRegions(op),
+                         b.getArrayAttr(fused)});
 }
 
 SmallVector<OpGroup> groupEqualOps(ArrayRef<Operation *> ops) {

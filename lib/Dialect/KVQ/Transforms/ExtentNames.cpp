@@ -1,5 +1,6 @@
 #include "ExtentNames.h"
 
+#include "Views.h"
 #include "kvq/Dialect/KVQ/IR/Parameters.h"
 
 namespace mlir::kvq {
@@ -31,7 +32,25 @@ void ExtentNames::relateAttention(PagedAttentionOp op) {
                      op.isSparse() ? "chosen" : "table_width");
 }
 
+void ExtentNames::relateToSource(Value value) {
+  const auto type = dyn_cast<RankedTensorType>(value.getType());
+  for (const int64_t d : llvm::seq(type ? type.getRank() : 0))
+    if (type.isDynamicDim(d)) {
+      const auto [source, dimension] = findExtentSource(value, d);
+      equal.unionSets(at(value, d), at(source, dimension));
+    }
+}
+
 void ExtentNames::relate(Operation *op) {
+  for (const Value result : op->getResults())
+    relateToSource(result);
+  if (auto function = dyn_cast<func::FuncOp>(op))
+    for (const BlockArgument argument : function.getArguments())
+      relateToSource(argument);
+  if (auto map = dyn_cast<MapRowsOp>(op)) {
+    equal.unionSets(at(map.getInput(), 0), at(map, 0));
+    return;
+  }
   if (isa<StoreOp, LoadOp, PagedAttentionOp>(op))
     if (const Value table = Parameters(op).ropeTable())
       roles.emplace_back(at(table, 0), "periods");
@@ -41,7 +60,7 @@ void ExtentNames::relate(Operation *op) {
   }
   const bool isElementwise = op->hasTrait<OpTrait::Elementwise>();
   if ((!isElementwise && !isa_and_present<KVQDialect>(op->getDialect())) ||
-      isa<LookupOp, YieldOp>(op))
+      isa<LookupOp, RowSumOp, YieldOp>(op))
     return;
 
   // Any other kvq op has up to two leading extents: that of its caches, and

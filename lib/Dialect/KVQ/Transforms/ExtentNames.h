@@ -33,6 +33,7 @@ private:
     return {value.getAsOpaquePointer(), index};
   }
   void relate(Operation *op);
+  void relateToSource(Value value);
   void relateAttention(PagedAttentionOp op);
 
   llvm::EquivalenceClasses<Dimension> equal;

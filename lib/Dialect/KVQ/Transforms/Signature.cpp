@@ -1,7 +1,12 @@
 #include "kvq/Dialect/KVQ/Transforms/Signature.h"
 
 #include "ExtentNames.h"
+#include "Views.h"
 #include "kvq/Dialect/KVQ/IR/Parameters.h"
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
+#include "kvq/Support/Limits.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+#include "mlir/IR/Matchers.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/JSON.h"
@@ -19,7 +24,7 @@ public:
   explicit SignatureAnalysis(func::FuncOp function)
       : function(function), extents(function) {}
 
-  FailureOr<Signature> run();
+  FailureOr<Signature> run(OtherValues others);
 
 private:
   void reserveGivenNames();
@@ -33,6 +38,11 @@ private:
   std::optional<Extent> leadingExtent(Value value);
   void noteIndices(OpOperand &cache, ::kvq::bundle::CacheIndices &indices);
   LogicalResult addResults(func::ReturnOp returnOp);
+  LogicalResult addView(unsigned index, const View &view, Location loc);
+  LogicalResult describeStacks();
+  LogicalResult placeInputs(bool withTemporaries);
+  LogicalResult place(Value value, bool withTemporaries);
+  LogicalResult addTemporary(Value value);
 
   struct Cache {
     CacheType type;
@@ -46,52 +56,11 @@ private:
   Signature signature;
   llvm::StringSet<> givenNames, tensorNames;
   llvm::MapVector<unsigned, Cache> caches;
+  /// The last op that reads each temporary tensor's present value.
+  llvm::MapVector<unsigned, Operation *> lastReaders;
 };
 
 } // namespace
-
-Roles listRoles(Operation *op) {
-  SmallVector<StringRef, 10> names;
-  auto addParameters = [&] {
-    for (const FormatParameter &each : Parameters(op).declared)
-      names.push_back(each.name);
-  };
-  if (isa<CacheWriteOp, StoreOp>(op)) {
-    names = {"key", "value", "cache", "slot_mapping"};
-    addParameters();
-    names.push_back("output");
-  } else if (isa<CacheReadOp, LoadOp>(op)) {
-    names = {"cache", "slot_mapping"};
-    addParameters();
-    names.append({"key", "value"});
-  } else if (isa<RotateOp, QuantizeOp, DequantizeOp>(op)) {
-    names = {"input", "output"};
-  } else if (isa<MergeAttentionOp>(op)) {
-    names = {"lhs", "lhs_lse", "rhs", "rhs_lse", "output", "lse"};
-  } else if (auto attention = dyn_cast<PagedAttentionOp>(op)) {
-    names = {"query", "cache", attention.isSparse() ? "slots" : "block_table"};
-    if (!attention.isSparse())
-      names.push_back("seq_lens");
-    if (attention.getQueryStartLoc())
-      names.push_back("query_start_loc");
-    if (attention.getSinks())
-      names.push_back("sinks");
-    if (attention.getChunkKey())
-      names.append({"chunk_key", "chunk_value"});
-    addParameters();
-    for (const size_t index : llvm::seq(attention.getCaptures().size()))
-      names.push_back(StringAttr::get(
-          op->getContext(),
-          index == 0 ? Twine("capture") : "capture_" + Twine(index + 1)));
-    names.append({"output", "lse"});
-  }
-  SmallVector<Value> values(op->getOperands());
-  llvm::append_range(values, op->getResults());
-  Roles roles;
-  for (auto [name, value] : llvm::zip(names, values))
-    roles.push_back({name, value});
-  return roles;
-}
 
 static bool isRawCache(OpOperand &use) {
   return isa<CacheType>(use.get().getType()) &&
@@ -105,6 +74,9 @@ static StringRef roleOfInput(Value value) {
     return llvm::any_of(value.getUses(), isRawCache) ? "raw_cache" : "cache";
   for (OpOperand &use : value.getUses()) {
     Operation *user = use.getOwner();
+    // Its tensors keep the names that they had as linalg's.
+    if (isa<MapRowsOp>(user))
+      continue;
     if (isa<RotateOp, QuantizeOp, DequantizeOp, ViewAsCacheOp>(user)) {
       if (const StringRef role = roleOfInput(user->getResult(0));
           role != "input")
@@ -386,7 +358,150 @@ LogicalResult SignatureAnalysis::addResults(func::ReturnOp returnOp) {
   return success();
 }
 
-FailureOr<Signature> SignatureAnalysis::run() {
+LogicalResult SignatureAnalysis::addView(unsigned index, const View &view,
+                                         Location loc) {
+  Tensor &tensor = signature.tensors[index];
+  const Tensor &base = signature.tensors[*signature.tensorOf(view.base)];
+  const ::kvq::bundle::View described{base.name, view.offsets, view.dimensions,
+                                      view.steps};
+  if (tensor.dtype != base.dtype || !liesWithin(described, tensor, base))
+    return emitError(loc) << "expected a part of '" << base.name
+                          << "', but got one that reaches beyond it";
+  tensor.origin = described;
+  return success();
+}
+
+/// To its caller, a stack of caches is one cache.
+LogicalResult SignatureAnalysis::describeStacks() {
+  for (const BlockArgument argument : function.getArguments()) {
+    const unsigned index = argument.getArgNumber();
+    if (!function.getArgAttr(index, KVQDialect::viewAttribute))
+      continue;
+    const std::optional<View> view = readView(argument);
+    if (!view || !view->base.use_empty())
+      return emitError(argument.getLoc())
+             << "expected kvq.view to describe a part of an earlier argument "
+                "that no op uses";
+    if (failed(addView(index, *view, argument.getLoc())))
+      return failure();
+    const Tensor &part = signature.tensors[index];
+    Tensor &stack = signature.tensors[*signature.tensorOf(view->base)];
+    if (part.access != Access::Read)
+      stack.access = part.access;
+    if (!part.cache)
+      continue;
+    if (stack.cache && stack.cache->format != part.cache->format)
+      return emitError(argument.getLoc())
+             << "expected every cache in '" << stack.name << "' to have "
+             << stack.cache->format << ", but got " << part.cache->format;
+    stack.cache = part.cache;
+    stack.indices.emplace();
+  }
+  return success();
+}
+
+/// The last op with code that reads `value`, or a view of it.
+static Operation *findLastReader(Value value) {
+  Operation *last = value.getDefiningOp();
+  for (Operation *user : value.getUsers()) {
+    Operation *reader = last->getBlock()->findAncestorOpInBlock(*user);
+    if (!needsCode(reader) && reader->getNumResults() == 1 &&
+        isa<TensorType>(reader->getResult(0).getType()))
+      reader = findLastReader(reader->getResult(0));
+    if (last->isBeforeInBlock(reader))
+      last = reader;
+  }
+  return last;
+}
+
+/// Values of one type share a tensor, unless their lives overlap.
+LogicalResult SignatureAnalysis::addTemporary(Value value) {
+  if (failed(addTensor(value, {}, "temporary", Access::Write, value.getLoc())))
+    return failure();
+  Tensor &added = signature.tensors.back();
+  added.origin = ::kvq::bundle::Temporary();
+  for (auto [index, reader] : lastReaders) {
+    const Tensor &other = signature.tensors[index];
+    if (other.dtype == added.dtype && other.shape == added.shape &&
+        reader->isBeforeInBlock(value.getDefiningOp())) {
+      tensorNames.erase(added.name);
+      signature.tensors.pop_back();
+      signature.indices[value] = index;
+      break;
+    }
+  }
+  lastReaders[signature.indices[value]] = findLastReader(value);
+  return success();
+}
+
+/// Nothing unless `value` is a constant whose elements are at hand.
+static std::optional<std::vector<uint8_t>> findConstantBytes(Value value) {
+  Attribute elements;
+  if (!matchPattern(value, m_Constant(&elements)))
+    return std::nullopt;
+  ArrayRef<char> data;
+  int64_t repeats = 1;
+  if (auto dense = dyn_cast<DenseIntOrFPElementsAttr>(elements)) {
+    data = dense.getRawData();
+    repeats = dense.isSplat() ? dense.getNumElements() : 1;
+  } else if (auto resource = dyn_cast<DenseResourceElementsAttr>(elements)) {
+    data = resource.getData();
+  }
+  if (data.empty() || repeats > limits::constantBytes / std::ssize(data))
+    return std::nullopt;
+  std::vector<uint8_t> bytes;
+  while (repeats-- > 0)
+    llvm::append_range(bytes, data);
+  return bytes;
+}
+
+/// Leaves out a value that no kernel computes.
+LogicalResult SignatureAnalysis::place(Value value, bool withTemporaries) {
+  Operation *op = value.getDefiningOp();
+  if (signature.tensorOf(value) || isa<CacheType>(value.getType()))
+    return success();
+  if (needsCode(op))
+    return withTemporaries ? addTemporary(value) : success();
+  auto add = [&](StringRef role) {
+    return addTensor(value, {}, role, Access::Read, value.getLoc());
+  };
+  if (auto bytes = findConstantBytes(value)) {
+    if (failed(add("constant")))
+      return failure();
+    signature.tensors.back().origin = ::kvq::bundle::Constant{*bytes};
+    return success();
+  }
+  const View view = traceView(value);
+  if (view.base == value)
+    return success();
+  if (failed(place(view.base, withTemporaries)))
+    return failure();
+  // A cache changes while its view is in use.
+  const std::optional<unsigned> base = signature.tensorOf(view.base);
+  if (!base || caches.contains(*base))
+    return success();
+  if (failed(add(signature.tensors[*base].name + "_part")))
+    return failure();
+  return addView(signature.tensors.size() - 1, view, value.getLoc());
+}
+
+LogicalResult SignatureAnalysis::placeInputs(bool withTemporaries) {
+  for (Operation &op : function.getOps()) {
+    if (!needsCode(&op))
+      continue;
+    SmallVector<Value> values = listInputs(&op);
+    // In the order of their births, for which their lives are compared.
+    for (const Value result : op.getResults())
+      if (!result.use_empty())
+        values.push_back(result);
+    for (const Value value : values)
+      if (failed(place(value, withTemporaries)))
+        return failure();
+  }
+  return success();
+}
+
+FailureOr<Signature> SignatureAnalysis::run(OtherValues others) {
   reserveGivenNames();
   for (const BlockArgument argument : function.getArguments()) {
     const unsigned index = argument.getArgNumber();
@@ -402,6 +517,10 @@ FailureOr<Signature> SignatureAnalysis::run() {
       return failure();
   }
 
+  // Indices must have their names before their caches are followed.
+  const bool places = others == OtherValues::Place;
+  if (places && failed(placeInputs(/*withTemporaries=*/false)))
+    return failure();
   const WalkResult walk =
       function.getBody().walk<WalkOrder::PreOrder>([&](Operation *op) {
         auto attention = dyn_cast<PagedAttentionOp>(op);
@@ -410,12 +529,15 @@ FailureOr<Signature> SignatureAnalysis::run() {
         return WalkResult(followCaches(op));
       });
   if (walk.wasInterrupted() ||
-      failed(addResults(cast<func::ReturnOp>(function.front().back()))))
+      failed(addResults(cast<func::ReturnOp>(function.front().back()))) ||
+      failed(describeStacks()) ||
+      (places && failed(placeInputs(/*withTemporaries=*/true))))
     return failure();
   return std::move(signature);
 }
 
-FailureOr<Signature> analyzeSignature(func::FuncOp function) {
+FailureOr<Signature> analyzeSignature(func::FuncOp function,
+                                      OtherValues others) {
   // The name goes through JSON and then through a C string.
   if (const StringRef name = function.getName();
       name.empty() || name.contains('\0') || !llvm::json::isUTF8(name)) {
@@ -432,7 +554,7 @@ FailureOr<Signature> analyzeSignature(func::FuncOp function) {
     return function.emitOpError()
            << "expected an entry to be one block that ends in a return, but "
            << "got " << function.getBlocks().size() << " blocks";
-  return SignatureAnalysis(function).run();
+  return SignatureAnalysis(function).run(others);
 }
 
 } // namespace mlir::kvq

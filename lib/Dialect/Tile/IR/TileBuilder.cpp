@@ -1,7 +1,11 @@
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/Matchers.h"
+
+#include <numbers>
 
 namespace mlir::kvq::tile {
 
@@ -23,6 +27,31 @@ TileShape perColumn(const TileShape &shape) {
 
 static Type retile(Value tile, const TileShape &shape) {
   return tileType(shape, getElementTypeOrSelf(tile));
+}
+
+Value TileBuilder::spread(Value small, const TileShape &shape) {
+  if (TypedAttr constant;
+      !isTile(small.getType()) && matchPattern(small, m_Constant(&constant)))
+    return arith::ConstantOp::create(
+        *this, DenseElementsAttr::get(tileType(shape, small.getType()),
+                                      Attribute(constant)));
+  return expand(small, shape);
+}
+
+Value TileBuilder::applyToTiles(Operation &scalarOp, ValueRange tiles) {
+  Value x = tiles.front();
+  // A GPU has these functions only in base 2.
+  if (isa<math::ExpOp>(scalarOp))
+    return exp2(mul(x, std::numbers::log2e));
+  if (isa<math::LogOp>(scalarOp))
+    return mul(log2(x), std::numbers::ln2);
+  if (isa<math::AbsIOp>(scalarOp))
+    return arith::MaxSIOp::create(*this, x,
+                                  sub(materialize(x.getType(), 0), x));
+  OperationState state(scalarOp.getLoc(), scalarOp.getName(), tiles,
+                       tileType(shapeOf(x), scalarOp.getResult(0).getType()),
+                       scalarOp.getAttrs());
+  return OpBuilder::create(state)->getResult(0);
 }
 
 Value TileBuilder::fill(const TileShape &shape, double value) {

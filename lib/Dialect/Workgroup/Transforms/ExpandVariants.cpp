@@ -8,9 +8,6 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/IR/Matchers.h"
-
-#include <numbers>
 
 namespace mlir::kvq::wg {
 #define GEN_PASS_DEF_EXPANDVARIANTSPASS
@@ -32,8 +29,6 @@ private:
   void mapArguments();
   /// The operands as tiles of one shape. Moves to where they are all at hand.
   SmallVector<Value> alignOperands(Operation *user, ValueRange operands);
-  Value spread(Value value, const TileShape &shape);
-  Value expandMath(Operation &inner, ValueRange operands);
 
   MapLogitsOp op;
   TileBuilder b;
@@ -80,15 +75,6 @@ void RegionExpander::mapArguments() {
             op.getCaptures());
 }
 
-Value RegionExpander::spread(Value value, const TileShape &shape) {
-  if (TypedAttr constant;
-      !isTile(value.getType()) && matchPattern(value, m_Constant(&constant)))
-    return arith::ConstantOp::create(
-        b, DenseElementsAttr::get(tileType(shape, value.getType()),
-                                  Attribute(constant)));
-  return b.expand(value, shape);
-}
-
 SmallVector<Value> RegionExpander::alignOperands(Operation *user,
                                                  ValueRange operands) {
   TileShape shape(1, 1);
@@ -102,24 +88,8 @@ SmallVector<Value> RegionExpander::alignOperands(Operation *user,
   b.setInsertionPoint(shape.rows == 1 ? beforeLoop : op.getOperation());
   b.setLoc(user->getLoc());
   return llvm::map_to_vector(operands, [&](Value operand) {
-    return spread(tiles.lookupOrDefault(operand), shape);
+    return b.spread(tiles.lookupOrDefault(operand), shape);
   });
-}
-
-/// A GPU has these functions only in base 2.
-Value RegionExpander::expandMath(Operation &inner, ValueRange operands) {
-  Value x = operands.front();
-  if (isa<math::ExpOp>(inner))
-    return b.exp2(b.mul(x, std::numbers::log2e));
-  if (isa<math::LogOp>(inner))
-    return b.mul(b.log2(x), std::numbers::ln2);
-  if (isa<math::AbsIOp>(inner))
-    return arith::MaxSIOp::create(b, x,
-                                  b.sub(b.materialize(x.getType(), 0), x));
-  OperationState state(inner.getLoc(), inner.getName(), operands,
-                       tileType(shapeOf(x), inner.getResult(0).getType()),
-                       inner.getAttrs());
-  return b.OpBuilder::create(state)->getResult(0);
 }
 
 Value RegionExpander::run() {
@@ -133,7 +103,7 @@ Value RegionExpander::run() {
     SmallVector<Value> operands = alignOperands(
         &inner, lookup ? lookup.getIndices() : inner.getOperands());
     if (!lookup) {
-      tiles.map(inner.getResult(0), expandMath(inner, operands));
+      tiles.map(inner.getResult(0), b.applyToTiles(inner, operands));
       continue;
     }
     TileShape shape = shapeOf(operands.front());
@@ -144,8 +114,8 @@ Value RegionExpander::run() {
     insides.push_back(found.getInside());
   }
   b.setInsertionPoint(op);
-  Value result =
-      spread(tiles.lookupOrDefault(body.getTerminator()->getOperand(0)), whole);
+  Value result = b.spread(
+      tiles.lookupOrDefault(body.getTerminator()->getOperand(0)), whole);
   for (Value isInside : insides)
     result = b.select(b.expand(isInside, whole), result, NAN);
   return result;

@@ -82,6 +82,9 @@ Value decodeRows(RowBuilder &rowBuilder, EncodingAttrInterface encoding,
 /// table follows it.
 OpOperand *findCacheOperand(Operation *op);
 
+/// Whether a region may hold an op of this kind, given the right types.
+bool isRegionArithmetic(Operation *op);
+
 /// Checks the score region of `op`, which takes `captures`.
 LogicalResult verifyScoreRegion(Operation *op, Region &region,
                                 TypeRange captures);

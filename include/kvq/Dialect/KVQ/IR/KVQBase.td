@@ -31,6 +31,10 @@ def KVQ_Dialect : Dialect {
   let extraClassDeclaration = [{
     /// On an entry's argument or result: the tensor's name in the manifest.
     static constexpr StringLiteral tensorNameAttribute = "kvq.name";
+    /// On an argument that is the same in every call, such as a model's weight.
+    static constexpr StringLiteral weightAttribute = "kvq.weight";
+    /// On an argument that is a part of an earlier one. See Views.h.
+    static constexpr StringLiteral viewAttribute = "kvq.view";
   }];
 }
 

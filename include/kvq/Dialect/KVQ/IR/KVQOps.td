@@ -396,13 +396,72 @@ def KVQ_PagedAttentionOp : KVQ_Op<"paged_attention",
   }];
 }
 
+def KVQ_MapRowsOp : KVQ_Op<"map_rows", [Pure, IsolatedFromAbove]> {
+  let summary = "Computes each element of rows, as RoPE or a norm does";
+  let description = [{
+    `result[t, h, d] = body(input[t, h, d], t, h, d)`, rounded to the result's
+    type. The body takes the element as f32; the token, head and channel as i32;
+    and the tensors in `captures`. It holds what a score region may, and
+    `kvq.row_sum`.
+
+    With `fused`, a GPU computes the rows within the kernels of their one user, if
+    that takes them as a store's keys or values or as attention's query, and they
+    have the input's type. `--kvq-fuse-rows` makes these ops from linalg.
+
+    ```mlir
+    !rows = tensor<?x4x128xbf16>
+    func.func @rms_norm(%key: !rows, %gains: tensor<128xf32>) -> !rows {
+      %normed = kvq.map_rows %key captures(%gains)
+          : (!rows, tensor<128xf32>) -> !rows {
+      ^bb0(%x: f32, %token: i32, %head: i32, %channel: i32, %gain: tensor<128xf32>):
+        %square = arith.mulf %x, %x : f32
+        %sum = kvq.row_sum %square
+        %count = arith.constant 128.0 : f32
+        %mean = arith.divf %sum, %count : f32
+        %root = math.sqrt %mean : f32
+        %unit = arith.divf %x, %root : f32
+        %g = kvq.lookup %gain[%channel] : tensor<128xf32>
+        %y = arith.mulf %unit, %g : f32
+        kvq.yield %y
+      }
+      return %normed : !rows
+    }
+    ```
+  }];
+  let arguments = (ins KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$input,
+    Variadic<KVQ_Capture>:$captures, UnitAttr:$fused);
+  let results = (outs KVQ_Shaped<KVQ_Rows, "[tokens, heads, D]">:$result);
+  let regions = (region SizedRegion<1>:$body);
+  let hasRegionVerifier = 1;
+  let assemblyFormat = [{
+    $input oilist(`captures` `(` $captures `)` | `fused` $fused) attr-dict
+    `:` functional-type(operands, results) $body
+  }];
+  let extraClassDeclaration = [{
+    enum Argument : uint8_t { Element, Token, Head, Channel, FirstCapture };
+    /// Whether its user could compute its rows.
+    bool canFuse();
+    /// The op whose `rows` are computed by their user, or null.
+    static MapRowsOp fusedInto(Value rows);
+  }];
+}
+
+def KVQ_RowSumOp : KVQ_Op<"row_sum", [Pure, HasParent<"MapRowsOp">]> {
+  let summary = "Sums a value over a row's channels, in kvq.map_rows";
+  let arguments = (ins F32:$term);
+  let results = (outs F32:$result);
+  let hasVerifier = 0;
+  let assemblyFormat = "$term attr-dict";
+}
+
 def KVQ_LookupOp : KVQ_Op<"lookup", [NoMemoryEffect,
     TypesMatchWith<"the result is an element of the tensor", "tensor", "result",
                    "::mlir::getElementTypeOrSelf($_self)">]> {
-  let summary = "Reads a captured tensor in a score region";
+  let summary = "Reads a captured tensor in a region";
   let description = [{
     An index outside the tensor makes the region's result NaN, whatever becomes
-    of the element. So clamp an index that a `select` would discard.
+    of the element on its way there. So clamp an index that a `select` would
+    discard.
   }];
   let arguments = (ins KVQ_Capture:$tensor, Variadic<I32>:$indices);
   let results = (outs AnyType:$result);
@@ -410,7 +469,7 @@ def KVQ_LookupOp : KVQ_Op<"lookup", [NoMemoryEffect,
 }
 
 def KVQ_YieldOp : KVQ_Op<"yield", [Pure, Terminator]> {
-  let summary = "Ends a score region with the new logit";
+  let summary = "Ends a region with the new logit or element";
   let arguments = (ins F32:$logit);
   let assemblyFormat = "$logit attr-dict";
 }

@@ -9,8 +9,12 @@ namespace mlir::kvq {
 
 using OpGroup = SmallVector<Operation *>;
 
-/// True for a kvq op that is not a view.
+/// True for a kvq op that is neither a view nor a part of another.
 bool needsCode(Operation *op);
+
+/// What the code of `op` reads: its operands, with the input of a fused
+/// kvq.map_rows in place of its result, and then the captures of those.
+SmallVector<Value> listInputs(Operation *op);
 
 /// Groups the ops of one module that differ only in their operands' values, in
 /// their locations and in other dialects' attributes. The order is kept.

@@ -52,6 +52,69 @@ def ExpandCallsPass : Pass<"kvq-expand-calls", "::mlir::ModuleOp"> {
     "::mlir::math::MathDialect"];
 }
 
+def RecognizeAttentionPass : Pass<"kvq-recognize-attention", "::mlir::ModuleOp"> {
+  let summary = "Turns PyTorch's attention over a dense cache into kvq ops";
+  let description = [{
+    Takes a `tm_tensor.attention` or an `iree_linalg_ext.attention` whose keys and
+    values each come from an argument `[batch, KV heads, positions, channels]` of
+    bf16 or f16, by the scatter that `index_copy_` becomes. The function must
+    return both new caches, and all shapes are static. Any mask or bias will do,
+    and KV heads may be repeated. Any other attention stays, with a warning that
+    says what was expected.
+
+    The keys' argument and result become one paged cache of the same floats, and
+    the values' are removed. Sequence s has the blocks from s · ⌈positions /
+    `block-size`⌉ on. Zero bytes are an empty cache. `--kvq-quantize-cache` can
+    then give it a preset.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::kvq::KVQDialect",
+    "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
+    "::mlir::tensor::TensorDialect"];
+  let options = [
+    Option<"blockSize", "block-size", "int64_t", "16", "Tokens in a block">,
+  ];
+}
+
+def UnrollLayersPass : Pass<"kvq-unroll-layers"> {
+  let summary = "Unrolls each scf.for of constant bounds that uses a cache";
+  let description = [{
+    A cache is updated in place only by ops directly in a function. Equal ops share
+    their kernels, so the copies add launches, and no code. `kvq-compile` and the
+    way to IREE run this after inlining. A loop that would become more than 2¹⁸
+    ops stays.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
+def UnstackCachesPass : Pass<"kvq-unstack-caches", "::mlir::ModuleOp"> {
+  let summary = "Lets an entry update the caches that are slices of one argument";
+  let description = [{
+    Each cache that is a `tensor.extract_slice` of an argument at constant offsets
+    becomes an argument of its own, with a `kvq.view` that tells the runtime where
+    it lies. The caller still passes the whole stack, which is updated in place.
+    The slices must be equal or disjoint, and each written one must be put back
+    by `tensor.insert_slice` into the stack that the function returns.
+  }];
+  let options = [
+    Option<"anyName", "any-name", "bool", "false",
+           "Also take a stack whose result lacks its argument's kvq.name">,
+  ];
+}
+
+def FuseRowsPass : Pass<"kvq-fuse-rows"> {
+  let summary = "Moves RoPE, norms and the like into the kernels that use their rows";
+  let description = [{
+    Turns the linalg and tensor ops that compute a `kvq` op's rows into one
+    `kvq.map_rows`. It follows elementwise ops, sums over a row, transposes,
+    reshapes, slices and concatenations, back to a tensor of the rows' shape. What
+    else they read becomes a capture. The op is `fused` where its user can take it.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::kvq::KVQDialect",
+    "::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
+}
+
 def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
   let summary = "Gives the plain caches of a many-layer program a preset";
   let description = [{

@@ -26,6 +26,10 @@ public:
   /// Repeats a scalar or a smaller tile, moving it between lanes if need be.
   Value expand(Value small, const TileShape &shape);
   Value expand(Value small, Value like) { return expand(small, shapeOf(like)); }
+  /// `expand`, which makes a constant tile of a constant from anywhere.
+  Value spread(Value small, const TileShape &shape);
+  /// What `scalarOp`, of a region, computes for tiles of one shape.
+  Value applyToTiles(Operation &scalarOp, ValueRange tiles);
   /// `scalar`, repeated to the shape of `other` if that is a tile.
   Value matching(Value scalar, Value other);
   Value reduce(Combiner combiner, Value tile, int64_t rows, int64_t columns);

@@ -1,4 +1,4 @@
-"""Compiles a graph-level program with IREE."""
+"""Gives a graph-level program to iree-compile."""
 
 from collections.abc import Sequence
 

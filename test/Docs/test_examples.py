@@ -17,6 +17,7 @@ FOLLOWED_ELSEWHERE = {
         "models",
         "pytorch",
         "torch-mlir",
+        "iree-models",
         "transformers",
     ],
     "Embedding/test_outside_compiler.py": ["embedding"],

@@ -14,7 +14,9 @@ os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{BUILD / 'lib' / 'libkvq-hip-for-iree
 _NEEDS = {
     "test_pages.py": ["iree", "torch", "torch_mlir", "transformers"],
     "test_calibration.py": ["transformers"],
+    "test_dense_attention.py": ["iree", "torch_mlir", "transformers"],
     "test_iree.py": ["iree"],
+    "test_iree_models.py": ["iree", "torch_mlir", "transformers"],
     "test_iree_safety.py": ["iree"],
     "test_model_sources.py": ["transformers"],
     "test_model_sweep.py": ["transformers"],

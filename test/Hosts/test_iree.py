@@ -10,8 +10,9 @@ import pytest
 
 import kvq.iree
 from batch_checks import assert_stored, assert_within, expected_attention, fill_cache
+from e2e import real_programs
 from Hosts.host_testing import PREFILL, VARIANT, batch_for, load_example, load_in_iree
-from kvq import Bundle
+from kvq import Bundle, reference
 from kvq.workload import random_batch
 
 example = load_example("iree_decode")
@@ -132,3 +133,21 @@ def test_a_layer_from_flags(chip, config):
     batch["query_start_loc"] = batch["query_start_loc"][1:]
     with pytest.raises(RuntimeError, match=r"'query_start_loc' to have batch \+ 1 elements"):
         attend(*(batch[name] for name in inputs["attention"]))
+
+
+@pytest.mark.parametrize(
+    "name", ["FUSED_QKV", "CONSTANT_SINKS", "STACK_IN_A_LOOP", "TWO_PARTS_MERGED"]
+)
+def test_real_programs_give_what_their_bundles_do(name):
+    text, batch = getattr(real_programs, name), random_batch(real_programs.CONFIG, [1, 1, 1])
+    reference.store_of(real_programs.CONFIG, batch)
+    rows = [batch[each] for each in ("query", "key", "value")]
+    batch |= {"block_table_2": batch["block_table"], "seq_lens_2": batch["seq_lens"]}
+    batch["qkv"] = np.concatenate(rows, 1).reshape(3, -1)
+    batch["stack"] = np.zeros((real_programs.LAYERS, *batch["cache"].shape), np.uint8)
+    entry = kvq.Bundle(kvq.compile(text, "gfx942"), emulate=True)["step"]
+    inputs = [each["name"] for each in entry.manifest["tensors"] if each["access"] != "write"]
+    step = load_in_iree(kvq.iree.compile(text, "gfx942"), "gfx942", "step")
+    results = step(*(batch[each] for each in inputs))
+    output = results[-1] if isinstance(results, tuple | list) else results
+    assert output.to_host().tobytes() == entry.run(batch)["output"].tobytes()

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from Docs.reader import Reader
 from kvq import reference
@@ -22,6 +23,14 @@ def test_from_pytorch_to_iree(reader):
 
     reader.follow("iree")
     assert b"kvq_paged_attention_1_decode" in reader.names["vmfb"]
+
+
+def test_a_model_in_iree_gives_the_stock_tokens(reader):
+    names = reader.follow("iree-models").names
+    for prompt, tokens in zip(names["prompts"], names["answers"], strict=True):
+        stock = names["model"].generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)
+        assert tokens == stock[0, len(prompt) :].tolist()
+    assert "Paris" in reader.output
 
 
 def test_transformers(reader):

@@ -187,11 +187,16 @@ def test_iree_copies_no_layer_of_a_stack():
     assert caches.to_host().tobytes() == inputs["caches"].numpy().tobytes()
 
 
-def test_a_cache_in_a_buffer_is_refused():
+def test_a_cache_in_a_buffer_becomes_an_argument():
     module = Function(lambda rows, slots: store_in_place(module.cache, rows, slots))
     module.register_buffer("cache", store_inputs("cache")["cache"])
-    with pytest.raises(ValueError, match="it updates 'cache', which would become a constant"):
-        import_program(torch.export.export(module, (), store_inputs("rows", "slots")))
+    inputs = store_inputs("rows", "slots")
+    program = import_program(torch.export.export(module, (), inputs))
+    cache = module.cache.clone()
+    Bundle(kvq.compile(program, "cpu"))["main"].run(inputs | {"cache": cache})
+    module(**inputs)
+    assert cache.any()
+    assert torch.equal(cache, module.cache)
 
 
 def test_a_functionalized_program_is_refused():

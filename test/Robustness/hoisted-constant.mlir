@@ -2,7 +2,7 @@
 // RUN: not kvq-compile %s --chip gfx950 -o %t 2>&1 | FileCheck %s
 
 // Folding merges the two constants and erases their locations.
-// CHECK: hoisted-constant.mlir:{{[0-9:]+}} error: {{op was not bufferized|'ub.poison' op has no kernel}}
+// CHECK: hoisted-constant.mlir:{{[0-9:]+}} error: {{op was not bufferized|'tensor.insert_slice' op has no kernel}}
 !rows = tensor<2x4xf32>
 !row = tensor<1x4xf32>
 func.func @f(%x: !rows) -> !rows {

@@ -60,7 +60,7 @@ Value KernelOutliner::loadRows(Value ofOp, Value rows, const RowPart &part,
   return LoadRowsOp::create(
       *this, tileType({countOf(rows), columns}, getF32Type()), tensor(ofOp),
       rows, part.channels, part.firstChannel,
-      swap != 0 ? getI64IntegerAttr(swap) : nullptr);
+      swap != 0 ? getI64IntegerAttr(swap) : nullptr, /*shared=*/false);
 }
 
 Value KernelOutliner::indexOf(Value rows, bool isHead) {

@@ -18,6 +18,7 @@ public:
   /// Adds an empty kernel to `kernels`, and appends its name to the op's.
   KernelOutliner(Operation *op, StringRef purpose, SymbolTable &kernels);
 
+  bool isForGpu() { return isa<gpu::GPUModuleOp>(kernel->getParentOp()); }
   /// The kernel's argument for an operand or result of the op. Null for null.
   Value tensor(Value ofOp);
 

@@ -113,7 +113,41 @@ Value KernelBuilder::loadHeads(Value tensor, Value token, Value head,
               layout, element, channels.count, swap);
 }
 
+Value KernelBuilder::loadSharedRows(LoadRowsOp op, Value token) {
+  auto tensor = op.getTensor();
+  Type element = tensor.getType().getElementType();
+  int64_t width = tensor.getType().getElementTypeBitWidth() / 8;
+  int64_t alignment =
+      target.unalignedAccess
+          ? width
+          : std::gcd(widestAccess, width * tensor.getType().getShape().back());
+  Channels channels = Channels::of(op);
+  int64_t skipped = startOf(channels, tensor);
+  Value start = pointer(tensor, alignment);
+  auto loadAt = [&](Value offsets) {
+    return resize(load(start, i64(skipped), offsets,
+                       std::gcd(alignment, skipped), layoutOf(op), element,
+                       channels.count, op.getSwapAttr()),
+                  getF32Type());
+  };
+  if (tensor.getType().getRank() == 1)
+    return loadAt(wideMul(token, 0));
+  Value tokens = extent(tensor, 0);
+  Value isInside = less(token, matching(tokens, token));
+  Value offsets =
+      wideMul(select(isInside, token, 0), matching(stride(tensor, 0), token));
+  Value zeros = materialize(op.getType(), 0);
+  return changeIf(
+             less(i32(0), tokens), zeros,
+             [&]() -> SmallVector<Value> {
+               return {select(expand(isInside, zeros), loadAt(offsets), zeros)};
+             })
+      .front();
+}
+
 Value KernelBuilder::loadRows(LoadRowsOp op, Value token, Value head) {
+  if (op.getShared())
+    return loadSharedRows(op, token);
   Value tensor = op.getTensor();
   return resize(loadHeads(tensor, token, head, Channels::of(op), layoutOf(op),
                           getElementTypeOrSelf(tensor), op.getSwapAttr()),

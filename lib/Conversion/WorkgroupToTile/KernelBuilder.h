@@ -71,6 +71,7 @@ public:
   const Target &target;
 
 private:
+  Value loadSharedRows(LoadRowsOp op, Value token);
   Value argument(Source kind, StringRef tensor, unsigned dimension,
                  int64_t alignment);
 

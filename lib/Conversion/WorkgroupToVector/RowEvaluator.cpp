@@ -114,6 +114,10 @@ Value RowEvaluator::evaluateWorkgroupOp(Value tile, int64_t width) {
   return TypeSwitch<Operation *, Value>(tile.getDefiningOp())
       .Case([&](LoadRowsOp op) {
         expectOwnRows(op, op.getRows());
+        if (op.getShared()) {
+          b.lowering.refuse(op, "a look_up in place of a shared load");
+          return loadChannels(op, b.view(op.getTensor()).at(b, {}));
+        }
         return loadChannels(
             op, b.view(op.getTensor()).at(b, {place.token, place.head}));
       })

@@ -80,7 +80,15 @@ def read_result(
     diagnostics = [Diagnostic(Severity(row[0]), *row[1:]) for row in reported]
     if not succeeded:
         raise CompileError(log.rstrip(), diagnostics)
-    return Output(text, [each.message for each in diagnostics if each.severity == Severity.WARNING])
+    return Output(
+        text, [_placed(each) for each in diagnostics if each.severity == Severity.WARNING]
+    )
+
+
+def _placed(diagnostic: Diagnostic) -> str:
+    """A program that was given as text has no lines that its author could look up."""
+    has_file = diagnostic.file and not diagnostic.file.startswith("<")
+    return (f"{diagnostic.file}:{diagnostic.line}: " if has_file else "") + diagnostic.message
 
 
 def _read_file(path: Path) -> bytes:

@@ -35,7 +35,7 @@ def import_model(model: Any, format: Any, chip: str, **options: Any) -> tuple[st
     from kvq.torch_mlir import import_programs, tensors_of
     from kvq.transformers.exporting import export_model
 
-    exported = export_model(model, format, **options)
+    exported = export_model(model, format, chip != "cpu", **options)
     ends = getattr(model.generation_config, "eos_token_id", None)
     description = {
         "version": _VERSION,
@@ -46,7 +46,9 @@ def import_model(model: Any, format: Any, chip: str, **options: Any) -> tuple[st
         "end_tokens": [] if ends is None else np.ravel(ends).tolist(),
     }
     reflection = {_KEY: json.dumps(description)}
-    program = import_programs(exported.programs, external_weights=True, reflection=reflection)
+    program = import_programs(
+        exported.programs, external_weights=True, check_shapes_once=True, reflection=reflection
+    )
     weights = iree.runtime.ParameterIndex()
     for name, tensor in tensors_of(exported.programs["decode"]).items():
         # Tied weights have two names, of which the program uses one.
@@ -56,6 +58,17 @@ def import_model(model: Any, format: Any, chip: str, **options: Any) -> tuple[st
     return program, weights
 
 
+def load_functions(module: bytes, weights: Any, config: Any) -> Any:
+    """Those of a .vmfb, with a ParameterIndex of its weights, on the device of `config`."""
+    import iree.runtime
+
+    instance, provider = config.vm_instance, weights.create_provider(_SCOPE)
+    parameters = iree.runtime.create_io_parameters_module(instance, provider)
+    code = iree.runtime.VmModule.copy_buffer(instance, module)
+    context = iree.runtime.SystemContext([parameters, *config.default_vm_modules, code], config)
+    return context.modules[code.name]
+
+
 class CompiledModel:
     """`module` is a .vmfb, and `weights` an `iree.runtime.ParameterIndex`."""
 
@@ -63,9 +76,8 @@ class CompiledModel:
         import iree.runtime
 
         self.module, self.weights = module, weights
-        self._instance = iree.runtime.VmInstance()
-        self._code = iree.runtime.VmModule.copy_buffer(self._instance, module)
-        decode = self._code.lookup_function("decode")
+        code = iree.runtime.VmModule.copy_buffer(iree.runtime.VmInstance(), module)
+        decode = code.lookup_function("decode")
         if decode is None or _KEY not in decode.reflection:
             raise ValueError("expected a module of kvq.iree.compile_model, got another")
         self.description = json.loads(decode.reflection[_KEY])
@@ -91,7 +103,8 @@ class CompiledModel:
         return cls(module, weights)
 
     @functools.cached_property
-    def _config(self) -> Any:
+    def config(self) -> Any:
+        """The `iree.runtime.Config` with its device."""
         import iree.runtime
 
         return iree.runtime.Config(driver(self.description["chip"]))
@@ -99,13 +112,7 @@ class CompiledModel:
     @functools.cached_property
     def functions(self) -> Any:
         """Has `prefill` and `decode`. The first use opens the device, and loads the weights."""
-        import iree.runtime
-
-        provider = self.weights.create_provider(_SCOPE)
-        parameters = iree.runtime.create_io_parameters_module(self._config.vm_instance, provider)
-        hal = self._config.default_vm_modules
-        context = iree.runtime.SystemContext([parameters, *hal, self._code], self._config)
-        return context.modules[self._code.name]
+        return load_functions(self.module, self.weights, self.config)
 
     @property
     def block_size(self) -> int:
@@ -119,7 +126,7 @@ class CompiledModel:
         for cache in self.description["caches"]:
             first, *rest = cache["shape"]
             zeros = np.zeros((first * (sequences if cache["is_raw"] else blocks), *rest), np.int8)
-            caches.append(iree.runtime.asdevicearray(self._config.device, zeros))
+            caches.append(iree.runtime.asdevicearray(self.config.device, zeros))
         return caches
 
     def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[list[int]]:

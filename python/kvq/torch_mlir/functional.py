@@ -1,6 +1,7 @@
 """Rewrites an exported program to the ops without effects that torch-mlir imports."""
 
 import copy
+import warnings
 
 import torch
 from torch.export import ExportedProgram
@@ -12,7 +13,10 @@ from kvq.torch import ops
 
 def functionalize(program: ExportedProgram, keeps_attention: bool) -> ExportedProgram:
     module = copy.copy(program.graph_module)
-    module.graph = copy.deepcopy(program.graph)
+    with warnings.catch_warnings():
+        # PyTorch warns of its own classes while it copies them.
+        warnings.simplefilter("ignore", FutureWarning)
+        module.graph = copy.deepcopy(program.graph)
     _replace_stores_in_place(module.graph)
     module.recompile()
     signature = copy.deepcopy(program.graph_signature)
@@ -28,6 +32,9 @@ def functionalize(program: ExportedProgram, keeps_attention: bool) -> ExportedPr
         decompositions = {op: it for op, it in decompositions.items() if "attention" not in str(op)}
     program = program._update(module, signature).run_decompositions(decompositions)
     _drop_copies_of_stores(program.graph)
+    # torch-mlir lowers only a sorted top-k, which serves where any order would.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
+        node.args = node.args[:4]
     return program
 
 

@@ -13,12 +13,14 @@ from torch_mlir.passmanager import PassManager
 
 import kvq
 from kvq.torch_mlir.calls import find_ops, replace_ops_with_calls
+from kvq.torch_mlir.extents import assert_extents
 from kvq.torch_mlir.functional import functionalize
 from kvq.torch_mlir.signature import Signature, tensors_of
 
-_TO_TORCH_BACKEND = "builtin.module(torchdynamo-export-to-torch-backend-pipeline)"
+_TO_TORCH_BACKEND = "builtin.module(torchdynamo-export-to-torch-backend-pipeline{{{options}}})"
+_KEEP_ATTENTION = "backend-legal-ops=aten.scaled_dot_product_attention"
 _TO_LINALG = "builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)"
-# PyTorch has decided every broadcast. Without this, each dynamic extent might be a 1 that spreads.
+# Without this, each op checks again that its dynamic extents agree.
 _STRICT_SHAPES = "torch.assume_strict_symbolic_shapes"
 
 
@@ -28,12 +30,14 @@ def import_program(
     *,
     external_weights: bool = False,
     recognize_attention: bool = False,
+    check_shapes_once: bool = False,
 ) -> str:
     """The text of a module with one function. docs/torch-mlir.md describes it."""
     return import_programs(
         {function_name: program},
         external_weights=external_weights,
         recognize_attention=recognize_attention,
+        check_shapes_once=check_shapes_once,
     )
 
 
@@ -42,6 +46,7 @@ def import_programs(
     *,
     external_weights: bool = False,
     recognize_attention: bool = False,
+    check_shapes_once: bool = False,
     reflection: Mapping[str, str] | None = None,
 ) -> str:
     """A function for each. IREE's runtime gives `reflection` back with any of them."""
@@ -56,12 +61,15 @@ def import_programs(
             program = functionalize(given, recognize_attention)
             signature = Signature.settle(program, external)
             function = importer.import_graph_module(program.graph_module, func_name=name)
-            function.attributes[_STRICT_SHAPES] = ir.UnitAttr.get()
+            if check_shapes_once:
+                function.attributes[_STRICT_SHAPES] = ir.UnitAttr.get()
             functions.append((function, signature))
         replace_ops_with_calls(importer.module)
-        _lower_to_linalg(importer.module)
+        _lower_to_linalg(importer.module, _KEEP_ATTENTION if recognize_attention else "")
         for function, signature in functions:
             _describe(function, signature, reflection)
+            if check_shapes_once:
+                assert_extents(function, signature)
         # kvq's tools read the generic form even of the dialects that only torch-mlir has.
         text = importer.module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
     pipeline = "kvq-expand-calls,canonicalize,cse"
@@ -86,12 +94,20 @@ def _weights_of(programs: Mapping[str, ExportedProgram]) -> set[str]:
     return set(weights)
 
 
-def _lower_to_linalg(module: ir.Module) -> None:
-    PassManager.parse(_TO_TORCH_BACKEND).run(module.operation)
+def _lower_to_linalg(module: ir.Module, options: str) -> None:
     # The final check allows no call that takes tensors.
     to_linalg = re.sub(r",\s*torch-verify-[\w-]+", "", str(PassManager.parse(_TO_LINALG)))
-    PassManager.parse(to_linalg).run(module.operation)
-    for op in find_ops(module, "torch"):
+    try:
+        for pipeline in (_TO_TORCH_BACKEND.format(options=options), to_linalg):
+            PassManager.parse(pipeline).run(module.operation)
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        # The error may be about a constant that only the real obstacle keeps alive.
+        if "torch.constant" not in first.message:
+            raise ValueError(
+                f"{first.location}: expected torch-mlir to lower every op, got: {first.message}"
+            ) from None
+    for op in (*find_ops(module, "torch.aten"), *find_ops(module, "torch")):
         raise ValueError(f"{op.location}: expected torch-mlir to lower {op.name} to linalg")
 
 

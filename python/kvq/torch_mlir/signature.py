@@ -21,6 +21,8 @@ class Signature:
     arguments: list[str]
     weights: set[str]
     results: list[str]
+    # Each argument's extents, as numbers or SymInts.
+    shapes: list[torch.Size]
 
     @classmethod
     def settle(cls, program: ExportedProgram, external: set[str]) -> Self:
@@ -45,7 +47,8 @@ class Signature:
             else:
                 node.replace_all_uses_with(tensors[spec.target])
                 program.graph.erase_node(node)
-        return cls(list(names.values()), weights, _name_results(program, names))
+        shapes = [node.meta["val"].shape for node in names]
+        return cls(list(names.values()), weights, _name_results(program, names), shapes)
 
 
 def _name_results(program: ExportedProgram, arguments: dict[torch.fx.Node, str]) -> list[str]:

@@ -79,7 +79,7 @@ class _GivenCache(PagedCache):
 
 
 class _Steps(torch.nn.Module):  # type: ignore[misc]
-    """docs/iree.md describes its inputs. It is a decode step without `query_start_loc`."""
+    """docs/iree-models.md describes its inputs. It is a decode step without `query_start_loc`."""
 
     def __init__(self, model: PreTrainedModel, settled: PagedCache, limit: int) -> None:
         super().__init__()
@@ -170,14 +170,18 @@ class _Steps(torch.nn.Module):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _with_kvq_attention(model: PreTrainedModel) -> Iterator[None]:
-    before = model.config._attn_implementation
+def _exportable(model: PreTrainedModel) -> Iterator[None]:
+    attention, experts = model.config._attn_implementation, model.get_experts_implementation()
     model.set_attn_implementation(IMPLEMENTATION)
     try:
+        if model._can_set_experts_implementation():
+            # The others' shapes depend on the router's choices.
+            model.set_experts_implementation("batched_mm")
         with torch.no_grad():
             yield
     finally:
-        model.set_attn_implementation(before)
+        model.set_attn_implementation(attention)
+        model.set_experts_implementation(experts)
 
 
 def _probe(
@@ -217,7 +221,12 @@ def _check_agreement(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def export_model(
-    model: PreTrainedModel, format: Any, *, max_cache_len: int | None = None, **options: Any
+    model: PreTrainedModel,
+    format: Any,
+    for_gpu: bool,
+    *,
+    max_cache_len: int | None = None,
+    **options: Any,
 ) -> ExportedModel:
     """`format` and `options` are a PagedCache's. The model is left as it was."""
     if model.training:
@@ -230,7 +239,7 @@ def export_model(
         raise ValueError(
             f"expected a max_cache_len of at least {max(_PROBE_LENGTHS)}, got {max_cache_len}"
         )
-    with _with_kvq_attention(model):
+    with _exportable(model):
         cache = PagedCache(model.config, format, **options)
         if cache._has_states:
             raise ValueError("expected only keys and values to cache, got a layer with a state")
@@ -240,6 +249,8 @@ def export_model(
             _PROBE_LENGTHS
         )
         expected = _probe(model, cache, prompts)
+        for layer in cache._started_layers():
+            layer.is_for_gpu = for_gpu
         steps = _Steps(model, cache, max_cache_len)
         inputs = _inputs_of(steps, prompts)
         _check_agreement(torch.stack([steps(*each) for each in inputs.values()]), expected)
@@ -251,8 +262,14 @@ def export_model(
             "prefill": ({0: count}, *shared, ({0: batch + 1}, caches)),
             "decode": ({0: batch}, *shared, (caches,)),
         }
-        programs = {
-            name: torch.export.export(steps, inputs[name], dynamic_shapes=shapes[name])
-            for name in inputs
-        }
+        try:
+            programs = {
+                name: torch.export.export(steps, inputs[name], dynamic_shapes=shapes[name])
+                for name in inputs
+            }
+        except RuntimeError as error:
+            raise ValueError(
+                "expected a model that torch.export can trace for any number of tokens, "
+                f"got this: {str(error).partition(chr(10))[0]}"
+            ) from error
     return ExportedModel(programs, steps.caches, steps.vocabulary, max_cache_len)

@@ -51,6 +51,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     _facts = ModelFacts()
     # With MLA, whether the last tokens that it was given have yet to reach kvq's attention.
     awaits_attention = False
+    # Whether tensors on the cpu stand for those of a GPU, as they do in an export.
+    is_for_gpu = False
     # Until `start`, and in what release 0.1 pickled.
     _settled: LayerFormat | None = None
     # Those for all the positions that `make_room` was given.
@@ -318,8 +320,10 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
             options["bias"] = _rows_of(bias, step.rows)
             options["lookahead"] = options.get("max_query_len")
         if count > 1 and self.allocator.raw_prefill:
-            options["chunk_key"] = _rows_of(key, step.rows)
-            options["chunk_value"] = _rows_of(value, step.rows)
+            # A GPU multiplies 16-bit floats.
+            narrows = key.dtype == torch.float32 and (key.is_cuda or self.is_for_gpu)
+            for name, states in (("chunk_key", key), ("chunk_value", value)):
+                options[name] = _rows_of(states.bfloat16() if narrows else states, step.rows)
         if self.raw is not None:
             options |= {"raw_cache": self.raw, "raw_slots": self._raw_step(step).raw_slots}
         inputs = (_rows_of(query, step.rows), self.blocks, step.block_table, step.seq_lens)

@@ -143,7 +143,8 @@ class StaticSteps:
         if layer is self._layers[-1]:
             is_new = (step.slot_mapping[:, None] >= 0) & (self._columns() == self.position)
             self._state["is_token"].logical_or_(is_new)
-            self.position.add_(1)
+            # With a plain 1, torch.export would do this to the real tensor, and not record it.
+            self.position.add_(torch.ones_like(step.seq_lens[0]))
             self._steps = {}
         return step
 

@@ -39,7 +39,7 @@ func.func @stores(%cache: !cache, %rows: !kv, %slots: tensor<?xi64>) -> !cache {
   return %twice : !cache
 }
 
-// The scratch leads from one launch to the next. An op with no kernel becomes linalg.
+// The scratch leads from one launch to the next. Ops on plain rows have kernels too.
 
 // CHECK-LABEL: func.func @attend(
 // CHECK-NOT:     iree.abi.consume
@@ -47,7 +47,7 @@ func.func @stores(%cache: !cache, %rows: !kv, %slots: tensor<?xi64>) -> !cache {
 // HIP:           %[[SCRATCH:.*]] = "flow.dispatch"({{.*}}_decode]{{.*}} -> tensor<?xi8>
 // CUDA:          %[[SCRATCH:.*]] = "flow.dispatch"(%[[GRID]], {{.*}}_decode]{{.*}} -> tensor<?xi8>
 // CHECK:         %[[MERGED:.*]]:3 = "flow.dispatch"({{.*}}%[[SCRATCH]], {{.*}}_merge]
-// CHECK:         linalg.generic {{.*}} ins(%[[MERGED]]#
+// CHECK:         "flow.dispatch"({{.*}}%[[MERGED]]#{{.*}}kvq_merge_attention
 func.func @attend(%query: !q, %cache: !cache, %table: tensor<4x?xi32>, %lens: tensor<4xi32>,
                   %other: !q, %other_lse: tensor<4x8xf32>) -> !q {
   %part, %lse = kvq.paged_attention %query, %cache[%table, %lens] rotate_query

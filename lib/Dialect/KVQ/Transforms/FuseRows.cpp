@@ -1,6 +1,7 @@
 // --kvq-fuse-rows
 
 #include "RowTracer.h"
+#include "Views.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/KVQ/Transforms/Passes.h"
@@ -46,6 +47,18 @@ static Value withShape(ImplicitLocOpBuilder &b, Value tensor,
     tensor =
         tensor::ExpandShapeOp::create(b, wanted, tensor, groupUnits(wanted));
   return tensor;
+}
+
+static Value withTokensOf(ImplicitLocOpBuilder &b, Value tensor, Rows rows) {
+  auto [tokens, dimension] = findExtentSource(rows, 0);
+  if (dimension >= 0)
+    tokens = tensor::DimOp::create(b, tokens, dimension);
+  SmallVector<OpFoldResult> sizes =
+      getAsIndexOpFoldResult(b.getContext(), rows.getType().getShape());
+  sizes.front() = tokens;
+  return tensor::ExtractSliceOp::create(
+      b, tensor, SmallVector<OpFoldResult>(3, b.getIndexAttr(0)), sizes,
+      SmallVector<OpFoldResult>(3, b.getIndexAttr(1)));
 }
 
 /// The earliest tensor that can be the input of a map to `rows`, or null. One
@@ -98,11 +111,19 @@ static void replaceWithMap(Rows rows, DominanceInfo &dominance) {
   if (!input)
     return;
   RowTracer traced(rows, input);
+  // Their number of tokens must be known without them.
+  if (traced.mayDropTokens && rows.getType().isDynamicDim(0) &&
+      findExtentSource(rows, 0).first == rows)
+    return;
   ImplicitLocOpBuilder b(rows.getLoc(), rows.getContext());
   b.setInsertionPointAfterValue(rows);
-  const Value shaped = withShape(b, input, rows.getType().getShape());
+  Value shaped = withShape(b, input, rows.getType().getShape());
+  if (traced.mayDropTokens && rows.getType().isDynamicDim(0))
+    shaped = withTokensOf(b, shaped, rows);
   const auto captures = llvm::map_to_vector(traced.captures, [&](Value each) {
-    return withShape(b, each, RowTracer::withoutUnitExtents(each).getShape());
+    return each == input
+               ? shaped
+               : withShape(b, each, traced.typeAsCapture(each).getShape());
   });
   auto map = MapRowsOp::create(b, rows.getType(), shaped, captures);
   map.getBody().push_back(traced.body.release());

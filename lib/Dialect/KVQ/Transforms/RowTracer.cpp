@@ -34,6 +34,11 @@ RankedTensorType RowTracer::withoutUnitExtents(Value tensor) {
                                             : ArrayRef(shape));
 }
 
+RankedTensorType RowTracer::typeAsCapture(Value tensor) const {
+  return tensor == input ? typeOf(tensor).clone(rows.getType().getShape())
+                         : withoutUnitExtents(tensor);
+}
+
 Value RowTracer::constant(TypedAttr value) {
   if (value.getType().isIndex())
     return index(cast<IntegerAttr>(value).getInt());
@@ -67,11 +72,19 @@ bool RowTracer::isOwnElement(Value tensor, const Indices &at) {
 
 Value RowTracer::capture(Value tensor, const Indices &at) {
   if (captures.insert(tensor))
-    body->addArgument(withoutUnitExtents(tensor), tensor.getLoc());
+    body->addArgument(typeAsCapture(tensor), tensor.getLoc());
   const size_t position = llvm::find(captures, tensor) - captures.begin();
   Indices kept = dropUnitIndices(tensor, at);
-  if (kept.empty())
+  if (tensor == input) {
+    kept.assign(body->args_begin() + MapRowsOp::Token,
+                body->args_begin() + MapRowsOp::FirstCapture);
+    const auto matches = matchDimensions(tensor.getType(), rows.getType());
+    for (auto [position, match] :
+         llvm::zip(kept, matches.value_or(SmallVector<int64_t>())))
+      position = match < 0 ? position : at[match];
+  } else if (kept.empty()) {
     kept.push_back(index(0));
+  }
   return LookupOp::create(b, getElementTypeOrSelf(tensor),
                           body->getArgument(MapRowsOp::FirstCapture + position),
                           kept);
@@ -120,15 +133,21 @@ Value RowTracer::compute(Value tensor, const Indices &at) {
 Value RowTracer::compute(tensor::ExtractSliceOp op, const Indices &at) {
   const Value source = op.getSource();
   const llvm::SmallBitVector dropped = op.getDroppedDims();
-  if (!View::of(source).slice(source, op, dropped))
+  auto isConstant = [](OpFoldResult each) {
+    return getConstantIntValue(each).has_value();
+  };
+  if (!llvm::all_of(op.getMixedOffsets(), isConstant) ||
+      ShapedType::isDynamicShape(op.getStaticStrides()))
     return {};
+  mayDropTokens |= !View::of(source).slice(source, op, dropped);
   Indices inSource;
   const Value *next = at.begin();
-  for (auto [d, offset, stride] :
-       llvm::enumerate(op.getStaticOffsets(), op.getStaticStrides()))
-    inSource.push_back(dropped.test(d)
-                           ? index(offset)
-                           : multiplyAdd(*next++, stride, index(offset)));
+  for (auto [d, given, stride] :
+       llvm::enumerate(op.getMixedOffsets(), op.getStaticStrides())) {
+    const Value offset = index(*getConstantIntValue(given));
+    inSource.push_back(dropped.test(d) ? offset
+                                       : multiplyAdd(*next++, stride, offset));
+  }
   return elementOf(source, inSource);
 }
 
@@ -142,9 +161,10 @@ Value RowTracer::compute(tensor::ConcatOp op, const Indices &at) {
   int64_t first = 0;
   for (const Value part : op.getInputs()) {
     const int64_t extent = typeOf(part).getDimSize(axis);
-    // Every part is read, so each index must stay within its own.
+    // Every part is read, so each index wraps around within its own.
     Indices within = at;
-    within[axis] = b.min(b.saturatingSub(at[axis], first), extent - 1);
+    within[axis] =
+        b.rem(b.add(at[axis], (extent - first % extent) % extent), extent);
     const Value own = elementOf(part, within);
     element = element ? b.select(b.less(at[axis], first), element, own) : own;
     first += extent;
@@ -248,9 +268,12 @@ Value RowTracer::applyScalar(Operation &op, ValueRange operands,
     const OperationState state(op.getLoc(), op.getName(), wide, b.getF32Type());
     return b.resize(b.OpBuilder::create(state)->getResult(0), type);
   }
+  // PyTorch's constants are f64, and folding would refuse to round them.
+  if (APFloat value(0.0); isa<arith::TruncFOp>(op) &&
+                          matchPattern(operands[0], m_ConstantFloat(&value)))
+    return constant(b.getFloatAttr(type, value.convertToDouble()));
   Operation *copy = b.OpBuilder::create(
       OperationState(op.getLoc(), op.getName(), operands, type, op.getAttrs()));
-  // PyTorch's constants are f64, which only folding removes.
   SmallVector<Value> folded;
   return succeeded(b.tryFold(copy, folded)) && !folded.empty()
              ? folded.front()

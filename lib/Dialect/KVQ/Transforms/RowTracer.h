@@ -18,13 +18,16 @@ public:
   /// no region can do the work of.
   RowTracer(TypedValue<RankedTensorType> rows, Value input);
 
-  /// The shape of `tensor` as a capture.
   static RankedTensorType withoutUnitExtents(Value tensor);
+  /// It differs from the tensor's own type only in extents of 1.
+  RankedTensorType typeAsCapture(Value tensor) const;
 
   std::unique_ptr<Block> body;
   llvm::SetVector<Value> captures;
   /// The tensors of the rows' shape whose own element the body needs.
   SmallVector<Value> possibleInputs;
+  /// Whether a slice on the way may leave out the input's last tokens.
+  bool mayDropTokens = false;
 
 private:
   /// As i32.

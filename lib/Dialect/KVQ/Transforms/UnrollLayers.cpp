@@ -42,8 +42,16 @@ static void unrollIfLayers(scf::ForOp loop) {
                      b, b.getIntegerAttr(index.getType(),
                                          *first + trip * step.value_or(0))));
     copies.map(loop.getRegionIterArgs(), carried);
-    for (Operation &op : loop.getBody()->without_terminator())
-      b.clone(op, copies);
+    for (Operation &op : loop.getBody()->without_terminator()) {
+      Operation *copy = b.clone(op, copies);
+      // A layer's offset in a stack must become a constant.
+      if (SmallVector<Value> folded;
+          isa_and_present<arith::ArithDialect>(op.getDialect()) &&
+          succeeded(b.tryFold(copy, folded)) && !folded.empty()) {
+        copies.map(op.getResults(), folded);
+        copy->erase();
+      }
+    }
     carried = llvm::map_to_vector(loop.getYieldedValues(), [&](Value value) {
       return copies.lookupOrDefault(value);
     });

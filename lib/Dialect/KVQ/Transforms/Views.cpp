@@ -104,14 +104,16 @@ View View::of(Value tensor) {
 std::optional<View> View::slice(Value tensor, OffsetSizeAndStrideOpInterface op,
                                 const llvm::SmallBitVector &dropped) const {
   View part{base, offsets};
-  for (auto [d, offset, size, stride] : llvm::enumerate(
-           op.getStaticOffsets(), op.getMixedSizes(), op.getStaticStrides())) {
+  for (auto [d, given, size, stride] : llvm::enumerate(
+           op.getMixedOffsets(), op.getMixedSizes(), op.getStaticStrides())) {
+    const int64_t offset = getConstantIntValue(given).value_or(-1);
     const auto dynamicSize = dyn_cast<Value>(size);
     const bool isGood = ShapedType::isDynamic(shapeOf(tensor)[d])
                             ? offset == 0 && stride == 1 && dynamicSize &&
                                   isExtentOf(dynamicSize, tensor, d)
-                            : offset >= 0 && stride >= 1 &&
-                                  stride <= limits::extent && !dynamicSize;
+                            : offset >= 0 && offset <= limits::extent &&
+                                  stride >= 1 && stride <= limits::extent &&
+                                  !dynamicSize;
     if (!isGood)
       return std::nullopt;
     part.offsets[dimensions[d]] += offset * steps[d];

@@ -146,7 +146,9 @@ bool OpChecker::expectCentroids(CodesType codes, ValueRange centroids) const {
 template <typename Access>
 bool OpChecker::checkFloats(Access access, Value tile) const {
   ShapedType tensor = access.getTensor().getType();
-  bool hasChannels = tensor.getRank() == (isa<LoadParameterOp>(op) ? 2 : 3);
+  auto load = dyn_cast<LoadRowsOp>(op);
+  bool hasChannels = (load && load.getShared()) ||
+                     tensor.getRank() == (isa<LoadParameterOp>(op) ? 2 : 3);
   int64_t all = hasChannels ? tensor.getShape().back() : 1;
   int64_t channels = access.getChannels();
   int64_t end = access.getFirstChannel() + channels;
@@ -241,7 +243,11 @@ LogicalResult OpChecker::checkRowOp() {
           })
           .Case([&](LoadRowsOp load) {
             return expectRows<ForEachRowTileOp, QueriesOp>(load.getRows()) &&
-                   expectHeads(load.getTensor(), load.getRows()) &&
+                   expect(load.getTensor().getType().getRank() !=
+                              (load.getShared() ? 3 : 1),
+                          "heads in the tensor unless it is shared") &&
+                   (load.getShared() ||
+                    expectHeads(load.getTensor(), load.getRows())) &&
                    checkFloats(load, load);
           })
           .Case([&](StoreRowsOp store) {

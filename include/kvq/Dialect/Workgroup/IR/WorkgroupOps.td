@@ -227,10 +227,13 @@ def Wg_LoadRowsOp : Wg_Op<"load_rows"> {
   let summary = "Loads `channels` floats of each row, from `first_channel` on";
   let description = [{
     A tensor of two dimensions has one channel. `swap` is that of `kvq_tile.load`.
+    A `shared` tensor is `[tokens, D]` or `[D]`, for all heads. A token beyond it
+    reads zeros.
   }];
-  let arguments = (ins Read<Wg_Floats>:$tensor, Wg_RowsType:$rows,
-                       Wg_Count:$channels, Wg_Index:$first_channel,
-                       OptionalAttr<Wg_Count>:$swap);
+  let arguments = (ins Read<TensorRankOf<[BF16, F16, F32], [1, 2, 3]>>:$tensor,
+                       Wg_RowsType:$rows, Wg_Count:$channels,
+                       Wg_Index:$first_channel, OptionalAttr<Wg_Count>:$swap,
+                       UnitAttr:$shared);
   let results = (outs FloatTile:$result);
   let assemblyFormat = [{
     $tensor `[` $rows `]` `channels` `(` $channels (`from` $first_channel^)? `)`

@@ -135,8 +135,9 @@ LogicalResult Session::compile(const KvqProgram *program,
 static bool pointsElsewhere(ModuleOp module, StringRef ownName) {
   auto check = [&](Operation *op) {
     auto place = op->getLoc()->findInstanceOf<FileLineColLoc>();
-    return place && place.getFilename() != ownName ? WalkResult::interrupt()
-                                                   : WalkResult::advance();
+    // Bytecode has the locations of its own text.
+    return WalkResult(success(!place || place.getFilename() == ownName ||
+                              place.getFilename().strref().ends_with(".mlir")));
   };
   return module.walk(check).wasInterrupted();
 }

@@ -14,10 +14,10 @@ FOLLOWED_ELSEWHERE = {
     "Hosts/test_pages.py": [
         "calibration",
         "iree",
+        "iree-models",
         "models",
         "pytorch",
         "torch-mlir",
-        "iree-models",
         "transformers",
     ],
     "Embedding/test_outside_compiler.py": ["embedding"],

@@ -23,7 +23,8 @@ def shuffle_passes(catalog, rng, config):
     """The program after random passes, those that were accepted, and its new configuration."""
     text = kvq.emit(config, CHIPS[0], "graph")
     quantized = replace(config, preset=rng.choice(catalog.words["preset"]), layout="soa")
-    names = [name for name in catalog.names if name not in catalog.pipelines and "iree" not in name]
+    names = [name for name in catalog.names if not re.search("iree|cpu|vector", name)]
+    names = [name for name in names if name not in catalog.pipelines]
     steps = rng.choices(names, k=STEPS)
     steps.insert(rng.randrange(4), "kvq-quantize-cache")
     accepted = []

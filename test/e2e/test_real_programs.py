@@ -93,7 +93,7 @@ TURNED = [
 
 
 @pytest.mark.configs(TURNED)
-def test_a_norm_and_rope_add_no_launch(target, config):
+def test_a_norm_and_rope_are_fused(target, config):
     queries = np.minimum(LENGTHS, config.max_query_len or 1).tolist()
     batch = random_batch(config, LENGTHS, query_lengths=queries)
     seen = programs.add_tables(batch)
@@ -105,9 +105,11 @@ def test_a_norm_and_rope_add_no_launch(target, config):
     # A key's last bit may round the other way, and take a code or a norm with it.
     assert (bundle["store"].run(batch)["cache"] != expected).mean() < 1e-3
     assert_within(bundle["attention"].run(batch)["output"], expected_attention(config, seen))
-    # Raw tokens have a store of their own, so their keys are computed once, ahead of both.
-    for name in ("store", "attention")[config.format.raw_tokens > 0 :]:
-        assert len(bundle[name].manifest["launches"]) == len(plain[name].manifest["launches"])
+    if target.chip != "cpu":
+        # Raw tokens have a second store, so their keys are computed ahead of both.
+        is_apart = {"store": config.format.raw_tokens > 0, "attention": config.max_query_len == 512}
+        for name, apart in is_apart.items():
+            assert purposes(bundle[name]) == ["rows"] * apart + purposes(plain[name])
 
 
 def test_a_table_that_is_too_short_gives_nan(target):

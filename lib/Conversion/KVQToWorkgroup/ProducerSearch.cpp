@@ -31,6 +31,10 @@ static int64_t countPerUnit(const ScheduleDraft &draft) {
   return draft.waves == groupWaves ? 2 : 1;
 }
 
+static bool isLaborious(const Sweep &sweep) {
+  return sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
+}
+
 /// A step through LDS costs about as much as two waves that each decode for
 /// themselves, and less where that is laborious.
 static bool hasEnoughQueries(const Sweep &sweep) {
@@ -39,9 +43,8 @@ static bool hasEnoughQueries(const Sweep &sweep) {
   // One wave's registers hold too few queries of such a head.
   if (sweep.valueChannels() > mostLdsOperandRows)
     return sweep.queryTokens * sweep.group > sweep.instruction->n();
-  bool isLaborious = sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
   return sweep.queryTokens * sweep.group >
-         sweep.target->groupInstruction->n() * (isLaborious ? 1 : 2);
+         sweep.target->groupInstruction->n() * (isLaborious(sweep) ? 1 : 2);
 }
 
 static bool suitsOptions(const SelectSchedulePassOptions &options) {
@@ -84,6 +87,14 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
         target.consumerRegisters(draft.waves, draft.producerRegisters))
       return true;
   return false;
+}
+
+/// Whether a producer's share of a usual step is too large for its registers.
+/// Laborious codes take about twice as many.
+static bool producersWouldSpill(const Sweep &sweep) {
+  return paddedChannels(sweep.valueChannels()) >
+         mostLdsOperandRows /
+             (sweep.readsCache() && isLaborious(sweep) ? 2 : 1);
 }
 
 /// Sets the stages to the most that fit, which may be none.
@@ -130,8 +141,7 @@ chooseProducerSchedule(const Sweep &sweep,
            std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
-      // A producer's share of so many channels would spill.
-      if (draft.channelWaves > 1 && step > shortestStep)
+      if (step > shortestStep && producersWouldSpill(sweep))
         continue;
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
       draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;

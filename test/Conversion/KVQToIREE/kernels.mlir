@@ -18,6 +18,7 @@
 // CHECK-NEXT:    "hal.return"(%[[X]], %[[Y]], %[[Z]])
 // CHECK:       ordinal = 1 : index, sym_name = "kvq_paged_attention_1_decode"
 // CHECK:       ordinal = 2 : index, sym_name = "kvq_paged_attention_1_merge"
+// CHECK:       ordinal = 3 : index, sym_name = "kvq_merge_attention_2_merge_attention"
 // CHECK-NOT:   "hal.executable.export"
 // CHECK:       "hal.executable.source_end"
 func.func private @kvq_kernels()

@@ -165,6 +165,14 @@ static SmallVector<OpOperand *> listRowOperands(Operation *op) {
   return {};
 }
 
+/// Its many queries leave no registers for their tables. Spilling would cost it
+/// far more than a launch does.
+static bool isPrefill(Operation *op) {
+  constexpr uint64_t fewQueryTokens = 16;
+  auto attention = dyn_cast<PagedAttentionOp>(op);
+  return attention && attention.getMaxQueryLen().value_or(1) > fewQueryTokens;
+}
+
 namespace {
 
 struct FuseRowsPass : impl::FuseRowsPassBase<FuseRowsPass> {
@@ -183,7 +191,7 @@ struct FuseRowsPass : impl::FuseRowsPassBase<FuseRowsPass> {
         replaceWithMap(cast<Rows>(operand->get()), dominance);
       if (auto map = operand->get().getDefiningOp<MapRowsOp>();
           map && !map->hasAttr(tile::kernelsAttrName))
-        map.setFused(map.canFuse());
+        map.setFused(map.canFuse() && !isPrefill(operand->getOwner()));
     }
   }
 };

@@ -471,6 +471,8 @@ LogicalResult SignatureAnalysis::place(Value value, bool withTemporaries) {
     signature.tensors.back().origin = ::kvq::bundle::Constant{*bytes};
     return success();
   }
+  if (!isa<RankedTensorType>(value.getType()))
+    return success();
   const View view = traceView(value);
   if (view.base == value)
     return success();

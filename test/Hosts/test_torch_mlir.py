@@ -171,7 +171,8 @@ def test_iree_copies_no_layer_of_a_stack():
         for layer, gain in enumerate((1, -2)):
             ops.store_(caches[layer], rows, gain * rows, slots, FORMAT)
             # A mere slice of the rows would be a copy too.
-            outputs.append(ops.paged_attention(-rows[:1], caches[layer], table, lens, FORMAT))
+            query = rows.amax(0, keepdim=True)
+            outputs.append(ops.paged_attention(query, caches[layer], table, lens, FORMAT))
         return outputs[0] - outputs[1]
 
     inputs = store_inputs("cache", "rows", "slots", "table", "lens")

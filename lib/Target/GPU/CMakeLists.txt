@@ -1,4 +1,5 @@
-kvq_add_mlir_library(KVQTargetGPU AMDGPU.cpp Backend.cpp Entries.cpp NVPTX.cpp PackedFp32.cpp Pipeline.cpp
+kvq_add_mlir_library(KVQTargetGPU
+  AMDGPU.cpp Backend.cpp Entries.cpp NVPTX.cpp PackedFp32.cpp Pipeline.cpp Placement.cpp
   LINK
   KVQCodeGen
   KVQLaneToISA

@@ -21,8 +21,8 @@ from e2e.generator.unfused import (
     WriteCodes,
 )
 
-GPU_STEPS = (Store, Attend)
-CPU_STEPS = (*GPU_STEPS, Copy, Merge, Quantize, Read, Rotate)
+FUSED_STEPS = (Store, Attend)
+UNFUSED_STEPS = (*FUSED_STEPS, Copy, Merge, Quantize, Read, Rotate)
 ROW_STEPS = (Dequantize, Load, Merge, Quantize, ReadCodes, Rotate, WriteCodes)
 
 
@@ -85,8 +85,8 @@ class Program:
 
     @staticmethod
     def _draw_kinds(rng, on_gpu):
-        extra = rng.choices(GPU_STEPS, k=rng.choice((0, 0, 0, 1, 2)))
-        extra += [] if on_gpu else rng.sample(CPU_STEPS, 3)
+        extra = rng.choices(FUSED_STEPS, k=rng.choice((0, 0, 0, 1, 2)))
+        extra += rng.sample(UNFUSED_STEPS, 1 if on_gpu else 3)
         return [Store, Attend, *extra]
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Steps of the ops on rows. A GPU runs those that need no intermediate value."""
+"""Steps of the ops on rows."""
 
 from dataclasses import dataclass
 

@@ -3,5 +3,6 @@ kvq_add_mlir_library(KVQTransforms
   FuseRotation.cpp FuseRows.cpp Inliner.cpp QuantizeCache.cpp RecognizeAttention.cpp RowTracer.cpp
   ScoreVariants.cpp UnrollLayers.cpp UnstackCaches.cpp
   LINK KVQDialect KVQSignature KVQSupport)
-kvq_add_mlir_library(KVQSignature EqualOps.cpp ExtentNames.cpp Roles.cpp Signature.cpp Views.cpp
+kvq_add_mlir_library(KVQSignature
+  DerivedTensors.cpp EqualOps.cpp ExtentNames.cpp Roles.cpp Signature.cpp Views.cpp
   LINK KVQDialect)

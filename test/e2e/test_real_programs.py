@@ -106,10 +106,9 @@ def test_a_norm_and_rope_are_fused(target, config):
     assert (bundle["store"].run(batch)["cache"] != expected).mean() < 1e-3
     assert_within(bundle["attention"].run(batch)["output"], expected_attention(config, seen))
     if target.chip != "cpu":
-        # Raw tokens have a second store, so their keys are computed ahead of both.
-        is_apart = {"store": config.format.raw_tokens > 0, "attention": config.max_query_len == 512}
-        for name, apart in is_apart.items():
-            assert purposes(bundle[name]) == ["rows"] * apart + purposes(plain[name])
+        apart = ["rows"] * (config.max_query_len == 512)
+        assert purposes(bundle["store"]) == purposes(plain["store"])
+        assert purposes(bundle["attention"]) == apart + purposes(plain["attention"])
 
 
 def test_a_table_that_is_too_short_gives_nan(target):

@@ -209,7 +209,8 @@ class BlockAllocator:
         # After its present block, a sliding window goes round a ring. That holds a block more than
         # the window, which a crop may need, and one for a step that is interrupted.
         ring = -(-self.window // size) + 3 if self.window else len(entries)
-        self._table, copies = self._allocate(*(is_ahead & (ahead <= ring)).nonzero(), limit)
+        sequences, wanted = (is_ahead & (ahead <= ring)).nonzero()
+        self._table, copies = self._allocate(sequences, wanted, limit)
         in_ring = entries - np.maximum(ahead - 1, 0) // ring * ring
         self._reserved = np.take_along_axis(self._table, in_ring, 1)
         nothing = np.zeros(0, np.int64)

@@ -86,9 +86,7 @@ class _Steps(torch.nn.Module):  # type: ignore[misc]
         self.model, self._limit = model, limit
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        # A module's attributes would be searched for tensors.
-        cache = _GivenCache(settled)
-        self._cache = lambda: cache
+        self._cache = _GivenCache(settled)
         self.formats = torch.nn.ModuleList(torch.nn.Module() for _ in self._layers())
         for layer, holder in zip(self._layers(), self.formats, strict=True):
             for name, tensor in layer.parameters_for(limit - 1).items():
@@ -102,7 +100,7 @@ class _Steps(torch.nn.Module):  # type: ignore[misc]
         ]
 
     def _layers(self) -> list[PagedLayer]:
-        return list(self._cache()._started_layers())
+        return list(self._cache._started_layers())
 
     def new_caches(self, sequences: int, blocks: int) -> list[torch.Tensor]:
         return [
@@ -142,7 +140,7 @@ class _Steps(torch.nn.Module):  # type: ignore[misc]
         *rest: Any,
     ) -> torch.Tensor:
         *starts, caches = rest
-        cache, given = self._cache(), iter(caches)
+        cache, given = self._cache, iter(caches)
         for layer, holder in zip(self._layers(), self.formats, strict=True):
             blocks, raw = next(given), None if layer.raw is None else next(given)
             layer.adopt(blocks, raw, dict(holder.named_buffers()))

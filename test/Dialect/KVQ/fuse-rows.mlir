@@ -27,9 +27,17 @@ func.func @scaled(%key: !rows, %gains: tensor<?x64xbf16>, %cache: !cache, %slots
   return %new : !cache
 }
 
-// Rows with two uses need memory.
-// CHECK-LABEL: @twice(
+// Rows that are returned need memory.
+// CHECK-LABEL: @returned(
 // CHECK:         kvq.map_rows %{{[a-z0-9]+}} :
+func.func @returned(%key: !rows, %cache: !cache, %slots: !slots) -> (!cache, !rows) {
+  %minus = arith.negf %key : !rows
+  %new = kvq.store %minus, %key into %cache[%slots] : (!rows, !rows, !cache, !slots) -> !cache
+  return %new, %minus : !cache, !rows
+}
+
+// CHECK-LABEL: @twice(
+// CHECK-COUNT-2: kvq.map_rows %{{[a-z0-9]+}} fused
 func.func @twice(%key: !rows, %cache: !cache, %slots: !slots) -> !cache {
   %minus = arith.negf %key : !rows
   %new = kvq.store %minus, %minus into %cache[%slots] : (!rows, !rows, !cache, !slots) -> !cache

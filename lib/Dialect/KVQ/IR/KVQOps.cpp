@@ -196,20 +196,22 @@ LogicalResult MapRowsOp::verify() {
 }
 
 bool MapRowsOp::canFuse() {
-  if (!getResult().hasOneUse() || getType() != getInput().getType())
+  if (getType() != getInput().getType())
     return false;
-  OpOperand &use = *getResult().use_begin();
-  if (use.getOwner()->getBlock() != (*this)->getBlock())
-    return false;
-  if (auto store = dyn_cast<StoreOp>(use.getOwner()))
-    return &use == &store.getKeyMutable() || &use == &store.getValueMutable();
-  auto attention = dyn_cast<PagedAttentionOp>(use.getOwner());
-  return attention && &use == &attention.getQueryMutable();
+  return llvm::all_of(getResult().getUses(), [&](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (user->getBlock() != (*this)->getBlock())
+      return false;
+    if (auto store = dyn_cast<StoreOp>(user))
+      return &use == &store.getKeyMutable() || &use == &store.getValueMutable();
+    auto attention = dyn_cast<PagedAttentionOp>(user);
+    return attention && &use == &attention.getQueryMutable();
+  });
 }
 
 MapRowsOp MapRowsOp::fusedInto(Value rows) {
   auto op = rows.getDefiningOp<MapRowsOp>();
-  return op && op.getFused() && op.canFuse() ? op : nullptr;
+  return op && op.getFused() && rows.hasOneUse() && op.canFuse() ? op : nullptr;
 }
 
 LogicalResult QuantizeOp::verify() {

@@ -173,6 +173,21 @@ static bool isPrefill(Operation *op) {
   return attention && attention.getMaxQueryLen().value_or(1) > fewQueryTokens;
 }
 
+/// Each user computes the rows for itself, which costs less than their way
+/// through memory.
+static void fuseIntoUsers(MapRowsOp map) {
+  auto mustLoad = [](Operation *user) {
+    return isPrefill(user) || user->hasAttr(tile::kernelsAttrName);
+  };
+  if (map->hasAttr(tile::kernelsAttrName) || !map.canFuse() ||
+      llvm::any_of(map->getUsers(), mustLoad))
+    return;
+  map.setFused(true);
+  OpBuilder b(map);
+  while (!map->hasOneUse())
+    map->use_begin()->set(b.clone(*map)->getResult(0));
+}
+
 namespace {
 
 struct FuseRowsPass : impl::FuseRowsPassBase<FuseRowsPass> {
@@ -189,9 +204,8 @@ struct FuseRowsPass : impl::FuseRowsPassBase<FuseRowsPass> {
       if (producer && !isa_and_present<KVQDialect>(producer->getDialect()) &&
           areRows(operand->get()))
         replaceWithMap(cast<Rows>(operand->get()), dominance);
-      if (auto map = operand->get().getDefiningOp<MapRowsOp>();
-          map && !map->hasAttr(tile::kernelsAttrName))
-        map.setFused(map.canFuse() && !isPrefill(operand->getOwner()));
+      if (auto map = operand->get().getDefiningOp<MapRowsOp>())
+        fuseIntoUsers(map);
     }
   }
 };

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import vllm.engine.arg_utils  # It binds the platform, so it must not be imported within `machine`.
 import vllm.plugins
+import vllm.v1.attention.backends.triton_attn  # It binds the platform too.
 import vllm.v1.worker.cpu.shm  # Turns PyTorch's calls to an accelerator into no-ops.
 from vllm import ModelRegistry
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM

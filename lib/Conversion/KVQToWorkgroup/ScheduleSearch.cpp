@@ -45,6 +45,13 @@ private:
   int64_t countSharers(const WaveShape &shape) const {
     return llvm::divideCeil(countQueries(), shape.queries);
   }
+  /// Waves that read the same tokens warm them once. Warming by one step would
+  /// only repeat the loads.
+  int64_t countWarmSteps(const WaveShape &shape, int64_t waves,
+                         int64_t step) const {
+    return mostWarmedBytesPerUnit * countSharers(shape) / waves / step /
+           tokenBytes;
+  }
   Footprint measure(WaveShape shape);
   bool fits(const WaveShape &shape) {
     // Arithmetic reaches the registers beyond the usual ones only by copies.
@@ -166,10 +173,17 @@ WaveShape ScheduleSearch::choose() {
   // for long runs of aligned rows. The waves' exchanges need a third of the
   // LDS.
   WaveShape light{usual.queries, 2 * usual.tokens, usualRegisters / 2};
-  if (target.warmsRanges && sweep.batch.window == 0 && !sweep.realigns() &&
-      countQueries() <= block && fits(light) &&
+  bool streams =
+      target.warmsRanges && sweep.batch.window == 0 && countQueries() <= block;
+  if (streams && !sweep.realigns() && fits(light) &&
       3 * measure(light).sharedLdsBytes <= 2 * target.maxLdsBytesPerWorkgroup)
     return fitTokens({usual.queries, usual.tokens, light.registers});
+  // Other rows gain from half as many waves again, while L2 stays warmed.
+  WaveShape medium{light.queries, light.tokens, 2 * usualRegisters / 3};
+  if (streams && sweep.canWarm() &&
+      countWarmSteps(medium, countWaves(medium), medium.tokens) > 1 &&
+      fits(medium))
+    return medium;
 
   // Twice the registers halve the waves. That is worth it to stop spilling, or
   // to read once a cache that no other segment shares.
@@ -214,10 +228,7 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
   int64_t workgroups =
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
 
-  // Waves that read the same tokens warm them once. Warming by one step would
-  // only repeat the loads.
-  int64_t warmSteps =
-      mostWarmedBytesPerUnit * countSharers(shape) / waves / step / tokenBytes;
+  int64_t warmSteps = countWarmSteps(shape, waves, step);
   // A wave with no room for a longer step has none for both that and the
   // shifts, and would spill.
   bool hasRoom = cooperates || !sweep.shiftsEachToken() ||

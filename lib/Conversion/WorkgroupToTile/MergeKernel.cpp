@@ -5,6 +5,7 @@
 #include "MergeResults.h"
 #include "Segments.h"
 
+#include <cmath>
 #include <numbers>
 #include <numeric>
 
@@ -19,6 +20,11 @@ static constexpr int64_t mostSplitsPerLane = 8;
 static constexpr int64_t splitsOfDecode = 4;
 static constexpr int64_t splitsOfPrefill = 2;
 static constexpr int64_t mergesPerWorkgroup = 4;
+/// For each workgroup of the sweep. Every batch pays for starting these waves,
+/// which only a small one uses.
+static constexpr int64_t narrowWavesPerUnit = 16;
+/// One pass of those waves takes as long as this many splits of a wide merge.
+static constexpr int64_t splitsPerNarrowPass = 10;
 /// A prefill may have finished most rows, so a wave looks at several. The first
 /// ones get a wave each, as they may be all that there is.
 static constexpr int64_t rowsPerWave = 16;
@@ -67,7 +73,7 @@ static SmallVector<Value> addSplits(KernelBuilder &b, const SweepPlan &plan,
                                     const Splits &splits, ValueRange sums) {
   const Scratch &scratch = plan.scratch;
   Layout logits = perRow(outputs);
-  // They are read early, beside `splits.exist`, and mean nothing without it.
+  // They mean nothing without `splits.exist`.
   Value first = scratch.read(b, splits.segment, SegmentField::FirstWorker);
   Value last = scratch.read(b, splits.segment, SegmentField::LastWorker);
   auto addStep = [&](Value start, ValueRange carried) -> SmallVector<Value> {
@@ -102,11 +108,10 @@ static SmallVector<Value> addSplits(KernelBuilder &b, const SweepPlan &plan,
             AccumulateOp::create(b, step.getNewSums()[1], weights,
                                  b.fill(logits, 1))};
   };
-  return b.changeIf(splits.exist, sums, [&]() -> SmallVector<Value> {
-    return b
-        .loop(first, b.add(last, 1), outputs.extent(Axis::Row), sums, addStep)
-        ->getResults();
-  });
+  // Under a branch, the reads of the bounds would wait for `splits.exist`.
+  Value end = b.select(splits.exist, b.add(last, 1), first);
+  return b.loop(first, end, outputs.extent(Axis::Row), sums, addStep)
+      ->getResults();
 }
 
 /// Null without sinks.
@@ -248,14 +253,13 @@ static void mergeUnfinished(KernelBuilder &b, MergeOp op,
   });
 }
 
-static void mergeSlices(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
-                        bool hasManySplits) {
+static void mergeSlice(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
+                       Value index, bool hasManySplits) {
   const SweepPlan &plan = plans.front();
   int64_t slices = countSlices(plan, hasManySplits);
-  Value wave = WaveIdOp::create(b);
-  Value token = b.div(wave, slices * plan.queryHeads);
-  Slice slice{token, b.rem(b.div(wave, slices), plan.queryHeads),
-              b.mul(b.rem(wave, slices), plan.valueChannels() / slices)};
+  Value token = b.div(index, slices * plan.queryHeads);
+  Slice slice{token, b.rem(b.div(index, slices), plan.queryHeads),
+              b.mul(b.rem(index, slices), plan.valueChannels() / slices)};
   if (plan.kind == SweepKind::Only)
     mergeOnlySweep(b, op, plan, chooseOutputs(plan, hasManySplits), token,
                    slice);
@@ -263,6 +267,25 @@ static void mergeSlices(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
     mergeUnfinished(b, op, plans, slice);
   else
     mergeSweeps(b, op, plans, hasManySplits, slice);
+}
+
+/// The most sequences for which narrow slices pay. A fixed grid gives a batch
+/// of n sequences workers / n splits for each, and the narrow passes grow with
+/// n.
+static int64_t findSmallBatch(const SweepPlan &plan, int64_t narrowWaves) {
+  int64_t slices = countSlices(plan, /*hasManySplits=*/true) * plan.queryHeads *
+                   plan.queryTokens;
+  auto breakEven = static_cast<int64_t>(
+      std::sqrt(plan.workers * narrowWaves / (splitsPerNarrowPass * slices)));
+  return std::min(plan.workers / manySplits, std::max<int64_t>(breakEven, 1));
+}
+
+/// Workgroups for an SM. Without such a budget, ptxas may save registers by
+/// loading the outputs only once their logits have arrived.
+static int64_t countResident(ArrayRef<SweepPlan> plans) {
+  // Narrow slices take three times the registers of wide ones.
+  size_t load = plans.size() * (plans.back().finishesRows() ? 1 : 3);
+  return load <= 3 ? 7 : 5;
 }
 
 void expandGrid(KernelBuilder &b, MergeOp op) {
@@ -273,29 +296,43 @@ void expandGrid(KernelBuilder &b, MergeOp op) {
               (slices * plan.queryHeads)
                   .toCount(plan.batch, mergesPerWorkgroup * together));
   };
+  bool isOnly = plan.kind == SweepKind::Only;
+  if (b.target.isa == Isa::NVPTX)
+    b.setResident(countResident(plans));
+  Value wave = WaveIdOp::create(b);
   int64_t wide = countSlices(plan, /*hasManySplits=*/false);
   int64_t narrow = countSlices(plan, /*hasManySplits=*/true);
   if (plans.back().finishesRows()) {
     setGrid(Size{.constant = rowsWithOwnWave * rowsPerWave, .perRow = 1} * wide,
             rowsPerWave);
-    return mergeSlices(b, op, plans, /*hasManySplits=*/false);
+    return mergeSlice(b, op, plans, wave, /*hasManySplits=*/false);
   }
   Size padding{plan.batch.queryStartLoc ? plan.queryTokens : 0};
-  bool isOnly = plan.kind == SweepKind::Only;
   Size tokens = isOnly ? boundSegments(plan) + padding : Size{.perRow = 1};
-  // A fixed grid gives many splits to each sequence of a small batch.
-  int64_t smallBatch = plan.workers / manySplits;
+  int64_t narrowWaves = narrowWavesPerUnit * plan.schedule.getWorkgroups();
+  int64_t smallBatch = findSmallBatch(plan, narrowWaves);
   if (smallBatch == 0) {
     bool hasMany = plan.schedule.getSplits() >= manySplits;
     setGrid(tokens * (hasMany ? narrow : wide), 1);
-    return mergeSlices(b, op, plans, hasMany);
+    return mergeSlice(b, op, plans, wave, hasMany);
   }
   int64_t fewTokens = smallBatch * plan.queryTokens + tokens.constant;
-  setGrid(tokens * wide + Size{fewTokens * (narrow - wide)}, 1);
-  Value isSmall = b.atMost(tokens.evaluate(b, plan.batch), fewTokens);
-  b.when(isSmall, [&] { mergeSlices(b, op, plans, /*hasManySplits=*/true); });
+  int64_t extra = std::min<int64_t>(
+      fewTokens * narrow, llvm::divideCeil(narrowWaves, plan.queryHeads));
+  setGrid(tokens * wide + Size{extra}, 1);
+  Value count = tokens.evaluate(b, plan.batch);
+  Value isSmall = b.atMost(count, fewTokens);
+  int64_t stride = extra * plan.queryHeads;
+  b.when(b.bitAnd(isSmall, b.less(wave, stride)), [&] {
+    b.loop(wave,
+           b.mul(b.resize(count, wave.getType()), narrow * plan.queryHeads),
+           stride, {}, [&](Value index, ValueRange) {
+             mergeSlice(b, op, plans, index, /*hasManySplits=*/true);
+             return SmallVector<Value>();
+           });
+  });
   b.when(b.isNot(isSmall),
-         [&] { mergeSlices(b, op, plans, /*hasManySplits=*/false); });
+         [&] { mergeSlice(b, op, plans, wave, /*hasManySplits=*/false); });
 }
 
 } // namespace mlir::kvq::wg

@@ -8,7 +8,7 @@ find_package(nanobind REQUIRED CONFIG)
 
 add_custom_target(kvq-python)
 
-# kvq_add_extension(<compiler|runtime> <source>...)
+# kvq_add_extension(<compiler|runtime> <source or option of nanobind>...)
 function(kvq_add_extension name)
   set(target kvq-python-${name})
   # One file serves every Python from 3.11 on. The package nanobind-backend has what differs.
@@ -22,7 +22,7 @@ function(kvq_add_extension name)
 endfunction()
 
 kvq_add_extension(compiler native/Compiler.cpp)
-kvq_add_extension(runtime native/Array.cpp native/Runtime.cpp)
+kvq_add_extension(runtime NOMINSIZE native/Array.cpp native/Exchange.cpp native/Runtime.cpp)
 
 if(SKBUILD)
   include(${PROJECT_SOURCE_DIR}/cmake/Licences.cmake)

@@ -1,10 +1,10 @@
 #include "Array.h"
 
+#include "Exchange.h"
 #include "Gil.h"
 #include "kvq/Bundle/DType.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 namespace nb = nanobind;
 
@@ -82,25 +82,6 @@ static bool isHost(int32_t deviceType) {
          deviceType == nb::device::rocm_host::value;
 }
 
-/// Null if the type has none. The protocol lets a consumer keep it for a type.
-static const dlpack::ExchangeApi *findExchangeApi(nb::handle type) {
-  static auto &known =
-      *new std::unordered_map<PyObject *, const dlpack::ExchangeApi *>;
-  if (const auto found = known.find(type.ptr()); found != known.end())
-    return found->second;
-  constexpr const char *capsuleName = "dlpack_exchange_api";
-  const nb::object capsule =
-      nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  const dlpack::ExchangeApi *api = nullptr;
-  if (PyCapsule_IsValid(capsule.ptr(), capsuleName))
-    api = static_cast<const dlpack::ExchangeApi *>(
-        PyCapsule_GetPointer(capsule.ptr(), capsuleName));
-  while (api && api->version.major != dlpack::major_version)
-    api = api->olderVersion;
-  // The reference keeps another type from taking this one's address.
-  return known[type.inc_ref().ptr()] = api;
-}
-
 /// Returns null, with Python's error set, if it fails.
 static nb::object callMethod(nb::handle object, const char *name,
                              const nb::dict &options) {
@@ -114,7 +95,7 @@ static nb::object callMethod(nb::handle object, const char *name,
 
 /// The `stream` of `__dlpack__`, which depends on the array's device.
 static nb::object streamArgument(const char *name, nb::handle object,
-                                 std::optional<uintptr_t> stream) {
+                                 Stream *stream) {
   if (!stream)
     return nb::none();
   const nb::object device = callMethod(object, "__dlpack_device__", nb::dict());
@@ -124,12 +105,12 @@ static nb::object streamArgument(const char *name, nb::handle object,
   if (!isGpu(deviceType))
     return nb::none();
   const bool isCudaDefault =
-      *stream == 0 && deviceType != nb::device::rocm::value;
-  return nb::int_(isCudaDefault ? dlpack::cudaDefaultStream : *stream);
+      stream->handle == 0 && deviceType != nb::device::rocm::value;
+  return nb::int_(isCudaDefault ? dlpack::cudaDefaultStream : stream->handle);
 }
 
 static nb::object exportCapsule(const char *name, nb::handle object,
-                                std::optional<uintptr_t> stream) {
+                                Stream *stream) {
   nb::dict options;
   options["stream"] = streamArgument(name, object, stream);
   options["max_version"] =
@@ -148,10 +129,10 @@ static nb::object exportCapsule(const char *name, nb::handle object,
   return capsule;
 }
 
-Array::Array(const char *name, nb::handle object,
-             std::optional<uintptr_t> stream, bool isOnlyRead) {
+Array::Array(const char *name, nb::handle object, Stream *stream,
+             bool isOnlyRead) {
   tensor.name = name;
-  if (isOnlyRead && borrow(object, stream))
+  if (borrow(object, stream, isOnlyRead))
     return;
   // NumPy does not export the types of ml_dtypes, but it does export their
   // bits.
@@ -167,20 +148,25 @@ Array::Array(const char *name, nb::handle object,
 bool Array::isOnGpu() const { return isGpu(device.device_type); }
 
 /// Only `__dlpack__` can make another stream wait for the array.
-bool Array::isReadyOn(std::optional<uintptr_t> stream,
-                      const dlpack::ExchangeApi &api, dlpack::device where,
-                      nb::handle object) const {
+bool Array::isReadyOn(Stream *stream, const dlpack::ExchangeApi &api,
+                      dlpack::device where, nb::handle object) const {
   if (!stream || !isGpu(where.device_type))
+    return true;
+  const std::pair library(&api, where.device_id);
+  if (stream->isCurrentIn == library)
     return true;
   void *current = nullptr;
   if (api.currentStream(where.device_type, where.device_id, &current) != 0)
     refuseExport(tensor.name, object);
-  return reinterpret_cast<uintptr_t>(current) == *stream;
+  if (reinterpret_cast<uintptr_t>(current) != stream->handle)
+    return false;
+  stream->isCurrentIn = library;
+  return true;
 }
 
-bool Array::borrow(nb::handle object, std::optional<uintptr_t> stream) {
-  const dlpack::ExchangeApi *api = findExchangeApi(object.type());
-  if (!api || !api->borrowTensor)
+bool Array::borrow(nb::handle object, Stream *stream, bool isOnlyRead) {
+  const auto [api, isAlwaysWritable] = findExchange(object.type());
+  if (!api || !api->borrowTensor || !(isOnlyRead || isAlwaysWritable))
     return false;
   dlpack::dltensor source;
   if (api->borrowTensor(object.ptr(), &source) != 0)
@@ -190,9 +176,8 @@ bool Array::borrow(nb::handle object, std::optional<uintptr_t> stream) {
   return isReadyOn(stream, *api, device, object);
 }
 
-const dlpack::dltensor &Array::acquire(nb::handle object,
-                                       std::optional<uintptr_t> stream) {
-  if (const dlpack::ExchangeApi *api = findExchangeApi(object.type())) {
+const dlpack::dltensor &Array::acquire(nb::handle object, Stream *stream) {
+  if (const dlpack::ExchangeApi *api = findExchange(object.type()).api) {
     dlpack::ManagedTensor *managed = nullptr;
     if (api->exportTensor(object.ptr(), &managed) != 0)
       refuseExport(tensor.name, object);

@@ -6,7 +6,6 @@
 #include "DLPack.h"
 #include "kvq/Runtime/kvq.h"
 
-#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -21,14 +20,21 @@ struct Error : std::runtime_error {
 
 [[noreturn]] void refuse(const char *tensor, const std::string &reason);
 
+/// The stream of one launch.
+struct Stream {
+  uintptr_t handle = 0;
+  /// A library and a GPU that were found to work on it, so that the next array
+  /// need not ask.
+  std::pair<const dlpack::ExchangeApi *, int32_t> isCurrentIn;
+};
+
 /// Keeps an array's memory alive, and describes it as the runtime wants.
 class Array {
 public:
   /// `name` must outlive it. A GPU array is made ready for work on `stream`, or
   /// without one on the default stream. One that `isOnlyRead` is quicker to
   /// describe, and leaves `whyReadOnly` unset.
-  Array(const char *name, nanobind::handle object,
-        std::optional<uintptr_t> stream = std::nullopt,
+  Array(const char *name, nanobind::handle object, Stream *stream = nullptr,
         bool isOnlyRead = false);
 
   bool isOnGpu() const;
@@ -41,12 +47,10 @@ public:
   nanobind::object owner;
 
 private:
-  bool borrow(nanobind::handle object, std::optional<uintptr_t> stream);
-  bool isReadyOn(std::optional<uintptr_t> stream,
-                 const dlpack::ExchangeApi &api, dlpack::device where,
-                 nanobind::handle object) const;
-  const dlpack::dltensor &acquire(nanobind::handle object,
-                                  std::optional<uintptr_t> stream);
+  bool borrow(nanobind::handle object, Stream *stream, bool isOnlyRead);
+  bool isReadyOn(Stream *stream, const dlpack::ExchangeApi &api,
+                 dlpack::device where, nanobind::handle object) const;
+  const dlpack::dltensor &acquire(nanobind::handle object, Stream *stream);
   const dlpack::dltensor &adopt(dlpack::ManagedTensor *managed);
   void describe(const dlpack::dltensor &source, dlpack::dtype type);
 };

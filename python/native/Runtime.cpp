@@ -1,6 +1,7 @@
 // kvq._runtime: the runtime's C interface. _runtime.pyi has the types.
 
 #include "Array.h"
+#include "Exchange.h"
 #include "Gil.h"
 #include "kvq/Bundle/DType.h"
 #include "kvq/Bundle/Manifest.h"
@@ -82,15 +83,19 @@ public:
     for (size_t i = 0; i < entry.tensorCount; ++i) {
       KvqTensorInfo tensor;
       check(kvqGetTensorInfo(handle, i, &tensor));
-      parameters.push_back(
-          {tensor.name, nb::str(tensor.name), tensor.access != KVQ_READ});
+      // A dictionary finds an interned key by its address.
+      const auto key =
+          nb::steal<nb::str>(PyUnicode_InternFromString(tensor.name));
+      if (!key.is_valid())
+        throw nb::python_error();
+      parameters.push_back({tensor.name, key, tensor.access != KVQ_READ});
     }
   }
 
   uint64_t scratchBytes(nb::handle tensors) const {
     Arguments given = emptyArguments();
     for (const Parameter &parameter : parameters)
-      add(given, tensors, parameter, std::nullopt);
+      add(given, tensors, parameter, nullptr);
     uint64_t bytes = 0;
     check(kvqGetScratchBytes(handle, given.tensors.data(), given.tensors.size(),
                              &bytes));
@@ -100,14 +105,14 @@ public:
   void launch(nb::handle tensors, nb::handle scratch,
               std::optional<uintptr_t> stream,
               std::optional<bool> checked) const {
-    if (!bundle.gpuIndex)
-      stream.reset();
-    else if (!stream)
+    if (bundle.gpuIndex && !stream)
       throw Error(KVQ_ERROR_ARGUMENT, "a launch on a GPU needs a stream");
     if (!checked)
       checked = checkedByEnvironment();
-    const Arguments given = readResident({&tensors, 1}, scratch, stream);
-    void *queue = pointerTo(stream.value_or(0));
+    Stream own{bundle.gpuIndex && stream ? *stream : 0};
+    const Arguments given =
+        readResident({&tensors, 1}, scratch, bundle.gpuIndex ? &own : nullptr);
+    void *queue = pointerTo(own.handle);
     if (checked.value_or(false))
       callWithoutGil(kvqCheckIndices, handle, given.tensors.data(),
                      given.tensors.size(), queue);
@@ -118,7 +123,7 @@ public:
 
   std::vector<double> time(const std::vector<nb::handle> &sets,
                            nb::handle scratch, size_t replays) const {
-    const Arguments given = readResident(sets, scratch, std::nullopt);
+    const Arguments given = readResident(sets, scratch, nullptr);
     std::vector<double> microseconds(replays);
     callWithoutGil(kvqTime, handle, given.tensors.data(),
                    given.tensors.size() / std::max<size_t>(sets.size(), 1),
@@ -143,8 +148,7 @@ private:
 
   /// Returns null for a tensor that is missing, which the runtime then names.
   static const Array *add(Arguments &given, nb::handle tensors,
-                          const Parameter &parameter,
-                          std::optional<uintptr_t> stream) {
+                          const Parameter &parameter, Stream *stream) {
     const int isPresent =
         PySequence_Contains(tensors.ptr(), parameter.key.ptr());
     if (isPresent < 0)
@@ -160,7 +164,7 @@ private:
 
   /// Reads tensors that must already be where the kernels run.
   Arguments readResident(std::span<const nb::handle> sets, nb::handle scratch,
-                         std::optional<uintptr_t> stream) const {
+                         Stream *stream) const {
     Arguments given = emptyArguments();
     for (const nb::handle tensors : sets)
       for (const Parameter &parameter : parameters)
@@ -293,6 +297,7 @@ static nb::object exportView(nb::handle view) {
 static void bindArrays(nb::module_ &module) {
   initializeArrays();
   module.def("describe", describeArray, nb::arg(), nb::arg().none());
+  module.def("describe_call", describeCall);
   module.def("export", [](nb::handle view) {
     return nb::cast<bool>(view.attr("writable")) ? exportView(view)
                                                  : exportView<nb::ro>(view);

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import kvq
+from kvq import _extensions
 from kvq._compiling.call import RESULT_NAMES, Call, TensorType
 from kvq.torch import devices
 
@@ -24,18 +25,17 @@ _DYNAMIC_DIMENSIONS = {
     **dict.fromkeys(("sinks", "alibi_slopes"), ()),
     "bias": (0, 2),
 }
-# No kernel asks more of an input.
-_LARGEST_ALIGNMENT = 16
+# Those of Inductor's generated code, which use the current GPU. torch.empty takes as long as a
+# launch does.
+_ALLOCATORS = {
+    "cpu": torch._C._dynamo.guards._empty_strided_cpu,
+    "cuda": torch._C._dynamo.guards._empty_strided_cuda,
+}
 
 
-def signature_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def signature_of(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Equal for calls that one `BoundCall` serves."""
-    return devices.emulated_chip.get(), *[
-        (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % _LARGEST_ALIGNMENT)
-        if isinstance(each, torch.Tensor)
-        else each
-        for each in arguments
-    ]
+    return devices.emulated_chip.get(), _extensions.runtime.describe_call(arguments)
 
 
 class BoundCall:
@@ -51,11 +51,10 @@ class BoundCall:
         tensors = inputs | outputs
         types = {name: _type_of(name, tensor) for name, tensor in tensors.items()}
         typed = tuple((name, types[name] if name in inputs else v) for name, v in arguments.items())
-        self._device = device = next(iter(inputs.values())).device
+        device = next(iter(inputs.values())).device
         result_types = tuple(types[name] for name in names)
         self._entry = _entry(op, typed, result_types, devices.chip_of(device), device)
         self._inputs = [(name, index) for index, name in enumerate(arguments) if name in inputs]
-        self._outputs = [(name, each.shape, each.dtype) for name, each in outputs.items()]
         self._copied = [
             spec["name"]
             for spec in self._entry.manifest["tensors"]
@@ -63,18 +62,31 @@ class BoundCall:
             and "cache" not in spec
             and not _is_readable(inputs[spec["name"]], spec["alignment"])
         ]
+        self._empty, self._gpu = (
+            _ALLOCATORS[device.type],
+            device.index if device.type == "cuda" else -1,
+        )
+        self._outputs = [
+            (name, (*each.shape,), each.stride(), each.dtype) for name, each in outputs.items()
+        ]
         self._scratch_bytes = self._entry.scratch_bytes(self._with_dense_copies(tensors))
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        tensors = {name: arguments[index] for name, index in self._inputs}
+        tensors, results, scratch = {}, [], None
+        for name, index in self._inputs:
+            tensors[name] = arguments[index]
         if self._copied:
             tensors = self._with_dense_copies(tensors)
-        results, scratch = [], None
-        for name, shape, dtype in self._outputs:
-            tensors[name] = result = torch.empty(shape, dtype=dtype, device=self._device)
-            results.append(result)
-        if self._scratch_bytes:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        callers_gpu = torch.cuda._exchange_device(self._gpu)
+        try:
+            for name, shape, strides, dtype in self._outputs:
+                tensors[name] = result = self._empty(shape, strides, dtype)
+                results.append(result)
+            if self._scratch_bytes:
+                scratch = self._empty((self._scratch_bytes,), (1,), torch.uint8)
+        finally:
+            if callers_gpu != self._gpu:
+                torch.cuda._maybe_exchange_device(callers_gpu)
         devices.launch(self._entry, tensors, scratch)
         return results
 

@@ -16,6 +16,7 @@ from Hosts.paged_testing import (
     small_model,
     worst_error,
 )
+from Hosts.tiny_models import tiny_model
 from kvq.paths import ROOT
 from kvq.transformers import PagedCache
 
@@ -125,26 +126,91 @@ def test_tokens_that_a_crop_makes_recent_again_come_back_to_the_raw_cache():
     assert torch.equal(*logits)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3"])
+def interrupt_before(layer, model, tokens, cache, **options):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hook = model.model.layers[layer].register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(tokens, cache=cache, **options)
+
+
+def build_hybrid(*layer_types):
+    stock = small_model(
+        "qwen3_next", num_hidden_layers=len(layer_types), layer_types=[*layer_types]
+    )
+    return stock, on_kvq(stock)
+
+
+SANDWICH = "linear_attention", "full_attention", "linear_attention"
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+@pytest.mark.parametrize("count", [1, 6])
+@pytest.mark.parametrize("records", [False, True])
+def test_an_interrupted_pass_leaves_no_trace_in_a_state(layer, count, records):
+    stock, model = build_hybrid(*SANDWICH)
+    cache = PagedCache(model.config, "f16")
+    if records:
+        cache.activate_past_recording()
+    model(TEXT[:, :21], cache=cache)
+    for _ in range(2):
+        interrupt_before(layer, model, TEXT[:, 50:][:, :count], cache)
+        assert cache.get_seq_length() == 21
+    assert_goes_on(stock, model, cache, TEXT[:, :26])
+
+
+def test_a_first_pass_that_reached_only_a_state_is_undone():
+    stock, model = build_hybrid(*SANDWICH)
+    cache = PagedCache(model.config, "f16")
+    interrupt_before(1, model, TEXT[:, 50:], cache)
+    assert cache.get_seq_length() == 0
+    assert_goes_on(stock, model, cache, TEXT[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("call", "argument"), [("crop", -1), ("batch_repeat_interleave", 2), ("save", "never.st")]
+)
+def test_states_outside_the_cache_are_not_left_behind(call, argument):
+    model = on_kvq(tiny_model("recurrent_gemma"))
+    cache = PagedCache(model.config, "f16")
+    model(TEXT[:, :9], cache=cache)
+    with pytest.raises(ValueError, match="recurrent_gemma, which keeps them in its modules"):
+        getattr(cache, call)(argument)
+
+
+def test_a_first_pass_that_left_out_a_state_is_refused():
+    _, model = build_hybrid(*SANDWICH)
+    cache = PagedCache(model.config, "f16")
+    interrupt_before(2, model, TEXT[:, :9], cache)
+    with pytest.raises(ValueError, match="an interrupted pass has changed or left out"):
+        model(TEXT[:, 9:10], cache=cache)
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+def test_a_static_step_does_not_go_on_from_a_broken_state(layer):
+    _, model = build_hybrid(*SANDWICH)
+    cache = PagedCache(model.config, "f16", max_cache_len=32)
+    for tokens in (TEXT[:, :9], TEXT[:, 9:10]):
+        model(tokens, cache=cache)
+    interrupt_before(layer, model, TEXT[:, 10:11], cache)
+    with pytest.raises(RuntimeError, match="an interrupted pass has changed or left out"):
+        model(TEXT[:, 10:11], cache=cache)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3", "lfm2"])
 def test_an_interrupted_pass_is_undone(kind):
     stock, model = build(kind)
     cache = PagedCache(model.config, "f16")
     model(TEXT[:1, :21], cache=cache)
     # The pass then has blocks to copy, which its later layers never do.
     cache.batch_repeat_interleave(2)
-    interrupted = copy.deepcopy(model)
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    interrupted.model.layers[1].register_forward_pre_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        interrupted(TEXT[:, 30:60], cache=cache)
+    interrupt_before(1, model, TEXT[:, 30:60], cache)
     assert cache.get_seq_length() == 21
     assert_goes_on(stock, model, cache, torch.cat([TEXT[:1, :21].expand(2, -1), TEXT[:, :5]], 1))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek_v3", "lfm2", "qwen3_next"])
 @pytest.mark.parametrize("preset", ["kvq_4bit", "ultraquant_4bit"])
 def test_a_saved_cache_goes_on_bit_for_bit(kind, preset, tmp_path):
     model, inputs = build(kind)[1], prompts([50, 7])

@@ -14,9 +14,11 @@ from kvq.transformers.layer import PagedLayer
 SAMPLE = [
     "bloom",
     "deepseek_v3",
+    "dory",
     "falcon_h1",
     "gemma3n_text",
     "gemma4_text",
+    "inkling_text",
     "jetmoe",
     "nemotron_h",
     "qwen3_moe",
@@ -57,6 +59,8 @@ REFUSED_RAW = _by_type(
 )
 # Its stock code loses count of a cache's tokens between two calls of generate.
 ONE_TURN = {"recurrent_gemma"}
+NOT_UNDONE = {"recurrent_gemma": "keeps them in its modules"}
+NOT_STATIC = {"inkling_text": "position bias"}
 # F16 rounds a key by 2^-11, and six layers with sharp attention amplify that.
 BOUND = 2**-6
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -104,3 +108,33 @@ def test_the_attention_without_a_paged_cache_is_right_or_refused(model_type, sto
         return
     actual, expected = (model(**inputs).logits[:, -9:] for model in (on_kvq(stock), stock))
     assert worst_error(actual, expected) <= 1e-3
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 64], ids=["planned", "static"])
+def test_an_interrupted_pass_leaves_no_trace(model_type, stock, max_cache_len):
+    if model_type in REFUSED:
+        pytest.skip("a PagedCache refuses it")
+    model, text = on_kvq(stock), prompts([24])["input_ids"]
+    stack = max((m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), key=_size)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def step(cache, is_interrupted):
+        model(text[:, :20], cache=cache)
+        if is_interrupted:
+            with stack[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+                model(text[:, 22:], cache=cache)
+        return torch.cat([model(text[:, [at]], cache=cache).logits for at in (20, 21, 22)], 1)
+
+    expected = step(PagedCache(model.config, "f16"), is_interrupted=False)
+    cache = PagedCache(model.config, "f16", max_cache_len=max_cache_len)
+    if reason := NOT_UNDONE.get(model_type) or (max_cache_len and NOT_STATIC.get(model_type)):
+        with pytest.raises(ValueError, match=reason):
+            step(cache, is_interrupted=True)
+    else:
+        assert worst_error(step(cache, is_interrupted=True), expected) <= BOUND
+
+
+def _size(module):
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -16,7 +16,7 @@ from transformers.cache_utils import (
 from kvq import models
 from kvq.calibration import Calibration
 from kvq.formats import Format, resolve
-from kvq.transformers import files
+from kvq.transformers import files, states
 from kvq.transformers.attention import IMPLEMENTATION, LATENT_UPDATE, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
@@ -25,8 +25,10 @@ from kvq.transformers.support import (
     ATTENTION_TYPES,
     HYBRID_TYPES,
     STOCK_TYPES,
+    check_cache_holds_all,
     check_layers,
     check_model,
+    keeps_own_states,
 )
 
 
@@ -34,6 +36,10 @@ class PagedCache(Cache):  # type: ignore[misc]
     """A model's keys and values, packed in kvq's blocks. docs/transformers.md describes it."""
 
     _static: StaticSteps | None = None
+    # Of the latest pass that was planned on the host, for a model with states.
+    _checkpoint: states.Checkpoint | None = None
+    # Where the latest pass began, for a model that keeps its own states.
+    _begun_at = 0
 
     def __init__(
         self,
@@ -115,6 +121,8 @@ class PagedCache(Cache):  # type: ignore[misc]
         if static is None or key_states.shape[2] != 1:
             self._begin_on_host(layer, key_states.shape[2])
             static = self._running()
+        if static is not None and static.is_last(layer) and self._has_states:
+            states.assert_in_step(states.started(self.layers), static.position)
         if layer.is_latent:
             update = Update(layer, value_states, key_states, self._advice, static)
             return self._update_latent(update, kwargs)
@@ -132,14 +140,22 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "has run such a step, got a pass that is planned on the host. "
                 "kvq.iree.compile_model exports a prefill too"
             )
-        if layer is next(self._started_layers(), None):
-            self._begin_pass(count)
+        if not layer.get_seq_length():
+            layer.turn = len(list(self._started_layers()))
+        if layer is next(self._started_layers(), layer):
+            # The layers with states that come before it have run already.
+            self._begin_pass(count, states_may_lead=True)
         elif self._static is not None:
             self._static.check_room(layer.get_seq_length() + count)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin_pass(self, count: int) -> None:
-        self._settle()
+    def _begin_pass(self, count: int, states_may_lead: bool = False) -> None:
+        self._settle(count if states_may_lead else 0)
+        if self._has_states and not states_may_lead:
+            past = self.get_seq_length()
+            if self._checkpoint is None or self._checkpoint.positions != past:
+                self._checkpoint = None  # Two copies must not be alive at once.
+                self._checkpoint = states.Checkpoint.of(states.started(self.layers), past)
         if self._static is not None:
             self._static.check_room(self.get_seq_length() + count)
             if count == 1 and (layers := list(self._started_layers())):
@@ -190,12 +206,23 @@ class PagedCache(Cache):  # type: ignore[misc]
         """A pass counts once every layer has stored it. Between static steps, this is a tensor."""
         if (static := self._running()) is not None:
             return static.position.clone()
-        own = int(super().get_seq_length(layer_idx))
-        others = () if self._has_states else self._started_layers()
-        return min([own, *(layer.get_seq_length() for layer in others)])
+        return min(int(super().get_seq_length(layer_idx)), self._whole_length())
+
+    def _whole_length(self) -> int:
+        """The least of the layers that have seen a pass. States alone make no pass."""
+        paged = [layer.get_seq_length() for layer in self._started_layers()]
+        return min(paged + states.positions(states.started(self.layers))) if paged else 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        if self._static is not None and (query_length != 1 or self._running() is None):
+        if keeps_own_states(self._config) and not torch.compiler.is_compiling():
+            # Its first layer has no attention, so get_seq_length() is always 0.
+            past = int(static.position) if (static := self._running()) else self._whole_length()
+            if 0 < past == self._begun_at:
+                check_cache_holds_all(self._config, "go on from an interrupted pass")
+            self._begun_at = past
+        is_planned = query_length == 1 and self._running() is not None
+        needs_beginning = not is_planned and (self._static is not None or self._has_states)
+        if needs_beginning and not self._is_within(layer_idx, query_length):
             self._begin_pass(query_length)
         if (static := self._running()) is None:
             return self.get_seq_length(layer_idx) + query_length, 0
@@ -203,35 +230,63 @@ class PagedCache(Cache):  # type: ignore[misc]
             static.count_step()
         return static.limit, 0
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _is_within(self, layer_idx: int, count: int) -> bool:
+        """Inkling asks for a mask's sizes in each layer, between its convolution and its store."""
+        layer = self.layers[layer_idx]
+        if self._running() is not None or not isinstance(layer, HybridPagedLayer):
+            return False
+        return states.positions(states.started([layer])) == [layer.get_seq_length() + count]
+
+    def update_conv_state(
+        self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **options: Any
+    ) -> Any:
+        is_first = not self.has_previous_state(layer_idx, state_idx)
+        if is_first and self._checkpoint is not None and self._checkpoint.positions:
+            raise ValueError(states.DISAGREE)
+        return super().update_conv_state(conv_states, layer_idx, state_idx, **options)
+
     def reset(self) -> None:
         if self._static is not None:
             self._static.is_running = False
+        self._checkpoint, self._begun_at = None, 0
         super().reset()
 
     @property
     def _has_states(self) -> bool:
-        """Those of Mamba and its like cannot go back."""
+        """As Mamba and its like do."""
         return any(self.is_linear) or any(
             isinstance(each, HybridPagedLayer) for each in self.layers
         )
 
-    def _settle(self) -> None:
-        """Brings the allocators and the layers to the end of the last whole pass."""
+    def _settle(self, lead: int = 0) -> None:
+        """Brings the allocators and the layers to the end of the last whole pass.
+
+        Within a pass, some states may rightly be its `lead` tokens further.
+        """
         if self._static is not None:
             self._static.stop()
-        if self._has_states:
-            return
-        past = min((layer.get_seq_length() for layer in self._started_layers()), default=0)
+        past, with_states = self._whole_length(), states.started(self.layers)
+        if set(states.positions(with_states)) - {past, past + lead}:
+            if not past and not lead:
+                self.reset()
+            elif lead or self._checkpoint is None or self._checkpoint.positions != past:
+                raise ValueError(states.DISAGREE)
+            else:
+                self._checkpoint.roll_back(with_states)
         for allocator in self._allocators():
             allocator.undo_pass(past)
         for layer in self._started_layers():
-            layer.crop(past - layer.get_seq_length())
+            PagedLayer.crop(layer, past - layer.get_seq_length())
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes minus the number of positions to drop, as Transformers' own caches do."""
         if (change := int(tokens_to_remove)) > 0:
             raise ValueError(f"expected minus the number of tokens to remove, got {change}")
+        if change:
+            check_cache_holds_all(self._config, "crop")
         self._settle()
+        self._checkpoint = None
         allocators = self._allocators()
         kept = {each: max(each.positions + change, 0) for each in allocators}
         for allocator, positions in kept.items():
@@ -244,7 +299,9 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """The batch becomes those sequences. One that stands several times shares its blocks."""
+        check_cache_holds_all(self._config, "change the batch")
         self._settle()
+        self._checkpoint = None
         if not (allocators := self._allocators()):
             return
         batch = next(iter(allocators)).batch
@@ -257,12 +314,12 @@ class PagedCache(Cache):  # type: ignore[misc]
             allocator.select(chosen.numpy())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if self._has_states:
-            raise ValueError("expected only keys and values to save, got a layer with a state")
+        check_cache_holds_all(self._config, "save")
         self._settle()
         started = list(self._started_layers())
         layers = {index: layer for index, layer in enumerate(self.layers) if layer in started}
-        files.save(Path(path).expanduser(), Calibration.identify(self._config), layers)
+        model = Calibration.identify(self._config)
+        files.save(Path(path).expanduser(), model, layers, states.started(self.layers))
 
     def load(self, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
         """Replaces its tokens by the file's, which keep the formats that they were saved in."""
@@ -274,12 +331,17 @@ class PagedCache(Cache):  # type: ignore[misc]
             for field in ("block_size", "window"):
                 own = getattr(allocator, field, None)
                 pairs.append((f"{field} in layer {index}", own, described.get(field)))
+        for index in saved.states:
+            kind = dict(enumerate(self.layers)).get(index)
+            pairs.append((f"state in layer {index}", hasattr(kind, "conv_states"), True))
         for field, own, actual in pairs:
             if own != actual:
                 raise ValueError(f"expected '{path}' to have a {field} of {own!r}, got {actual!r}")
         self.reset()
         for index, layer in saved.layers.items():
             self.layers[index].restore(*layer)
+        for index, tensors in saved.states.items():
+            states.restore(self.layers[index], tensors)
         return self
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:

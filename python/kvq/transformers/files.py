@@ -10,19 +10,28 @@ from safetensors.torch import save_file
 
 import kvq
 from kvq.saving import replacing
+from kvq.transformers import states
 from kvq.transformers.layer import PagedLayer
 from kvq.versioned_files import FileKind
 
 _FILE = FileKind("PagedCache.save", "kvq.paged_cache", version=1)
 
 
-def save(path: Path, model: Mapping[str, Any], layers: Mapping[int, PagedLayer]) -> None:
+def save(
+    path: Path,
+    model: Mapping[str, Any],
+    layers: Mapping[int, PagedLayer],
+    with_states: states.StateLayers,
+) -> None:
     tensors: dict[str, torch.Tensor] = {}
     described = {}
     for index, layer in layers.items():
         own, described[index] = layer.export()
         tensors |= {f"{index}.{name}": tensor for name, tensor in own.items()}
-    header = _FILE.metadata(model=model, layers=described)
+    for index, state in with_states.items():
+        own = states.without_past(state)
+        tensors |= {f"state.{index}.{name}": each.cpu().contiguous() for name, each in own.items()}
+    header = _FILE.metadata(model=model, layers=described, states=list(with_states))
     with replacing(path) as draft:
         save_file(tensors, draft, kvq.cache_metadata(tensors) | header)
 
@@ -32,6 +41,8 @@ class SavedCache:
     model: dict[str, Any]
     # Each layer's tensors, and its description.
     layers: dict[int, tuple[dict[str, torch.Tensor], dict[str, Any]]]
+    # Those of each layer with a state.
+    states: dict[int, dict[str, torch.Tensor]]
 
     @classmethod
     def read(cls, path: Path, device: torch.device) -> Self:
@@ -41,7 +52,8 @@ class SavedCache:
             tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
             kvq.restore_labels(tensors, file.metadata())
             layers = {int(i): (_of_layer(tensors, i), each) for i, each in header["layers"].items()}
-            return cls(dict(header["model"]), layers)
+            kept = {int(i): _of_layer(tensors, f"state.{i}") for i in header.get("states", ())}
+            return cls(dict(header["model"]), layers, kept)
 
         saved: Self = _FILE.read(path, "pt", parse)
         return saved

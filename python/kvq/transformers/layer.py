@@ -48,6 +48,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     # Transformers' name for keeping what a crop may need again.
     record_past = False
     raw: torch.Tensor | None = None
+    # Its place in a pass. A model that loops adds layers to the cache which run before the last.
+    turn = 0
     _facts = ModelFacts()
     # With MLA, whether the last tokens that it was given have yet to reach kvq's attention.
     awaits_attention = False

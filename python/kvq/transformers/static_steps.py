@@ -86,7 +86,10 @@ class StaticSteps:
         is_token = np.pad(cached, ((0, 0), (0, self.limit - allocator.positions)))
         self._keep("is_token", torch.tensor(is_token, device=device))
         self._keep("position", torch.tensor(allocator.positions, device=device))
-        self._layers, self._most_positions = list(layers), allocator.positions
+        self._layers, self._most_positions = (
+            sorted(layers, key=lambda layer: layer.turn),
+            allocator.positions,
+        )
         self._steps, self.is_running = {}, True
 
     def _keep(self, name: str, tensor: torch.Tensor) -> None:
@@ -122,6 +125,9 @@ class StaticSteps:
                 f"expected at most max_cache_len={self.limit} positions, got {positions}"
             )
 
+    def is_last(self, layer: PagedLayer) -> bool:
+        return layer is self._layers[-1]
+
     def store(
         self,
         layer: PagedLayer,
@@ -140,7 +146,7 @@ class StaticSteps:
         if len(key) != (batch := len(step.seq_lens)):
             raise ValueError(f"expected the cache's batch of {batch}, got {len(key)}")
         layer.write(key, value, step)
-        if layer is self._layers[-1]:
+        if self.is_last(layer):
             is_new = (step.slot_mapping[:, None] >= 0) & (self._columns() == self.position)
             self._state["is_token"].logical_or_(is_new)
             # With a plain 1, torch.export would do this to the real tensor, and not record it.

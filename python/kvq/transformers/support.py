@@ -34,3 +34,16 @@ def check_layers(types: list[str]) -> None:
             )
     if all(kind in STOCK_TYPES for kind in types):
         raise ValueError(f"expected a layer with keys and values, got only {sorted(set(types))}")
+
+
+def keeps_own_states(config: PreTrainedConfig) -> bool:
+    """RecurrentGemma's modules hold its states, so its cache alone cannot go back or branch."""
+    return "recurrent" in getattr(config, "block_types", ())
+
+
+def check_cache_holds_all(config: PreTrainedConfig, action: str) -> None:
+    if keeps_own_states(config):
+        raise ValueError(
+            f"expected a model whose states are in its cache, to {action}, got "
+            f"{config.model_type}, which keeps them in its modules"
+        )

@@ -1,6 +1,7 @@
 """Checks and counts the CDNA kernels beside their peers, and rewrites their tables and plot."""
 
 import argparse
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -43,7 +44,7 @@ def _write_page(counts: results.Results) -> None:
 
 def _print_variants(pool: ProcessPoolExecutor) -> None:
     counts = results.count_variants(pool)
-    _print_tables(tables.render_variants(counts))
+    _print_tables(tables.render_variants(counts, results.count_peer_prefills(pool)))
     _report_missed(results.variant_verdicts(counts))
 
 
@@ -76,6 +77,8 @@ def main() -> None:
         help="only print the tables of several query tokens, other formats and prefill",
     )
     options = parser.parse_args()
+    # The page is of the default schedules.
+    os.environ["KVQ_SCHEDULES"] = "none"
     pool = ProcessPoolExecutor()
     try:
         if options.profile:

@@ -92,6 +92,7 @@ LOW_BITS = [
     for bits in KEY_AND_VALUE_BITS
 ]
 PREFILLS = [replace(case, group=6, kv_heads=1, query_tokens=PREFILL_TOKENS) for case in FORMATS]
+BF16_PREFILLS = {case.chip: replace(case, preset="bf16", layout="aos") for case in PREFILLS}
 FP8 = Case("gfx950", "fp8", "aos").with_heads_of("G")
 AGAINST_FP8 = [replace(FP8, preset=ULTRAQUANT, layout=layout) for layout in ("soa", "aos")]
 CALIBRATED = [

@@ -76,6 +76,10 @@ def count_token(
         return {name: added(short[key], long[key], name) for name in long[key]}
 
     slots, lds_clocks = (added(short, long, key) for key in ("issue_slots", "lds_clocks"))
-    loaded = added(short["buffers"]["cache"], long["buffers"]["cache"], "bytes_read")
+    loaded = sum(
+        added(short["buffers"][name], buffer, "bytes_read")
+        for name, buffer in long["buffers"].items()
+        if "cache" in name
+    )
     counts = each_added("classes"), each_added("instructions")
     return TokenCost(slots, lds_clocks, *counts, loaded), long

@@ -53,6 +53,15 @@ def decode(peer: Peer, case: Case) -> TokenCost | None:
         return None
 
 
+def bf16_prefill(case: Case) -> TokenCost:
+    def attend(step: dict[str, Array]) -> Stats:
+        output, stats = vllm_kernels.bf16_prefill(case.chip, step)
+        workloads.check_attention(f"triton {case}", case.config, step, output)
+        return stats
+
+    return count_token(case, attend)[0]
+
+
 def store(case: Case) -> float:
     """Issue slots for one token and KV head."""
     batch = random_batch(case.config, [STORED_TOKENS])

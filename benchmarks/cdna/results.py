@@ -10,6 +10,7 @@ from cdna import ablation, baseline, count_kvq, count_peers, targets
 from cdna.cases import (
     AGAINST_FP8,
     BATCHES,
+    BF16_PREFILLS,
     CALIBRATED,
     DECODES,
     FORMATS,
@@ -58,6 +59,7 @@ class Results:
     errors: dict[tuple[Case, str, int], float]
     peer_decodes: dict[tuple[Peer, Case], TokenCost | None]
     peer_stores: dict[Case, float]
+    peer_prefills: dict[Case, TokenCost]
     # Several query tokens, other formats and prefill.
     others: dict[Case, Decode]
 
@@ -112,6 +114,10 @@ def count_variants(pool: Executor) -> dict[Case, Decode]:
     return _count(pool, count_kvq.decode, plain + VARIANTS)
 
 
+def count_peer_prefills(pool: Executor) -> dict[Case, TokenCost]:
+    return _count(pool, count_peers.bf16_prefill, BF16_PREFILLS.values())
+
+
 def count_all(pool: Executor) -> Results:
     def exists(peer: Peer, case: Case) -> bool:
         return count_peers.counterpart(peer, case) == case
@@ -130,5 +136,6 @@ def count_all(pool: Executor) -> Results:
         _count(pool, count_kvq.error, errors),
         _count(pool, count_peers.decode, peer_decodes),
         _count(pool, count_peers.store, [case for case in STORES if exists("triton", case)]),
+        count_peer_prefills(pool),
         _count(pool, count_kvq.decode, VARIANTS),
     )

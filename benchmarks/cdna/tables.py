@@ -17,7 +17,7 @@ from cdna.cases import (
     STORES,
     Case,
 )
-from cdna.cost_model import CHIPS, load
+from cdna.cost_model import CHIPS, TokenCost, load, matrix_share
 from cdna.count_kvq import Decode
 from cdna.results import Results
 from kvq.reference import attention_bound
@@ -219,17 +219,24 @@ def _low_bits(counts: Mapping[Case, Decode]) -> str:
     return _table((*_FORMAT, *columns), rows)
 
 
-def _prefill(counts: Mapping[Case, Decode]) -> str:
-    rows = [
-        [
-            *_format(case),
-            counts[case].token.slots,
-            counts[case].token.lds_clocks,
-            _judged(targets.prefill_on_matrix_cores(case, counts[case])),
+def _prefill(counts: Mapping[Case, Decode], peers: Mapping[Case, TokenCost]) -> str:
+    rows: list[list[object]] = []
+    for plain, peer in peers.items():
+        share = matrix_share(plain, peer)
+        rows.append([plain.chip, "BF16, vLLM's Triton", peer.slots, peer.lds_clocks, share, ""])
+        rows += [
+            [
+                *_format(case),
+                counts[case].token.slots,
+                counts[case].token.lds_clocks,
+                _judged(targets.prefill_on_matrix_cores(case, counts[case])),
+                counts[case].token.slots / peer.slots,
+            ]
+            for case in PREFILLS
+            if case.chip == plain.chip
         ]
-        for case in PREFILLS
-    ]
-    return _table((*_FORMAT, "Slots", "LDS clocks", "MFMA's share of the slots (≥ 0.6)"), rows)
+    columns = ("Slots", "LDS clocks", "MFMA's share of the slots (≥ 0.6)", "Slots over Triton's")
+    return _table((*_FORMAT, *columns), rows)
 
 
 def _fp8(counts: Mapping[Case, Decode]) -> str:
@@ -245,11 +252,13 @@ def _fp8(counts: Mapping[Case, Decode]) -> str:
     return _table((*_FORMAT, *columns), rows)
 
 
-def render_variants(counts: Mapping[Case, Decode]) -> dict[str, str]:
+def render_variants(
+    counts: Mapping[Case, Decode], peer_prefills: Mapping[Case, TokenCost]
+) -> dict[str, str]:
     return {
         "speculative": _speculative(counts),
         "low-bits": _low_bits(counts),
-        "prefill": _prefill(counts),
+        "prefill": _prefill(counts, peer_prefills),
         "fp8": _fp8(counts),
     }
 
@@ -267,5 +276,5 @@ def render(results: Results) -> dict[str, str]:
         "ablation": _ablation(results),
         "published": _published(results),
         "precision": _precision(results),
-        **render_variants(results.decodes | results.others),
+        **render_variants(results.decodes | results.others, results.peer_prefills),
     }

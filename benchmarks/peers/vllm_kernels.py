@@ -1,6 +1,6 @@
-"""vLLM's TurboQuant and UltraQuant kernels, in Triton and in AMD's FlyDSL, on the emulator.
+"""vLLM's kernels, in Triton and in AMD's FlyDSL, on the emulator.
 
-The stats are the emulator's, over all of a step's kernels, and name the cache's buffer "cache".
+The stats are the emulator's, over all of a step's kernels, and name a packed cache's buffer "cache".
 They leave out what a launcher does with torch: all of TurboQuant's key normalisation and
 rotation, and the query's rotation except in Triton's `soa` and FlyDSL's UltraQuant kernels.
 """
@@ -66,11 +66,20 @@ def decode(
 ) -> tuple[Array, Stats]:
     """The attention output. `config.splits` replaces vLLM's limit of 32 splits."""
     _require_supported(peer, chip, config)
-    # vLLM pads its tables with the null block, and its kernels may read that.
-    tensors = {name: inputs[name] for name in ("query", "cache", "seq_lens")}
-    tensors["block_table"] = np.maximum(inputs["block_table"], 0)
-    splits = config.splits or MAX_SPLITS
+    tensors, splits = _attended(inputs), config.splits or MAX_SPLITS
     return call(chip, f"{_LAUNCHERS}:decode", peer, config.preset, config.layout, tensors, splits)
+
+
+def bf16_prefill(chip: str, inputs: Mapping[str, Array]) -> tuple[Array, Stats]:
+    """The output of Triton's unified attention. vLLM's BF16 cache is kvq's `bf16` in `aos`."""
+    tensors = _attended(inputs) | {"query_start_loc": inputs["query_start_loc"]}
+    return call(chip, f"{_LAUNCHERS}:bf16_prefill", tensors)
+
+
+def _attended(inputs: Mapping[str, Array]) -> dict[str, Array]:
+    tensors = {name: inputs[name] for name in ("query", "cache", "seq_lens")}
+    # vLLM pads its tables with the null block, and its kernels may read that.
+    return tensors | {"block_table": np.maximum(inputs["block_table"], 0)}
 
 
 def query_as_seen(config: Config, query: Array) -> Array:

@@ -1,6 +1,7 @@
 """Makes vLLM's kernel files importable without the rest of vLLM."""
 
 import sys
+from enum import IntEnum
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import Mock
@@ -23,6 +24,12 @@ _BARE_PACKAGES = (
 )
 
 
+class _KVQuantMode(IntEnum):
+    """Its kernels compare these as numbers."""
+
+    NONE, FP8_PER_TENSOR, INT8_PER_TOKEN_HEAD, FP8_PER_TOKEN_HEAD, INT4_PER_TOKEN_HEAD = range(5)
+
+
 def _define(name: str, **members: Any) -> None:
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members)
@@ -34,6 +41,7 @@ def install(chip: str, fp8_dtype: object) -> None:
     platform = SimpleNamespace(
         is_rocm=lambda: chip.startswith("gfx"),
         is_cuda_alike=lambda: True,
+        is_xpu=lambda: False,
         fp8_dtype=lambda: fp8_dtype,
     )
     _define("vllm.platforms", current_platform=platform)
@@ -51,7 +59,7 @@ def install(chip: str, fp8_dtype: object) -> None:
         use_tensor_descriptor=None,
     )
     _define("vllm.envs", VLLM_BATCH_INVARIANT=False)
-    _define("vllm.v1.kv_cache_interface", KVQuantMode=Mock())
+    _define("vllm.v1.kv_cache_interface", KVQuantMode=_KVQuantMode)
     # A warning says why a launcher gives up, so it joins the traceback.
     logger = Mock(warning_once=lambda text, *values: print(text % values))
     _define("vllm.logger", init_logger=lambda name: logger)

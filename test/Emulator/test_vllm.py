@@ -62,6 +62,15 @@ def test_decode_merges_the_splits_of_long_sequences(peer):
     assert stats["buffers"]["cache"]["bytes_read"] >= 1400 * config.slot_bytes
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_bf16_prefill_reads_a_cache_of_kvq(chip):
+    config = Config("bf16", "aos", 128, 12, 2, 32, max_query_len=40)
+    batch = fill_cache(config, random_batch(config, [100, 70], 0, [40, 9]))
+    output, _ = vllm_kernels.bf16_prefill(chip, batch)
+    error = reference.relative_error(output, expected_attention(config, batch))
+    assert error <= reference.attention_bound()
+
+
 def test_the_wheel_solves_for_the_documented_centroids():
     actual, _ = isolation.call("gfx950", "peers.child.vllm_launchers:centroids", 256)
     np.testing.assert_array_equal(actual, default_centroids(4, 256))

@@ -42,6 +42,7 @@ add_subdirectory(lib)
 if(KVQ_BUILD_TOOLS)
   add_subdirectory(lib/CAPI)
   add_subdirectory(lib/Runtime)
+  add_subdirectory(lib/Tuning)
   add_subdirectory(lib/Emulator)
   add_subdirectory(tools)
   # It rises only if a C interface breaks. The runtime and the Python package name these files.

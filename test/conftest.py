@@ -8,6 +8,8 @@ import pytest
 # Every core already has a worker, and threads that wait for a busy core spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# What this user has tuned must not decide a test.
+os.environ["KVQ_SCHEDULES"] = "none"
 pytest.register_assert_rewrite("batch_checks", "kvq_testing", "e2e.harness", "e2e.generator")
 
 CHIPS = ("gfx950", "gfx942", "cpu")

@@ -16,6 +16,8 @@ config.test_exec_root = os.path.join(config.kvq_build_dir, "test")
 config.environment["PATH"] = os.pathsep.join(
     [os.path.join(config.kvq_build_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
+# It keeps the schedules that a developer has tuned out of the tests.
+config.environment["KVQ_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
 runner_libraries = ",".join(
     os.path.join(config.llvm_library_dir, f"libmlir_{name}_utils.so")
     for name in ("runner", "c_runner")

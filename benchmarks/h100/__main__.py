@@ -77,6 +77,8 @@ def main() -> None:
     )
     parser.add_argument("--list", action="store_true", help="only print the cases' names")
     options = parser.parse_args()
+    # The page is of the default schedules.
+    os.environ["KVQ_SCHEDULES"] = "none"
     if options.prepare and not options.bundles:
         parser.error("--prepare needs --bundles")
     cases = select(options.only) if options.only else CASES

@@ -28,6 +28,7 @@ def start(cache: Cache, options: Mapping[str, Any]) -> Any:
     """`options` are those of `EngineArgs`."""
     os.environ["VLLM_PLUGINS"] = "kvq" if cache.uses_kvq else ""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["KVQ_SCHEDULES"] = "none"
     arguments = EngineArgs(**{**_DEFAULTS, **options, "kv_cache_dtype": cache.dtype})
     config = arguments.create_engine_config()
     if not cache.uses_kvq:

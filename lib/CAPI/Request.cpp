@@ -1,9 +1,13 @@
 #include "Request.h"
 
+#include "kvq/Compiler/ScheduleFile.h"
 #include "kvq/Dialect/KVQ/IR/Presets.h"
 #include "kvq/Dialect/KVQ/IR/Spelling.h"
+#include "kvq/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Process.h"
 
 namespace mlir::kvq {
 
@@ -28,6 +32,15 @@ std::vector<Flag> getFlags(Request &request) {
        "\"name=value ...\"", "Options of the chip's pipeline"},
       {general, "explain", &request.explain, "",
        "Say which lowerings were chosen, and why"},
+      {general, "tune", &request.tunes, "",
+       "First time other schedules on the GPU, or count them on the emulator, "
+       "and save the winners for later compiles"},
+      {general, "tune-batch", &request.tuning.batch, "N",
+       "The sequences of a decode that a GPU times, in place of 32"},
+      {general, "tune-context", &request.tuning.context, "N",
+       "The tokens of each sequence that a GPU times, in place of 8k"},
+      {general, "schedules", &request.schedules, "file|none",
+       "The winners' file, in place of schedules.json in kvq's cache folder"},
 
       {required, "preset", &layer.preset, "name",
        "The cache's format: a name such as kvq_4bit, or a #kvq.format"},
@@ -246,6 +259,37 @@ static LogicalResult completeModelRequest(Location loc,
   return success();
 }
 
+/// Checks the flags of tuning, and finds its file.
+static LogicalResult
+completeTuning(Location loc, const llvm::StringSet<> &given, Request &request) {
+  for (auto [name, value] :
+       {std::pair("tune-batch", request.tuning.batch),
+        std::pair("tune-context", request.tuning.context)}) {
+    if (given.contains(name) && !request.tunes)
+      return emitError(loc) << "expected --tune with --" << name;
+    if (value < 1 || value > limits::sequence)
+      return emitError(loc) << "expected --" << name << " to be from 1 to "
+                            << limits::sequence << ", but got " << value;
+  }
+  std::string &file = request.schedules;
+  const bool isFlag = given.contains("schedules");
+  if (!isFlag)
+    file = llvm::sys::Process::GetEnv("KVQ_SCHEDULES").value_or("");
+  if (!isFlag && file.empty())
+    file = getDefaultScheduleFile();
+  else if (canonicalName(file) == "none")
+    file.clear();
+  else if (!request.tunes && !llvm::sys::fs::exists(file))
+    return emitError(loc) << "expected "
+                          << (isFlag ? "--schedules" : "KVQ_SCHEDULES")
+                          << " to be a file that --tune wrote, or none, but '"
+                          << file << "' does not exist";
+  if (request.tunes && file.empty())
+    return emitError(loc, "expected --schedules with a file for the winners of "
+                          "--tune, but got none");
+  return success();
+}
+
 FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
                                 bool hasProgram) {
   Request request;
@@ -277,6 +321,8 @@ FailureOr<Request> parseRequest(Location loc, ArrayRef<KvqOption> options,
   request.hasModel = given.contains("model") && !hasProgram;
   if (failed(request.hasModel ? completeModelRequest(loc, given, request)
                               : checkLayerFlags(loc, flags, given, hasProgram)))
+    return failure();
+  if (failed(completeTuning(loc, given, request)))
     return failure();
   if (request.output == "-")
     request.output.clear();

@@ -3,6 +3,7 @@
 #ifndef KVQ_LIB_CAPI_REQUEST_H
 #define KVQ_LIB_CAPI_REQUEST_H
 
+#include "Tuning/Tuner.h"
 #include "kvq/Compiler/Model.h"
 #include "kvq/Compiler/kvq.h"
 
@@ -15,6 +16,10 @@ struct Request {
   std::optional<std::string> emit;
   bool explain = false;
   BackendOptions backend;
+  /// The file of tuned schedules. Empty for none.
+  std::string schedules;
+  bool tunes = false;
+  TuningOptions tuning;
   LayerConfig layer;
   /// The JSON of a call, which stands for a program.
   std::optional<std::string> call;

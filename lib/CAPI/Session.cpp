@@ -4,6 +4,7 @@
 #include "Request.h"
 #include "kvq/Bundle/OutputFiles.h"
 #include "kvq/Compiler/Input.h"
+#include "kvq/Compiler/ScheduleFile.h"
 #include "kvq/Dialect/KVQ/Transforms/Call.h"
 #include "kvq/Registration.h"
 #include "mlir/IR/Verifier.h"
@@ -68,19 +69,46 @@ LogicalResult Session::deliver(const Request &request, StringRef text,
   return success();
 }
 
+std::unique_ptr<Backend>
+Session::createTunedBackend(const Request &request,
+                            ArrayRef<ModuleOp> programs) {
+  const Location loc = getLoc();
+  if (request.tunes && failed(tune(loc, programs, request.backend,
+                                   request.tuning, request.schedules, log)))
+    return nullptr;
+  const FailureOr<Winners> winners = readWinners(loc, request.schedules);
+  if (failed(winners))
+    return nullptr;
+  inputs.push_back(request.schedules);
+  BackendOptions options = request.backend;
+  options.tuned = getChoices(*winners);
+  return createBackend(loc, options);
+}
+
 LogicalResult Session::runModel(const Request &request, raw_ostream &os) {
   const Location loc = getLoc();
   // A plan is the same for every chip.
-  std::unique_ptr<Backend> backend;
-  if (!request.emit || !request.backend.chip.empty()) {
-    backend = createBackend(loc, request.backend);
-    if (!backend)
-      return failure();
-  }
+  const bool needsChip =
+      !request.emit || request.tunes || !request.backend.chip.empty();
+  if (needsChip && !createBackend(loc, request.backend))
+    return failure();
   const FailureOr<ModelPlan> plan =
       planModel(loc, sources, request.model, request.layer);
   if (failed(plan))
     return failure();
+  std::vector<OwningOpRef<ModuleOp>> programs;
+  if (request.tunes)
+    for (const auto &[name, layer] : plan->bundles)
+      if (!programs.emplace_back(buildLayerProgram(loc, layer)))
+        return failure();
+  std::unique_ptr<Backend> backend;
+  if (needsChip) {
+    backend = createTunedBackend(
+        request, llvm::map_to_vector(
+                     programs, [](const auto &program) { return *program; }));
+    if (!backend)
+      return failure();
+  }
   if (request.emit)
     return deliver(
         request, request.emit == "plan" ? toJson(*plan) : toReport(*plan), os);
@@ -109,14 +137,18 @@ LogicalResult Session::compile(const KvqProgram *program,
   showRemarks = request->explain;
   if (request->hasModel)
     return runModel(*request, os);
-  const std::unique_ptr<Backend> backend = createBackend(loc, request->backend);
-  if (!backend)
+  // A wrong chip is the first thing to say.
+  if (!createBackend(loc, request->backend))
     return failure();
   const OwningOpRef<ModuleOp> module =
       program         ? parse(*program)
       : request->call ? buildCallProgram(loc, *request->call)
                       : buildLayerProgram(loc, request->layer);
   if (!module || failed(checkInlinedSize(*module)))
+    return failure();
+  const std::unique_ptr<Backend> backend =
+      createTunedBackend(*request, *module);
+  if (!backend)
     return failure();
 
   if (!request->emit) {

@@ -10,6 +10,7 @@
 
 namespace mlir::kvq {
 
+class Backend;
 struct Request;
 
 struct Message {
@@ -46,6 +47,9 @@ private:
   OwningOpRef<ModuleOp> parse(const KvqProgram &program);
   LogicalResult deliver(const Request &request, StringRef text,
                         raw_ostream &os);
+  /// With the saved schedules, after tuning `programs` if that is asked for.
+  std::unique_ptr<Backend> createTunedBackend(const Request &request,
+                                              ArrayRef<ModuleOp> programs);
   LogicalResult runModel(const Request &request, raw_ostream &os);
   LogicalResult report(Diagnostic &diagnostic);
   void record(const Diagnostic &diagnostic);

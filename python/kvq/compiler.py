@@ -1,5 +1,6 @@
 """Compiles in this process, through the compiler's C interface."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from kvq._compiling.call import Call
 from kvq._compiling.request import Program, Request, read_result, read_source
 from kvq.config import Config
 from kvq.diagnostics import CompileError, CompileWarning
-from kvq.paths import COMPILER_LIBRARY, default_cache
+from kvq.paths import COMPILER_LIBRARY, default_cache, tuned_schedules
 
 __all__ = [
     "CompileError",
@@ -41,7 +42,7 @@ def compile(
     """The folder of the bundle, for `Bundle`. It is compiled unless the cache holds it whole."""
     request = Request.of(program, chip, splits, pipeline_options)
     root = (default_cache() if cache is None else Path(cache).expanduser()).absolute()
-    folder = root / request.digest(_extensions.compiler.VERSION, _extensions.compiler.DIGEST)
+    folder = root / request.digest(_extensions.compiler.VERSION, _compiler_digest())
     try:
         fill(folder, is_whole, lambda draft: _write(request, draft))
     except OSError as error:
@@ -65,12 +66,12 @@ def cached_bundle(
     bundle = Path(folder).expanduser() / name
 
     def is_current(kept: Path) -> bool:
-        stamp, digest = kept / _STAMP, _extensions.compiler.DIGEST.encode()
+        stamp, digest = kept / _STAMP, _compiler_digest().encode()
         return is_whole(kept) and stamp.is_file() and stamp.read_bytes() == digest
 
     def write(draft: Path) -> None:
         _write(request, draft)
-        (draft / _STAMP).write_text(_extensions.compiler.DIGEST)
+        (draft / _STAMP).write_text(_compiler_digest())
 
     if COMPILER_LIBRARY.exists() or not bundle.exists():
         fill(bundle, is_current, write)
@@ -114,6 +115,12 @@ def run_options(options: Mapping[str, str]) -> str:
     output = Request(None, dict(options)).run()
     _warn(output.warnings, stacklevel=4)
     return output.text
+
+
+def _compiler_digest() -> str:
+    """Of all that decides a bundle, beside its request."""
+    tuned = tuned_schedules()
+    return _extensions.compiler.DIGEST + (hashlib.sha256(tuned).hexdigest() if tuned else "")
 
 
 def _write(request: Request, folder: Path) -> None:

@@ -26,3 +26,14 @@ def default_cache() -> Path:
     except RuntimeError as error:
         reason = "expected a home folder to keep bundles in, got none; set KVQ_CACHE_DIR"
         raise OSError(errno.ENOENT, reason) from error
+
+
+def tuned_schedules() -> bytes:
+    """What kvq-compile --tune has saved, which the compiler reads too."""
+    if (name := os.environ.get("KVQ_SCHEDULES", "")).lower() == "none":
+        return b""
+    try:
+        return Path(name or default_cache() / "schedules.json").read_bytes()
+    except OSError:
+        # The compiler does without the usual file, and reports one that was asked for.
+        return os.fsencode(name)

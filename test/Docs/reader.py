@@ -51,6 +51,7 @@ class Reader:
             (folder / name).symlink_to(ROOT / name)
         monkeypatch.chdir(folder)
         monkeypatch.setenv("KVQ_CACHE_DIR", str(folder / "compiled"))
+        monkeypatch.delenv("KVQ_SCHEDULES")
         monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
         for tools in (BUILD / "venv" / "bin", BUILD / "bin"):
             monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)

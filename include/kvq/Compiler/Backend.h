@@ -4,6 +4,7 @@
 #define KVQ_COMPILER_BACKEND_H
 
 #include "kvq/Bundle/Manifest.h"
+#include "kvq/Conversion/TunedSchedules.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 
@@ -15,6 +16,8 @@ struct BackendOptions {
   std::optional<int64_t> splits;
   /// "name=value name=value", for the backend's own pipeline.
   std::string pipelineOptions;
+  /// For a GPU's kernels, where no option decides their schedules.
+  TunedSchedules tuned;
 };
 
 /// A level that `--emit` can show.
@@ -46,6 +49,11 @@ public:
   /// Such a program is fused already, and each stage leaves alone what it has
   /// passed.
   virtual bool holdsKernels(Operation *) const { return false; }
+
+  /// Why `tuned` would have no effect, if so.
+  virtual std::optional<std::string> findTuningObstacle() const {
+    return "expected --chip to be a GPU, but got cpu";
+  }
 
   /// `module` has been through every stage. `entries` has the name and the
   /// tensors of each public function, and nothing else yet.

@@ -11,5 +11,6 @@ kvq_add_mlir_library(KVQToWorkgroup
   ScheduleSearch.cpp
   SelectLowering.cpp
   SelectSchedule.cpp
+  TunedSchedules.cpp
   TurningMean.cpp
   LINK KVQSignature KVQTileToLane KVQTileTransforms KVQWorkgroupToTile)

@@ -2,6 +2,7 @@
 
 #include "ScheduleDraft.h"
 #include "ScheduleSearch.h"
+#include "kvq/Conversion/TunedSchedules.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -16,13 +17,48 @@ namespace mlir::kvq {
 
 using namespace wg;
 
-static bool isSteered(const SelectSchedulePassOptions &options) {
+bool overridesTuning(const SelectSchedulePassOptions &options) {
   auto values = [](const SelectSchedulePassOptions &each) {
     return std::tuple(each.splits, each.groupQueries, each.stepTokens,
-                      each.waves, each.workgroups, each.waveQueries, each.warm,
+                      each.waves, each.waveQueries, each.warm,
                       each.cooperative);
   };
   return values(options) != values({});
+}
+
+static bool isSteered(const SelectSchedulePassOptions &options) {
+  return overridesTuning(options) || options.workgroups != 0;
+}
+
+/// `options`, with the choice that `tuned` has for the sweep. The op's reasons
+/// then name it.
+static SelectSchedulePassOptions withTuning(const Sweep &sweep,
+                                            SelectSchedulePassOptions options,
+                                            const TunedSchedules &tuned) {
+  if (tuned.empty() || overridesTuning(options))
+    return options;
+  const std::optional<std::string> kernel = describeForTuning(sweep);
+  const auto found = kernel ? tuned.find(*kernel) : tuned.end();
+  if (found == tuned.end() || found->second == ScheduleChoice())
+    return options;
+  const ScheduleChoice &choice = found->second;
+  options.stepTokens = choice.stepTokens;
+  options.waves = choice.waves;
+  options.waveQueries = choice.waveQueries;
+  options.warm = choice.warm;
+  options.cooperative = choice.cooperative;
+
+  Operation *op = sweep.batch.op;
+  Builder b(op);
+  SmallVector<Attribute> reasons;
+  if (auto earlier = op->getAttrOfType<ArrayAttr>(reasonAttrName))
+    llvm::append_range(reasons, earlier);
+  const StringAttr reason =
+      b.getStringAttr(sweep.name() + " is tuned to " + choice.spell());
+  reasons.push_back(reason);
+  op->setAttr(reasonAttrName, b.getArrayAttr(reasons));
+  emitRemark(op->getLoc(), reason.getValue());
+  return options;
 }
 
 /// `given`, with the fields that the options name.
@@ -44,7 +80,8 @@ static ScheduleAttr withOptions(ScheduleAttr given,
 }
 
 static LogicalResult schedule(PagedAttentionOp op,
-                              const SelectSchedulePassOptions &options) {
+                              const SelectSchedulePassOptions &options,
+                              const TunedSchedules &tuned) {
   auto sweeps = Sweep::listUnscheduled(op);
   if (failed(sweeps))
     return failure();
@@ -58,7 +95,8 @@ static LogicalResult schedule(PagedAttentionOp op,
     if (given && given.getCooperative() && !options.cooperative)
       given = {};
     FailureOr<ScheduleAttr> chosen =
-        given ? withOptions(given, options) : chooseSchedule(sweep, options);
+        given ? withOptions(given, options)
+              : chooseSchedule(sweep, withTuning(sweep, options, tuned));
     if (failed(chosen))
       return failure();
     schedules.set(sweep.name(), *chosen);
@@ -93,14 +131,26 @@ struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
       return signalPassFailure();
     }
     for (const OpGroup &group : groupEqualOps(pending)) {
-      if (failed(schedule(cast<PagedAttentionOp>(group.front()), options)))
+      if (failed(
+              schedule(cast<PagedAttentionOp>(group.front()), options, tuned)))
         return signalPassFailure();
       for (Operation *op : group)
-        op->setAttr(schedulesAttrName,
-                    group.front()->getAttr(schedulesAttrName));
+        for (const StringRef name : {schedulesAttrName, reasonAttrName})
+          if (const Attribute chosen = group.front()->getAttr(name))
+            op->setAttr(name, chosen);
     }
   }
+
+  TunedSchedules tuned;
 };
 } // namespace
+
+std::unique_ptr<Pass>
+createSelectSchedulePass(const SelectSchedulePassOptions &options,
+                         TunedSchedules tuned) {
+  auto pass = std::make_unique<SelectSchedulePass>(options);
+  pass->tuned = std::move(tuned);
+  return pass;
+}
 
 } // namespace mlir::kvq

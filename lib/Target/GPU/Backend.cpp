@@ -85,6 +85,13 @@ public:
     return llvm::isa<gpu::GPUModuleOp>(op) && op->hasAttr(tile::chipAttrName);
   }
 
+  std::optional<std::string> findTuningObstacle() const override {
+    if (overridesTuning(options.forPass()))
+      return "expected no --splits and no option of the schedule but "
+             "workgroups, but got one";
+    return std::nullopt;
+  }
+
   FailureOr<Bundle> finish(ModuleOp module,
                            std::vector<bundle::Entry> entries) const override {
     FailureOr<gpu::GPUModuleOp> kernels = findKernels(module, target);
@@ -135,6 +142,7 @@ std::unique_ptr<Backend> createGPUBackend(Location loc, const Target &target,
   }
   if (options.splits)
     backend->options.splits = *options.splits;
+  backend->options.tuned = options.tuned;
   return backend;
 }
 

@@ -30,10 +30,7 @@ static OpPassManager &onKernels(OpPassManager &passes) {
 
 static void addScheduleSelection(OpPassManager &passes,
                                  const ScheduleOptions &options) {
-  passes.addPass(createSelectSchedulePass(
-      {options.splits, options.groupQueries, options.stepTokens, options.waves,
-       options.workgroups, options.waveQueries, options.warm,
-       options.cooperative}));
+  passes.addPass(createSelectSchedulePass(options.forPass(), options.tuned));
 }
 
 static void addSelection(OpPassManager &passes, const Target &target,

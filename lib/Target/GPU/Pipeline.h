@@ -3,7 +3,7 @@
 #ifndef KVQ_LIB_TARGET_GPU_PIPELINE_H
 #define KVQ_LIB_TARGET_GPU_PIPELINE_H
 
-#include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Conversion/TunedSchedules.h"
 #include "kvq/Target/GPU/GPU.h"
 #include "mlir/Pass/PassOptions.h"
 
@@ -13,6 +13,12 @@ namespace mlir::kvq {
 struct ScheduleOptions : PassPipelineOptions<ScheduleOptions> {
   static inline const SelectSchedulePassOptions tiling;
 
+  SelectSchedulePassOptions forPass() const {
+    return {splits,     groupQueries, stepTokens, waves,
+            workgroups, waveQueries,  warm,       cooperative};
+  }
+
+  TunedSchedules tuned;
   Option<unsigned> splits{*this, "splits"};
   Option<bool> groupQueries{*this, "group-queries",
                             llvm::cl::init(tiling.groupQueries)};

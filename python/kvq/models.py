@@ -157,7 +157,8 @@ def boundary_layers(layers: int, format: Format | str, *, hybrid: bool = False) 
 
 def context_of(config: Any) -> int:
     """The most tokens that a Transformers config of a decoder allows, or a usual number."""
-    return int(getattr(config, "max_position_embeddings", None) or 4096)
+    names = ("max_position_embeddings", "max_target_positions")
+    return int(next(filter(None, (getattr(config, name, None) for name in names)), 4096))
 
 
 def rope_share_of(config: Any) -> float:

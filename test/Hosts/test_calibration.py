@@ -84,6 +84,14 @@ def test_a_padded_batch_generates_as_the_stock_model(kind, raw_prefill):
     assert worst_error(logits, stock_logits(stock, sequences, LENGTHS, 12)) < 2**-5
 
 
+@pytest.mark.parametrize("kind", ["zamba2", "hrm_text"])
+def test_one_attention_module_serves_several_layers(kind):
+    stock, text = tiny_model(kind), tokens(1, 24)
+    calibration, model = calibrate(stock, tokens(2, 64)), on_kvq(stock)
+    cache = PagedCache(model.config, EIGHT_BITS, calibration=calibration, raw_prefill=False)
+    assert worst_error(model(text, cache=cache).logits, stock(text).logits) < 2**-5
+
+
 def test_a_short_conversation_is_all_raw():
     stock = small_model()
     model = on_kvq(stock)

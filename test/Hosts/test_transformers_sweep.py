@@ -8,6 +8,7 @@ import torch
 
 from Hosts.paged_testing import forced_logits, on_kvq, prompts, worst_error
 from Hosts.tiny_models import tiny_fields, tiny_model
+from kvq.calibrate import calibrate
 from kvq.transformers import PagedCache
 from kvq.transformers.layer import PagedLayer
 
@@ -134,6 +135,16 @@ def test_an_interrupted_pass_leaves_no_trace(model_type, stock, max_cache_len):
             step(cache, is_interrupted=True)
     else:
         assert worst_error(step(cache, is_interrupted=True), expected) <= BOUND
+
+
+def test_a_calibration_serves_every_layer(model_type, stock):
+    if model_type in REFUSED or getattr(stock.config.get_text_config(), "kv_lora_rank", None):
+        pytest.skip("a PagedCache takes no calibration for it")
+    calibration, model = calibrate(stock, prompts([40])["input_ids"]), on_kvq(stock)
+    cache = PagedCache(model.config, "f16", calibration=calibration)
+    model(prompts([4])["input_ids"], cache=cache)
+    started = [index for index, layer in enumerate(cache.layers) if isinstance(layer, PagedLayer)]
+    assert sorted(calibration.layers) == started
 
 
 def _size(module):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvq.accuracy.cases import Case
@@ -17,7 +17,7 @@ from kvq.torch.weights import AttentionWeights
 from kvq.transformers import PagedCache
 from kvq.transformers.attention import IMPLEMENTATION
 from kvq.transformers.layer import PagedLayer
-from kvq.transformers.observing import observing
+from kvq.transformers.observing import ObservedCache, observing
 
 # A pass keeps only its own end raw, so a row sees up to this many fewer raw tokens than a decode.
 _TOKENS_BESIDE_RAW = 8
@@ -42,20 +42,18 @@ class Prompt:
         self.rows: dict[int, LayerRows] = {}
         # The queries of the latest `stock_logits`, by layer.
         self.queries: dict[int, torch.Tensor] = {}
-        self._stock = DynamicCache(config=model.config)
+        self._stock = ObservedCache(config=model.config)
         if self.length:
             with observing(model, self._record_rows):
-                model.get_decoder()(
-                    tokens[None].to(model.device), cache=self._stock, use_cache=True
-                )
+                model.base_model(tokens[None].to(model.device), cache=self._stock, use_cache=True)
 
-    def _record_rows(self, module: Any, *rows: torch.Tensor) -> None:
+    def _record_rows(self, index: int, module: Any, *rows: torch.Tensor) -> None:
         query, key, value = rows
         sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
-        self.rows[module.layer_idx] = LayerRows(AttentionWeights(module, *sizes), key, value)
+        self.rows[index] = LayerRows(AttentionWeights(module, *sizes), key, value)
 
-    def _record_query(self, module: Any, query: torch.Tensor, *_: torch.Tensor) -> None:
-        self.queries[module.layer_idx] = query
+    def _record_query(self, index: int, _: Any, *rows: torch.Tensor) -> None:
+        self.queries[index] = rows[0]
 
     def stock_logits(
         self, tokens: torch.Tensor, replaced: Mapping[int, Sides] = MappingProxyType({})
@@ -95,5 +93,5 @@ class Prompt:
         size = _TOKENS_BESIDE_RAW if keeps_last else len(tokens)
         return torch.cat([self._forward(some, cache) for some in tokens.split(size)])
 
-    def _forward(self, tokens: torch.Tensor, cache: DynamicCache | PagedCache) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, cache: Cache) -> torch.Tensor:
         return self.model(tokens[None].to(self.model.device), cache=cache, use_cache=True).logits[0]

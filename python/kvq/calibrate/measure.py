@@ -15,7 +15,7 @@ from kvq.reference.encodings.centroids import default_centroids
 from kvq.reference.rotations import hadamard_matrix
 from kvq.tensors import Array
 from kvq.torch.weights import AttentionWeights
-from kvq.transformers.observing import observing
+from kvq.transformers.observing import ObservedCache, observing
 from kvq.transformers.support import check_model
 
 # A sequence's first tokens are attention sinks, which are like no others and are kept raw.
@@ -124,13 +124,14 @@ def calibrate(model: PreTrainedModel, passages: Iterable[torch.Tensor]) -> Calib
     check_model(model.config)
     layers: dict[int, _Rows] = defaultdict(_Rows)
     token = None
-    with observing(model, lambda module, *rows: layers[module.layer_idx].add(module, *rows)):
+    with observing(model, lambda index, *seen: layers[index].add(*seen)):
         for passage in passages:
             if len(passage) < _SHORTEST_PASSAGE:
                 raise ValueError(
                     f"expected passages of at least {_SHORTEST_PASSAGE} tokens, got {len(passage)}"
                 )
-            model.get_decoder()(passage[None].to(model.device), use_cache=False)
+            cache = ObservedCache(config=model.config)
+            model.base_model(passage[None].to(model.device), cache=cache, use_cache=True)
             token = int(passage[-1])
     if token is None:
         raise ValueError("expected at least one passage, got none")

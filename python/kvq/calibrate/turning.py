@@ -13,7 +13,7 @@ from kvq import models
 from kvq.calibration import Rope
 from kvq.rope import pair_channels
 from kvq.tensors import Array
-from kvq.transformers.observing import observing
+from kvq.transformers.observing import ObservedCache, observing
 
 # The share of the keys' movement that a RoPE may leave unexplained. bf16 leaves far less.
 _TOLERANCE = 0.1
@@ -63,13 +63,12 @@ def find_ropes(model: PreTrainedModel, token: int) -> dict[int, Rope | None]:
     positions = np.unique(np.r_[0, np.geomspace(1, last, 8).astype(int)])
     keys: dict[int, Array] = {}
 
-    def record(
-        module: torch.nn.Module, _: torch.Tensor, key: torch.Tensor, __: torch.Tensor
-    ) -> None:
-        keys[module.layer_idx] = key[:, :, 0].double().cpu().numpy()
+    def record(index: int, _: torch.nn.Module, *rows: torch.Tensor) -> None:
+        keys[index] = rows[1][:, :, 0].double().cpu().numpy()
 
     position_ids = torch.tensor(positions, device=model.device)[:, None]
+    tokens, cache = torch.full_like(position_ids, token), ObservedCache(config=model.config)
     with observing(model, record):
-        model(torch.full_like(position_ids, token), position_ids=position_ids, use_cache=False)
+        model(tokens, position_ids=position_ids, cache=cache, use_cache=True)
     found = {index: _explain(model, each, positions) for index, each in keys.items()}
     return {index: rope for index, (is_known, rope) in found.items() if is_known}

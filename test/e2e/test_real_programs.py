@@ -93,6 +93,7 @@ TURNED = [
 
 
 @pytest.mark.configs(TURNED)
+@pytest.mark.filterwarnings("ignore:.*spills:kvq.CompileWarning")
 def test_a_norm_and_rope_are_fused(target, config):
     queries = np.minimum(LENGTHS, config.max_query_len or 1).tolist()
     batch = random_batch(config, LENGTHS, query_lengths=queries)
@@ -106,20 +107,25 @@ def test_a_norm_and_rope_are_fused(target, config):
     assert (bundle["store"].run(batch)["cache"] != expected).mean() < 1e-3
     assert_within(bundle["attention"].run(batch)["output"], expected_attention(config, seen))
     if target.chip != "cpu":
-        apart = ["rows"] * (config.max_query_len == 512)
-        assert purposes(bundle["store"]) == purposes(plain["store"])
-        assert purposes(bundle["attention"]) == apart + purposes(plain["attention"])
+        for entry in ("store", "attention"):
+            assert purposes(bundle[entry]) == purposes(plain[entry])
+    if target.chip.startswith("gfx") and config.max_query_len == 512:
+        # A table's tile is 64 registers of a prefill.
+        launches = bundle["attention"].manifest["launches"]
+        assert max(each["resources"]["spills"] for each in launches) < 8
 
 
-def test_a_table_that_is_too_short_gives_nan(target):
+@pytest.mark.parametrize("rows", [0, 2])
+def test_a_table_that_is_too_short_gives_nan(target, rows):
     if target.chip == "cpu":
         pytest.skip("linalg runs as it is written there")
     batch = fill_cache(CONFIG, random_batch(CONFIG, LENGTHS))
     seen = programs.add_tables(batch)
-    batch["query_sin"] = batch["query_sin"][:2]
+    batch["query_sin"] = batch["query_sin"][:rows].copy()
     output = entry_of(target, programs.with_norm_and_rope(CONFIG), "attention").run(batch)["output"]
-    assert_within(output[:2], expected_attention(CONFIG, seen)[:2])
-    assert np.isnan(output[2].astype(np.float32)).all()
+    if rows:
+        assert_within(output[:rows], expected_attention(CONFIG, seen)[:rows])
+    assert np.isnan(output[rows:].astype(np.float32)).all()
 
 
 MAP_ROWS = """

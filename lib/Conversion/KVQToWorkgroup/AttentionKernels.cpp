@@ -206,10 +206,14 @@ void SweepOutliner::attend(ForEachSplitOp splits) {
   Value split = splits.getSplit();
   queries =
       QueriesOp::create(b, b.getType<RowsType>(sweep.tileQueries()), split);
-  SmallVector<Value> queryParts = loadQueries();
+  // The check waits for the block table. Plain queries load meanwhile, but a
+  // fused map's many tiles would not fit in the registers.
+  SmallVector<Value> queryParts;
+  if (!MapRowsOp::fusedInto(op.getQuery()))
+    queryParts = loadQueries();
   Value hasBadPage =
       sweep.kind != SweepKind::Chunk ? CheckPagesOp::create(b, split) : Value();
-  queryParts = prepareQueries(queryParts);
+  queryParts = prepareQueries(queryParts.empty() ? loadQueries() : queryParts);
 
   Value empty = StartSoftmaxOp::create(b, hasBadPage);
   Operation *loop =

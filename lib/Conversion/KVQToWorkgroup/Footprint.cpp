@@ -3,6 +3,7 @@
 #include "KernelOutliner.h"
 #include "ScheduleSearch.h"
 #include "kvq/Conversion/GPUPasses.h"
+#include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/Tile/Transforms/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -106,11 +107,14 @@ FailureOr<Footprint> measureFootprint(const Sweep &sweep,
   auto b = ImplicitLocOpBuilder::atBlockEnd(op->getLoc(), module->getBody());
   auto kernels = gpu::GPUModuleOp::create(b, "kernels");
   kernels->setAttr(chipAttrName, b.getStringAttr(sweep.target->chip));
+  SmallVector<Value> inputs = listInputs(op);
   auto function = func::FuncOp::create(
-      b, "trial", b.getFunctionType(op->getOperandTypes(), {}));
+      b, "trial", b.getFunctionType(ValueRange(inputs).getTypes(), {}));
   b.setInsertionPointToStart(function.addEntryBlock());
   IRMapping operands;
-  operands.map(op->getOperands(), function.getArguments());
+  operands.map(inputs, function.getArguments());
+  if (MapRowsOp map = MapRowsOp::fusedInto(sweep.batch.query))
+    b.clone(*map, operands);
   auto copy = cast<PagedAttentionOp>(b.clone(*op, operands));
   // A kernel writes only the results that are used.
   SmallVector<Value> used;

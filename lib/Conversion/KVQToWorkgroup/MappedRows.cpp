@@ -8,19 +8,27 @@
 namespace mlir::kvq::wg {
 
 namespace {
+/// The tiles that a part shares with the sums over its whole row.
+struct SharedTiles {
+  /// The column of each kvq.row_sum that has been needed.
+  DenseMap<Value, Value> sums;
+  /// By tensor, first channel, channels, and distance between partners.
+  DenseMap<std::tuple<Value, int64_t, int64_t, int64_t>, Value> loads;
+};
+
 /// Maps each scalar of the body to a constant, to a column with one for each
 /// row, or to a tile of the part's channels.
 class RowMapper {
 public:
-  /// `sums` holds the column of each kvq.row_sum that has been needed.
   RowMapper(KernelOutliner &b, MapRowsOp op, Value rows, const RowPart &part,
-            int64_t swap, DenseMap<Value, Value> &sums)
-      : b(b), op(op), rows(rows), part(part), swap(swap), sums(sums),
+            int64_t swap, SharedTiles &shared)
+      : b(b), op(op), rows(rows), part(part), swap(swap), shared(shared),
         whole(cast<RowsType>(rows.getType()).getCount(),
               paddedChannels(part.channels)) {}
 
   /// NaN where a lookup that it needs is outside, and zero in the padding.
   Value run(Value scalar);
+  Value nanRows() { return b.clearPadding(b.fill(whole, NAN), part.channels); }
 
 private:
   Value evaluate(Value scalar);
@@ -44,10 +52,9 @@ private:
   Value rows;
   RowPart part;
   int64_t swap;
-  DenseMap<Value, Value> &sums;
+  SharedTiles &shared;
   TileShape whole;
   DenseMap<Value, Value> tiles;
-  DenseMap<std::pair<Value, int64_t>, Value> loads;
   /// The columns in which no select is known to discard a scalar.
   DenseMap<Value, BitVector> needed;
   SmallVector<Value> insides;
@@ -140,7 +147,8 @@ auto RowMapper::findExchange(kvq::LookupOp lookup) const
 }
 
 Value RowMapper::load(Value tensor, int64_t distance) {
-  Value &tile = loads[{tensor, distance}];
+  Value &tile =
+      shared.loads[{tensor, part.firstChannel, part.channels, distance}];
   if (!tile)
     tile = LoadRowsOp::create(
         b, tileType(whole, b.getF32Type()), b.tensor(tensor), rows,
@@ -203,12 +211,12 @@ Value RowMapper::argument(BlockArgument scalar) {
 }
 
 Value RowMapper::sum(RowSumOp sumOp) {
-  if (!sums.contains(sumOp)) {
+  if (!shared.sums.contains(sumOp)) {
     const RowPart row{.channels = op.getType().getDimSize(2)};
-    Value terms = RowMapper(b, op, rows, row, 0, sums).run(sumOp.getTerm());
-    sums[sumOp] = b.reduceRows(Combiner::Sum, terms);
+    Value terms = RowMapper(b, op, rows, row, 0, shared).run(sumOp.getTerm());
+    shared.sums[sumOp] = b.reduceRows(Combiner::Sum, terms);
   }
-  return sums[sumOp];
+  return shared.sums[sumOp];
 }
 
 SmallVector<Value> RowMapper::align(ValueRange scalars) {
@@ -249,11 +257,34 @@ Value RowMapper::run(Value scalar) {
   return b.clearPadding(tile, part.channels);
 }
 
+/// Null if no table that a GPU may load in bulk can be empty.
+static Value checkTables(KernelOutliner &b, MapRowsOp op) {
+  Value haveRows;
+  for (auto [table, inBody] : llvm::zip(
+           op.getCaptures(),
+           op.getBody().getArguments().drop_front(MapRowsOp::FirstCapture))) {
+    auto type = cast<RankedTensorType>(table.getType());
+    if (!b.isForGpu() || inBody.use_empty() || type.getRank() != 2 ||
+        type.getDimSize(0) > 0 || !isa<FloatType>(type.getElementType()))
+      continue;
+    Value hasRows = HasRowsOp::create(b, b.tensor(table));
+    haveRows = haveRows ? b.bitAnd(haveRows, hasRows) : hasRows;
+  }
+  return haveRows;
+}
+
 Value mapRows(KernelOutliner &b, MapRowsOp op, Value rows, const RowPart &part,
               int64_t swap) {
-  DenseMap<Value, Value> sums;
-  Value tile = RowMapper(b, op, rows, part, swap, sums)
-                   .run(op.getBody().front().back().getOperand(0));
+  SharedTiles shared;
+  RowMapper mapper(b, op, rows, part, swap, shared);
+  auto map = [&]() -> SmallVector<Value> {
+    return {mapper.run(op.getBody().front().back().getOperand(0))};
+  };
+  // One branch holds it all. With one around each load, every table's tile
+  // would be in the registers at once.
+  Value haveRows = checkTables(b, op);
+  Value tile = haveRows ? b.changeIf(haveRows, mapper.nanRows(), map).front()
+                        : map().front();
   // Fused or not, the rows are rounded to their type.
   return b.resize(b.resize(tile, op.getType().getElementType()),
                   b.getF32Type());

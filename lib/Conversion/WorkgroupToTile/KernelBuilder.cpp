@@ -136,13 +136,7 @@ Value KernelBuilder::loadSharedRows(LoadRowsOp op, Value token) {
   Value isInside = less(token, matching(tokens, token));
   Value offsets =
       wideMul(select(isInside, token, 0), matching(stride(tensor, 0), token));
-  Value zeros = materialize(op.getType(), 0);
-  return changeIf(
-             less(i32(0), tokens), zeros,
-             [&]() -> SmallVector<Value> {
-               return {select(expand(isInside, zeros), loadAt(offsets), zeros)};
-             })
-      .front();
+  return loadAt(offsets);
 }
 
 Value KernelBuilder::loadRows(LoadRowsOp op, Value token, Value head) {
@@ -169,6 +163,10 @@ Value KernelBuilder::loadParameter(LoadParameterOp op, Value head,
   int64_t skipped = startOf(channels, tensor);
   return load(start, i64(skipped), offsets, std::gcd(alignment, skipped),
               layoutOf(op), getF32Type(), channels.count, op.getSwapAttr());
+}
+
+void KernelBuilder::checkRows(HasRowsOp op) {
+  op.replaceAllUsesWith(less(i32(0), extent(op.getTensor(), 0)));
 }
 
 void KernelBuilder::lookUp(LookUpOp op) {

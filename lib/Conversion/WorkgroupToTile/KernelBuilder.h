@@ -67,6 +67,7 @@ public:
   void storeRows(StoreRowsOp op, Value token, Value head, Value exists);
   /// Replaces the op's results.
   void lookUp(LookUpOp op);
+  void checkRows(HasRowsOp op);
 
   const Target &target;
 

@@ -194,6 +194,7 @@ void RowTileExpander::expand(Operation *op) {
             b.transpose(index.getHead() ? rows.head : rows.token));
       })
       .Case([&](LookUpOp found) { b.lookUp(found); })
+      .Case([&](HasRowsOp check) { b.checkRows(check); })
       .Case([&](LoadSectionOp access) {
         access.replaceAllUsesWith(load(access));
       })

@@ -191,6 +191,7 @@ void SplitExpander::expand(Operation *op) {
         load.replaceAllUsesWith(loadSection(load));
       })
       .Case([&](LookUpOp found) { b.lookUp(found); })
+      .Case([&](HasRowsOp check) { b.checkRows(check); })
       .Case([&](WritePartialOp write) { writeResults(write); });
 }
 

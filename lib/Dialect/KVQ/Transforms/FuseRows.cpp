@@ -165,22 +165,14 @@ static SmallVector<OpOperand *> listRowOperands(Operation *op) {
   return {};
 }
 
-/// Its many queries leave no registers for their tables. Spilling would cost it
-/// far more than a launch does.
-static bool isPrefill(Operation *op) {
-  constexpr uint64_t fewQueryTokens = 16;
-  auto attention = dyn_cast<PagedAttentionOp>(op);
-  return attention && attention.getMaxQueryLen().value_or(1) > fewQueryTokens;
-}
-
 /// Each user computes the rows for itself, which costs less than their way
 /// through memory.
 static void fuseIntoUsers(MapRowsOp map) {
-  auto mustLoad = [](Operation *user) {
-    return isPrefill(user) || user->hasAttr(tile::kernelsAttrName);
+  auto hasKernels = [](Operation *op) {
+    return op->hasAttr(tile::kernelsAttrName);
   };
-  if (map->hasAttr(tile::kernelsAttrName) || !map.canFuse() ||
-      llvm::any_of(map->getUsers(), mustLoad))
+  if (hasKernels(map) || !map.canFuse() ||
+      llvm::any_of(map->getUsers(), hasKernels))
     return;
   map.setFused(true);
   OpBuilder b(map);

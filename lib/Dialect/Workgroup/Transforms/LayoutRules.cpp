@@ -317,6 +317,15 @@ void RuleCollector::visitMemoryOp(Operation *op) {
 
 void RuleCollector::visit(Operation *op) {
   visitMemoryOp(op);
+  // Nothing else may lay out a tile that is only summed, as a norm's is.
+  if (auto sum = dyn_cast<ReduceOp>(op);
+      sum && shapeOf(sum).columns == 1 &&
+      shapeOf(sum).rows == shapeOf(sum.getSource()).rows)
+    suggest(LayoutRule::LastResort, sum.getSource(),
+            follow(sum, [columns = shapeOf(sum.getSource()).columns](
+                            const Layout &rows) {
+              return withColumnsAcrossLanes(rows, columns);
+            }));
   TypeSwitch<Operation *>(op)
       .Case([&](MatmulOp matmul) { visitMatmul(matmul); })
       .Case([&](ScaledMatmulOp matmul) { visitScaledMatmul(matmul); })
@@ -376,8 +385,9 @@ SmallVector<LayoutRule> collectLayoutRules(KernelOp kernel,
   RuleCollector collector(classes, target, sweep ? &*sweep : nullptr);
   kernel.getBody()->walk([&](Operation *op) { collector.visit(op); });
   SmallVector<LayoutRule> byRank;
-  for (auto rank : {LayoutRule::Anchor, LayoutRule::Forward,
-                    LayoutRule::Backward, LayoutRule::Broadcast})
+  for (auto rank :
+       {LayoutRule::Anchor, LayoutRule::Forward, LayoutRule::Backward,
+        LayoutRule::Broadcast, LayoutRule::LastResort})
     llvm::copy_if(collector.rules, std::back_inserter(byRank),
                   [&](const LayoutRule &rule) { return rule.rank == rank; });
   return byRank;

@@ -49,7 +49,9 @@ struct LayoutRule {
     Backward,
     /// From a larger tile that it is repeated over. Moving the small one is
     /// cheap.
-    Broadcast
+    Broadcast,
+    /// From its own reduction.
+    LastResort
   };
 
   Rank rank;

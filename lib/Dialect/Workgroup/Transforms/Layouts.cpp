@@ -125,14 +125,8 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
 }
 
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target) {
-  Layout layout = Layout::rowMajor(tokens, 1, 1, target.lanes);
-  unsigned columnBits = Log2_64(count);
-  for (Bit &bit : layout.lanes)
-    if (bit.axis == Axis::None && columnBits > 0)
-      bit = columnBit(--columnBits);
-  for (unsigned position : llvm::seq(columnBits))
-    layout.registers.push_back(columnBit(position));
-  return layout.withRowMajorRegisters();
+  return withColumnsAcrossLanes(Layout::rowMajor(tokens, 1, 1, target.lanes),
+                                count);
 }
 
 Layout rowsAcrossLanes(int64_t rows, int64_t columns, const Target &target) {
@@ -140,6 +134,17 @@ Layout rowsAcrossLanes(int64_t rows, int64_t columns, const Target &target) {
   int64_t width = std::max(columns, lanesPerRow);
   return Layout::rowMajor(rows, width, width / lanesPerRow, target.lanes)
       .reducedTo(rows, columns);
+}
+
+Layout withColumnsAcrossLanes(const Layout &rows, int64_t columns) {
+  Layout layout = rows;
+  unsigned inRegisters = Log2_64(columns);
+  for (Bit &bit : layout.lanes)
+    if (bit.axis == Axis::None && inRegisters > 0)
+      bit = columnBit(--inRegisters);
+  for (unsigned position : llvm::seq(inRegisters))
+    layout.registers.push_back(columnBit(position));
+  return layout.withRowMajorRegisters();
 }
 
 } // namespace mlir::kvq::wg

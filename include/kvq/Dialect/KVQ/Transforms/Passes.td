@@ -108,8 +108,7 @@ def FuseRowsPass : Pass<"kvq-fuse-rows"> {
     Turns the linalg and tensor ops that compute a `kvq` op's rows into one
     `kvq.map_rows`. It follows elementwise ops, sums over a row, transposes,
     reshapes, slices and concatenations, back to a tensor of the rows' shape. What
-    else they read becomes a capture. The op is `fused` where its user can take it,
-    unless that is attention with a `max_query_len` above 16.
+    else they read becomes a capture. The op is `fused` where its user can take it.
   }];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::kvq::KVQDialect",

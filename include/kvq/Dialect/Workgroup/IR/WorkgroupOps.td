@@ -228,7 +228,7 @@ def Wg_LoadRowsOp : Wg_Op<"load_rows"> {
   let description = [{
     A tensor of two dimensions has one channel. `swap` is that of `kvq_tile.load`.
     A `shared` tensor is `[tokens, D]` or `[D]`, for all heads. A token beyond it
-    reads zeros.
+    reads the first, so it may be loaded only where `has_rows`.
   }];
   let arguments = (ins Read<TensorRankOf<[BF16, F16, F32], [1, 2, 3]>>:$tensor,
                        Wg_RowsType:$rows, Wg_Count:$channels,
@@ -494,6 +494,13 @@ def Wg_LookUpOp : Wg_NamingOp<"look_up", ["element", "inside"],
   let assemblyFormat = [{
     $tensor `[` $indices `]` attr-dict `:` functional-type(operands, results)
   }];
+}
+
+def Wg_HasRowsOp : Wg_Op<"has_rows"> {
+  let summary = "Whether a table's first extent is above zero";
+  let arguments = (ins Read<TensorRankOf<[BF16, F16, F32], [2]>>:$tensor);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$tensor attr-dict `:` type($tensor)";
 }
 
 def Wg_FactorOp : Wg_Op<"factor", [NoMemoryEffect,

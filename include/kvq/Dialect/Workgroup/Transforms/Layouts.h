@@ -48,6 +48,9 @@ Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target);
 /// Neighbouring lanes share a row, and each holds one run of its columns.
 Layout rowsAcrossLanes(int64_t rows, int64_t columns, const Target &target);
 
+/// Widens a column. The lanes that held copies of a row share out its columns.
+Layout withColumnsAcrossLanes(const Layout &rows, int64_t columns);
+
 } // namespace mlir::kvq::wg
 
 #endif // KVQ_DIALECT_WORKGROUP_TRANSFORMS_LAYOUTS_H

@@ -151,3 +151,15 @@ def test_real_programs_give_what_their_bundles_do(name):
     results = step(*(batch[each] for each in inputs))
     output = results[-1] if isinstance(results, tuple | list) else results
     assert output.to_host().tobytes() == entry.run(batch)["output"].tobytes()
+
+
+@pytest.mark.parametrize("chip", ["cpu", "gfx942"])
+def test_codes_leave_one_cache_and_enter_another(chip):
+    batch = random_batch(real_programs.CONFIG, [5, 1, 18])
+    cache, slots = np.zeros_like(batch["cache"]), batch["slot_mapping"]
+    filled = fill_cache(real_programs.CONFIG, batch)["cache"]
+    module = kvq.iree.compile(real_programs.READ_AND_WRITE, chip)
+    codes = load_in_iree(module, chip, "read")(filled, slots)
+    copy = load_in_iree(module, chip, "write")(*(each.to_host() for each in codes), cache, slots)
+    assert filled.any()
+    assert copy.to_host().tobytes() == filled.tobytes()

@@ -185,3 +185,15 @@ func.func @step(%cache: !cache, %q: !q, %table: !table, %lens: !lens, %rest: !ta
   %output, %lse = kvq.merge_attention (%a, %a_lse), (%b, %b_lse) : !q, !lse
   return %output : !q
 }}"""
+
+READ_AND_WRITE = f"""{_TYPES}
+!keys = !kvq.quantized<?x2x64, #kvq.codebook<bits = 4, norm = folded>>
+!values = !kvq.quantized<?x2x64, #kvq.uniform<bits = 4>>
+func.func @read(%cache: !cache, %slots: !slots) -> (!keys, !values) {{
+  %k, %v = kvq.cache_read %cache[%slots] : (!cache, !slots) -> (!keys, !values)
+  return %k, %v : !keys, !values
+}}
+func.func @write(%k: !keys, %v: !values, %cache: !cache, %slots: !slots) -> !cache {{
+  %new = kvq.cache_write %k, %v into %cache[%slots] : (!keys, !values, !cache, !slots) -> !cache
+  return %new : !cache
+}}"""

@@ -188,3 +188,13 @@ def test_a_manifest_with_a_view_beyond_its_base_is_refused(target_for, tmp_path)
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(kvq.KvqError, match="expected a view within its base"):
         kvq.Bundle(folder, emulate=True)
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_90"])
+def test_a_fused_query_takes_no_more_products(gpu):
+    """It is rounded to bf16, so it needs no second term."""
+    config = Config("bf16", "aos", 64, 4, 2, 16)
+    fused, plain = (
+        kvq.emit(each, gpu, "tile") for each in (programs.with_norm_and_rope(config), config)
+    )
+    assert fused.count("kvq_tile.matmul") == plain.count("kvq_tile.matmul") > 0

@@ -32,8 +32,8 @@ private:
   TileBuilder &b;
   const Sweep &sweep;
   Decoding keys;
-  /// Null unless the queries are just as memory holds them.
-  LoadRowsOp load;
+  /// Null unless the queries are just as they were loaded or rounded.
+  Type exactType;
   /// The right operand of the product, as a sum.
   SmallVector<Value> terms;
   /// For a scaled instruction, the terms' scale for each 32 channels.
@@ -50,9 +50,16 @@ Decoding decodingOf(LoadCodesOp load, const Sweep &sweep) {
   return sweep.decoding(load.getSide().value_or(Side::Key), load.getPart());
 }
 
+static Type findExactType(Value rows) {
+  if (auto load = rows.getDefiningOp<LoadRowsOp>())
+    return getElementTypeOrSelf(load.getTensor());
+  auto widened = rows.getDefiningOp<arith::ExtFOp>();
+  return widened ? getElementTypeOrSelf(widened.getIn()) : Type();
+}
+
 Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
     : b(b), sweep(sweep), keys(decodingOf(findLoad(op.getKeys()), sweep)),
-      load(op.getQueries().getDefiningOp<LoadRowsOp>()) {
+      exactType(findExactType(op.getQueries())) {
   TileRowBuilder rowBuilder(b, keys.channels, TileRowBuilder::Rounding::Any);
   Value rows = rowBuilder.fillPadding(op.getQueries(), 0);
   toScore = b.fill(perRow(shapeOf(rows)),
@@ -86,7 +93,7 @@ Value Queries::normalize(Value rows) {
                                 static_cast<double>(shapeOf(rows).columns));
   Value unit = b.mul(largest, 1 / magnitude);
   // A power of two keeps a 16-bit query exact.
-  if (load)
+  if (exactType)
     unit = b.mul(b.powerOfTwoBelow(unit), 2);
   toScore = b.mul(toScore, unit);
   return b.mul(rows, b.expand(b.reciprocal(unit), rows));
@@ -113,8 +120,7 @@ void Queries::splitIntoTerms(Value columns) {
   FloatType type = keys.operandType();
   terms = {b.resize(columns, type)};
   // One bf16 is too coarse for any query but one that is bf16 already.
-  if (type.isBF16() &&
-      !(load && getElementTypeOrSelf(load.getTensor()).isBF16()))
+  if (type.isBF16() && exactType != type)
     terms.push_back(b.resize(
         b.sub(columns, b.resize(terms.front(), b.getF32Type())), type));
 }

@@ -16,7 +16,11 @@ PLAIN = Config("bf16", "aos", 64, 4, 2, 16)
 
 @pytest.mark.parametrize(
     ("chip_name", "preset", "layout"),
-    [("cpu", "turboquant_k3v4_nc", "soa"), ("gfx950", "ultraquant_4bit", "aos")],
+    [
+        ("cpu", "turboquant_k3v4_nc", "soa"),
+        ("gfx950", "ultraquant_4bit", "aos"),
+        ("gfx942", "kvq_4bit", "soa"),
+    ],
 )
 def test_the_rewritten_program_runs(request, chip_name, preset, layout, tmp_path):
     if request.config.option.hardware or request.config.option.compile_only:
@@ -29,6 +33,11 @@ def test_the_rewritten_program_runs(request, chip_name, preset, layout, tmp_path
     config = replace(PLAIN, preset=preset, layout=layout)
     batch = random_batch(config, [70, 1, 17])
     before = aligned_copy(batch["cache"])
-    assert_stored(config, batch, before, bundle["store"].run(batch)["cache"])
+    expected = {name: aligned_copy(batch[name]) for name in batch if name.endswith("cache")}
+    reference.store_of(config, batch | expected)
+    stored = bundle["store"].run(batch)
+    assert_stored(config, batch, before, stored["cache"])
+    if config.format.raw_tokens:
+        assert stored["raw_cache"].tobytes() == expected["raw_cache"].tobytes()
     output = bundle["attention"].run(batch)["output"]
     assert_within(output, expected_attention(config, batch), reference.attention_bound())

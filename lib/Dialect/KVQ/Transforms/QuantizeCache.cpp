@@ -1,5 +1,6 @@
 // --kvq-quantize-cache
 
+#include "AddedArguments.h"
 #include "kvq/Dialect/KVQ/IR/Bases.h"
 #include "kvq/Dialect/KVQ/IR/Parameters.h"
 #include "kvq/Dialect/KVQ/IR/Presets.h"
@@ -25,19 +26,26 @@ struct Layer {
 /// Follows one layer's cache through its function.
 class LayerRewriter {
 public:
-  LayerRewriter(CacheType from, CacheType to, ValueRange parameters)
-      : from(from), to(to), format(to.getFormat()), parameters(parameters) {}
+  LayerRewriter(CacheType from, CacheType to, AddedArguments &added);
 
-  LogicalResult retype(Value cache);
+  LogicalResult run(Value cache);
 
 private:
-  LogicalResult rewrite(Operation *user);
-  LogicalResult rewriteWrite(CacheWriteOp op);
+  /// `raw` is the raw cache at the same moment. Null if the format has none.
+  LogicalResult retype(Value cache, Value raw);
+  LogicalResult rewrite(Operation *user, Value raw);
+  LogicalResult rewriteStore(StoreOp op, Value raw);
+  LogicalResult rewriteWrite(CacheWriteOp op, Value raw);
   LogicalResult rewriteRead(Value rows, Side side);
+  SmallVector<Value> parametersFor(Value slots);
 
   CacheType from, to;
   FormatAttr format;
-  ValueRange parameters;
+  AddedArguments &added;
+  /// Those that all of the layer's ops take.
+  SmallVector<Value> parameters;
+  BlockArgument rawCache;
+  SmallVector<Value> returnedRaws;
 };
 
 struct QuantizeCachePass : impl::QuantizeCachePassBase<QuantizeCachePass> {
@@ -53,7 +61,34 @@ struct QuantizeCachePass : impl::QuantizeCachePassBase<QuantizeCachePass> {
 
 } // namespace
 
-LogicalResult LayerRewriter::retype(Value cache) {
+LayerRewriter::LayerRewriter(CacheType from, CacheType to,
+                             AddedArguments &added)
+    : from(from), to(to), format(to.getFormat()), added(added) {
+  for (const FormatParameter &each : listParameters(to, CacheUse::Slots))
+    if (each.name != "positions")
+      parameters.push_back(added.add(each.name, each.type));
+  if (format.getFields().rawTokens() != 0)
+    rawCache = added.add(
+        "raw_cache",
+        to.getRawType(from.getFormat().getEncoding(Side::Value).getCodeType()));
+}
+
+LogicalResult LayerRewriter::run(Value cache) {
+  if (failed(retype(cache, rawCache)))
+    return failure();
+  for (const Value raw : returnedRaws)
+    added.addResult(rawCache, raw);
+  return success();
+}
+
+SmallVector<Value> LayerRewriter::parametersFor(Value slots) {
+  SmallVector<Value> operands = parameters;
+  if (to.getRopeChannels() != 0)
+    operands.push_back(added.forEachOf(slots, "positions", 32));
+  return operands;
+}
+
+LogicalResult LayerRewriter::retype(Value cache, Value raw) {
   if (auto bytes = dyn_cast<RankedTensorType>(cache.getType())) {
     SmallVector<int64_t> shape(bytes.getShape());
     shape.back() = to.getStorageType().getShape().back();
@@ -65,11 +100,24 @@ LogicalResult LayerRewriter::retype(Value cache) {
                                      << from << ", but got " << cache.getType();
   }
   return success(
-      llvm::all_of(llvm::to_vector(cache.getUsers()),
-                   [&](Operation *user) { return succeeded(rewrite(user)); }));
+      llvm::all_of(llvm::to_vector(cache.getUsers()), [&](Operation *user) {
+        return succeeded(rewrite(user, raw));
+      }));
 }
 
-LogicalResult LayerRewriter::rewriteWrite(CacheWriteOp op) {
+LogicalResult LayerRewriter::rewriteStore(StoreOp op, Value raw) {
+  op.getParametersMutable().assign(parametersFor(op.getSlotMapping()));
+  if (raw) {
+    OpBuilder b(op);
+    raw = StoreOp::create(
+        b, op.getLoc(), raw.getType(), op.getKey(), op.getValue(), raw,
+        added.forEachOf(op.getSlotMapping(), "raw_slot_mapping", 64),
+        ValueRange());
+  }
+  return retype(op.getResult(), raw);
+}
+
+LogicalResult LayerRewriter::rewriteWrite(CacheWriteOp op, Value raw) {
   auto key = op.getKey().getDefiningOp<QuantizeOp>();
   auto value = op.getValue().getDefiningOp<QuantizeOp>();
   if (!key || !value)
@@ -84,7 +132,7 @@ LogicalResult LayerRewriter::rewriteWrite(CacheWriteOp op) {
   for (Operation *quantize : llvm::SmallPtrSet<Operation *, 2>{key, value})
     if (quantize->use_empty())
       quantize->erase();
-  return rewrite(store);
+  return rewrite(store, raw);
 }
 
 LogicalResult LayerRewriter::rewriteRead(Value rows, Side side) {
@@ -109,7 +157,7 @@ LogicalResult LayerRewriter::rewriteRead(Value rows, Side side) {
   return success();
 }
 
-LogicalResult LayerRewriter::rewrite(Operation *user) {
+LogicalResult LayerRewriter::rewrite(Operation *user, Value raw) {
   for (const NamedAttribute attribute : user->getDiscardableAttrs())
     if (attribute.getName().strref().starts_with("kvq_tile."))
       return user->emitOpError()
@@ -120,18 +168,27 @@ LogicalResult LayerRewriter::rewrite(Operation *user) {
     if (format.rotates(basis.side) && !isa<CacheWriteOp>(user))
       applyRotation(user, basis);
   return TypeSwitch<Operation *, LogicalResult>(user)
-      .Case([](func::ReturnOp) { return success(); })
-      .Case<LoadOp, PagedAttentionOp>([&](auto op) {
+      .Case([&](func::ReturnOp) {
+        if (raw)
+          returnedRaws.push_back(raw);
+        return success();
+      })
+      .Case([&](LoadOp op) {
+        op.getParametersMutable().assign(parametersFor(op.getSlotMapping()));
+        return success();
+      })
+      .Case([&](PagedAttentionOp op) {
         op.getParametersMutable().assign(parameters);
+        if (raw)
+          op.getParametersMutable().append(
+              {raw, added.forEachOf(op.getBlockTable(), "raw_slots", 32,
+                                    format.getFields().rawTokens())});
         return success();
       })
       .Case<ViewAsCacheOp, ViewAsBytesOp>(
-          [&](auto view) { return retype(view.getResult()); })
-      .Case([&](CacheWriteOp op) { return rewriteWrite(op); })
-      .Case([&](StoreOp op) {
-        op.getParametersMutable().assign(parameters);
-        return retype(op.getResult());
-      })
+          [&](auto view) { return retype(view.getResult(), raw); })
+      .Case([&](CacheWriteOp op) { return rewriteWrite(op, raw); })
+      .Case([&](StoreOp op) { return rewriteStore(op, raw); })
       .Case([&](CacheReadOp op) -> LogicalResult {
         if (!format.hasWholeRows())
           return op.emitOpError()
@@ -199,10 +256,6 @@ FailureOr<CacheType> QuantizeCachePass::findType(const Layer &layer,
   if (fields->isLatent && !isLatent)
     return refuse() << "expected a latent cache for " << text << ", but got "
                     << old;
-  if (fields->rope != RopePairs::None || fields->rawTokens() != 0)
-    return refuse() << "expected a format with no rope or raw tokens, whose "
-                       "indices this program does not have, but got "
-                    << text;
   const auto type = CacheType::getChecked(
       refuse, &getContext(), FormatAttr::get(&getContext(), *fields),
       old.getBlockSize(), old.getKvHeads(), old.getHeadDim(),
@@ -210,18 +263,6 @@ FailureOr<CacheType> QuantizeCachePass::findType(const Layer &layer,
   if (!type)
     return failure();
   return type;
-}
-
-/// Gives the function an argument for each of the cache's parameters.
-static SmallVector<Value> addParameters(func::FuncOp function,
-                                        CacheType cache) {
-  SmallVector<Value> arguments;
-  for (const FormatParameter &each : listParameters(cache, CacheUse::Slots)) {
-    std::ignore = function.insertArgument(function.getNumArguments(), each.type,
-                                          nullptr, function.getLoc());
-    arguments.push_back(function.getArguments().back());
-  }
-  return arguments;
 }
 
 FailureOr<SmallVector<int64_t>>
@@ -258,6 +299,7 @@ LogicalResult QuantizeCachePass::quantize(func::FuncOp function) {
   const auto skipped = findSkipped(function, std::ssize(layers));
   if (failed(skipped))
     return failure();
+  AddedArguments added(function);
   for (auto [index, layer] : llvm::enumerate(layers)) {
     if (llvm::is_contained(*skipped, static_cast<int64_t>(index)) ||
         !layer.type.getFormat().isPlain())
@@ -265,8 +307,7 @@ LogicalResult QuantizeCachePass::quantize(func::FuncOp function) {
     const FailureOr<CacheType> type =
         findType(layer, formats.empty() ? preset : formats[index]);
     if (failed(type) ||
-        failed(LayerRewriter(layer.type, *type, addParameters(function, *type))
-                   .retype(layer.argument)))
+        failed(LayerRewriter(layer.type, *type, added).run(layer.argument)))
       return failure();
   }
   auto returnOp = dyn_cast<func::ReturnOp>(function.front().back());

@@ -125,8 +125,12 @@ def QuantizeCachePass : Pass<"kvq-quantize-cache", "::mlir::ModuleOp"> {
     each of a layer's parameters.
 
     `preset` may also be a `#kvq.format`. `formats` gives each layer its own, and
-    then no boundary layer is skipped. A format with `rope` or raw tokens is
-    refused, as the program has no positions or slots for it.
+    then no boundary layer is skipped.
+
+    A format with `rope` adds `positions`. One with raw tokens adds a `raw_cache`
+    for each layer, which is stored to and returned wherever its cache is, with
+    `raw_slot_mapping` and `raw_slots`. Layers that share a slot mapping or a block
+    table share these indices too.
 
     By default the first and last min(2, layers / 2) layers are skipped, as in
     vLLM. Run `--inline` first if a cache is passed to a call. An op that has a

@@ -87,8 +87,10 @@ def test_the_key_covers_the_program_the_options_and_the_compiler(tmp_path, monke
 def test_the_digest_follows_the_librarys_build_id(tmp_path):
     library = COMPILER_LIBRARY
     build_id = bytes.fromhex(re.search(r"Build ID: (\w+)", run("readelf", "-n", library))[1])
-    other = tmp_path / library.name
+    other = tmp_path / "lib" / library.name
+    other.parent.mkdir()
     other.write_bytes(library.read_bytes().replace(build_id, build_id[::-1], 1))
+    other.with_name(RUNTIME_LIBRARY.name).symlink_to(RUNTIME_LIBRARY)
     script = "from kvq._extensions import compiler; print(compiler.DIGEST)"
     assert run(sys.executable, "-c", script).strip() == native.DIGEST
     preloaded = os.environ | {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {other}"}

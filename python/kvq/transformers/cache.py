@@ -121,7 +121,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         if static is None or key_states.shape[2] != 1:
             self._begin_on_host(layer, key_states.shape[2])
             static = self._running()
-        if static is not None and static.is_last(layer) and self._has_states:
+        if static is not None and self._has_states and static.is_last(layer):
             states.assert_in_step(states.started(self.layers), static.position)
         if layer.is_latent:
             update = Update(layer, value_states, key_states, self._advice, static)

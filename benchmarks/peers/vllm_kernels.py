@@ -1,6 +1,6 @@
 """vLLM's kernels, in Triton and in AMD's FlyDSL, on the emulator.
 
-The stats are the emulator's, over all of a step's kernels, and name a packed cache's buffer "cache".
+The stats are the emulator's, over all of a step's kernels, and name a packed cache "cache".
 They leave out what a launcher does with torch: all of TurboQuant's key normalisation and
 rotation, and the query's rotation except in Triton's `soa` and FlyDSL's UltraQuant kernels.
 """

@@ -8,15 +8,13 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 
-namespace json = llvm::json;
-
 namespace mlir::kvq {
 
 static constexpr int64_t fileVersion = 1;
 
-static bool fromJSON(const json::Value &value, Winner &winner,
-                     json::Path path) {
-  json::ObjectMapper fields(value, path);
+static bool fromJSON(const llvm::json::Value &value, Winner &winner,
+                     llvm::json::Path path) {
+  llvm::json::ObjectMapper fields(value, path);
   ScheduleChoice &choice = winner.choice;
   // LLVM's own mapping of an unsigned wraps around.
   auto mapCount = [&](llvm::StringLiteral name, unsigned &count) {
@@ -39,9 +37,9 @@ static bool fromJSON(const json::Value &value, Winner &winner,
          fields.map("default_cost", winner.defaultCost);
 }
 
-static json::Value toJSON(const Winner &winner) {
+static llvm::json::Value toJSON(const Winner &winner) {
   const ScheduleChoice &choice = winner.choice;
-  return json::Object{
+  return llvm::json::Object{
       {"step-tokens", choice.stepTokens},   {"waves", choice.waves},
       {"wave-queries", choice.waveQueries}, {"warm", choice.warm},
       {"cooperative", choice.cooperative},  {"gpu", winner.gpu},
@@ -53,16 +51,16 @@ namespace {
 struct Contents {
   Winners winners;
   /// With any fields that this release does not know.
-  json::Value whole =
-      json::Object{{"version", fileVersion}, {"winners", json::Object()}};
+  llvm::json::Value whole = llvm::json::Object{
+      {"version", fileVersion}, {"winners", llvm::json::Object()}};
 };
 } // namespace
 
 static llvm::Error parse(StringRef text, Contents &contents) {
-  if (llvm::Error error = json::parse(text).moveInto(contents.whole))
+  if (llvm::Error error = llvm::json::parse(text).moveInto(contents.whole))
     return error;
-  json::Path::Root root("schedules");
-  json::ObjectMapper fields(contents.whole, root);
+  llvm::json::Path::Root root("schedules");
+  llvm::json::ObjectMapper fields(contents.whole, root);
   int64_t version = 0;
   if (!fields || !fields.map("version", version))
     return root.getError();

@@ -1,7 +1,5 @@
 """A PagedCache is cropped, shared, reordered and interrupted."""
 
-import copy
-
 import pytest
 import torch
 from safetensors.torch import load_file

@@ -1,5 +1,6 @@
 #include "HostThreads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <dlfcn.h>
 #include <initializer_list>
@@ -11,6 +12,7 @@ namespace {
 /// GCC's interface, which LLVM's and Intel's libraries have too.
 struct OpenMP {
   void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+  int (*countThreads)();
   int (*pause)(int kind);
 };
 
@@ -46,6 +48,8 @@ static const OpenMP &getOpenMP() {
       return OpenMP();
     const OpenMP openMP{reinterpret_cast<decltype(OpenMP::parallel)>(
                             dlsym(library, "GOMP_parallel")),
+                        reinterpret_cast<decltype(OpenMP::countThreads)>(
+                            dlsym(library, "omp_get_num_threads")),
                         reinterpret_cast<decltype(OpenMP::pause)>(
                             dlsym(library, "omp_pause_resource_all"))};
     // In a forked child, GCC's library would wait for its parent's threads.
@@ -58,11 +62,22 @@ static const OpenMP &getOpenMP() {
   return found;
 }
 
+/// Neighbouring tasks share cache lines, so a thread takes several at once. The
+/// runs shrink towards the end, so that the threads finish together.
 static void takeTasks(void *shared) {
+  constexpr int64_t longestRun = 8;
+  constexpr int64_t runsLeftForEach = 4;
   Job &job = *static_cast<Job *>(shared);
-  for (int64_t index = job.next++; index < job.count; index = job.next++)
-    if (const char *message = job.task(job.context, index))
-      job.failure = message;
+  const int64_t runs = runsLeftForEach * getOpenMP().countThreads();
+  while (job.next < job.count) {
+    const int64_t run =
+        std::clamp<int64_t>((job.count - job.next) / runs, 1, longestRun);
+    const int64_t first = job.next.fetch_add(run);
+    for (int64_t index = first; index < std::min(first + run, job.count);
+         ++index)
+      if (const char *message = job.task(job.context, index))
+        job.failure = message;
+  }
 }
 
 static const char *runTasks(Task task, void *context, int64_t count) {

@@ -42,6 +42,15 @@ def test_a_latent_can_be_memory_bound(case):
     assert_met(targets.spills(case, count_kvq.report(case)))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [replace(LATENTS[-1], preset="fp8_ds_mla"), Case("gfx950", "kvq_4bit", "soa", 512)],
+    ids=str,
+)
+def test_the_widest_rows_do_not_spill(case):
+    assert_met(targets.spills(case, count_kvq.report(case)))
+
+
 def test_ultraquant_against_fp8():
     case = AGAINST_FP8[-1]
     assert_met(targets.against_fp8(case, count_kvq.decode(case), count_kvq.decode(FP8)))

@@ -209,8 +209,12 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
         std::min(sweep.queryTokens, std::max(shared, longestSpeculation));
     shape = choose();
   }
+  // Beyond the usual registers, a step's operands are copied too, and a deeper
+  // instruction has more of them.
+  int64_t copies =
+      shape.registers > usualRegisters ? sweep.shortestStep() / block : 1;
   bool loadsAhead =
-      measure(smallest(0)).stepRegisters + target.workingRegisters <=
+      measure(smallest(0)).stepRegisters + copies * target.workingRegisters <=
       std::max(shape.registers, usualRegisters);
   if (hasFailed)
     return failure();

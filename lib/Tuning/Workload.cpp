@@ -1,6 +1,7 @@
 #include "Workload.h"
 
 #include "kvq/Bundle/DType.h"
+#include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -16,7 +17,6 @@ static constexpr int64_t storedTokens = 512;
 static constexpr int64_t workingSetBytes = 1 << 30;
 static constexpr int64_t mostSets = 16;
 static constexpr size_t replays = 9;
-static constexpr int64_t tokensPerRopePeriod = 32;
 
 std::string BatchShape::spell() const {
   return llvm::formatv("{0} x {1} tokens, {2} new", sequences, context,
@@ -84,7 +84,7 @@ int64_t Workload::countRows(StringRef tensor) const {
       .Case("query_start_loc", shape.sequences + 1)
       .Case("cache", poolBlocks)
       .Case("raw_cache", 1)
-      .Case("rope_table", shape.context / tokensPerRopePeriod + 1)
+      .Case("rope_table", shape.context / ropePeriod + 1)
       .Default(shape.sequences * shape.queryTokens);
 }
 

@@ -62,10 +62,8 @@ class BoundCall:
             and "cache" not in spec
             and not _is_readable(inputs[spec["name"]], spec["alignment"])
         ]
-        self._empty, self._gpu = (
-            _ALLOCATORS[device.type],
-            device.index if device.type == "cuda" else -1,
-        )
+        self._empty = _ALLOCATORS[device.type]
+        self._gpu = device.index if device.type == "cuda" else -1
         self._outputs = [
             (name, (*each.shape,), each.stride(), each.dtype) for name, each in outputs.items()
         ]

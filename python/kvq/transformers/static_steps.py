@@ -86,10 +86,8 @@ class StaticSteps:
         is_token = np.pad(cached, ((0, 0), (0, self.limit - allocator.positions)))
         self._keep("is_token", torch.tensor(is_token, device=device))
         self._keep("position", torch.tensor(allocator.positions, device=device))
-        self._layers, self._most_positions = (
-            sorted(layers, key=lambda layer: layer.turn),
-            allocator.positions,
-        )
+        self._layers = sorted(layers, key=lambda layer: layer.turn)
+        self._most_positions = allocator.positions
         self._steps, self.is_running = {}, True
 
     def _keep(self, name: str, tensor: torch.Tensor) -> None:

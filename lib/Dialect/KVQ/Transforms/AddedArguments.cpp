@@ -1,5 +1,6 @@
 #include "AddedArguments.h"
 
+#include "kvq/Dialect/KVQ/Transforms/Signature.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace mlir::kvq {
@@ -19,9 +20,8 @@ static llvm::StringSet<> listNames(func::FuncOp function) {
 
 BlockArgument AddedArguments::add(StringRef name, Type type) {
   const llvm::StringSet<> taken = listNames(function);
-  std::string free = name.str();
-  for (int64_t number = 2; taken.contains(free); ++number)
-    free = (name + "_" + Twine(number)).str();
+  const std::string free =
+      findFreeName(name, [&](StringRef each) { return taken.contains(each); });
   Builder b(function);
   std::ignore = function.insertArgument(
       function.getNumArguments(), type,

@@ -87,13 +87,18 @@ void SignatureAnalysis::reserveGivenNames() {
   }
 }
 
-/// The first of `role`, `role_2`, `role_3` and so on that is free.
-std::string SignatureAnalysis::numberName(StringRef role) const {
-  std::string name = role.str();
-  for (int number = 2; givenNames.contains(name) || tensorNames.contains(name);
-       ++number)
-    name = (role + "_" + Twine(number)).str();
+std::string findFreeName(StringRef stem,
+                         function_ref<bool(StringRef)> isTaken) {
+  std::string name = stem.str();
+  for (int number = 2; isTaken(name); ++number)
+    name = (stem + "_" + Twine(number)).str();
   return name;
+}
+
+std::string SignatureAnalysis::numberName(StringRef role) const {
+  return findFreeName(role, [&](StringRef name) {
+    return givenNames.contains(name) || tensorNames.contains(name);
+  });
 }
 
 LogicalResult SignatureAnalysis::addTensor(Value value, StringAttr givenName,

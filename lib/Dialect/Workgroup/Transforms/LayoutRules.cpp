@@ -317,7 +317,7 @@ void RuleCollector::visitMemoryOp(Operation *op) {
 
 void RuleCollector::visit(Operation *op) {
   visitMemoryOp(op);
-  // Nothing else may lay out a tile that is only summed, as a norm's is.
+  // No other rule lays out a tile that is only summed, as a norm's is.
   if (auto sum = dyn_cast<ReduceOp>(op);
       sum && shapeOf(sum).columns == 1 &&
       shapeOf(sum).rows == shapeOf(sum.getSource()).rows)

@@ -42,6 +42,9 @@ enum class OtherValues : uint8_t {
   Place,
 };
 
+/// The first of `stem`, `stem_2`, `stem_3` and so on that is free.
+std::string findFreeName(StringRef stem, function_ref<bool(StringRef)> isTaken);
+
 /// Fails, with a diagnostic, unless `function` can be an entry that updates its
 /// caches in place.
 FailureOr<Signature> analyzeSignature(func::FuncOp function,

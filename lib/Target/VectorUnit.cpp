@@ -8,17 +8,27 @@
 
 namespace mlir::kvq {
 
+static VectorUnit withTiles(VectorUnit unit) {
+  unit.name = "amx";
+  unit.extensions.append({"amx-tile", "amx-bf16"});
+  unit.hasTiles = true;
+  return unit;
+}
+
 /// The better ones first.
 static ArrayRef<VectorUnit> allVectorUnits() {
   static const llvm::Triple host(llvm::sys::getProcessTriple());
-  static const std::array<VectorUnit, 4> units{{
-      {.name = "avx512",
-       .architecture = "x86_64",
-       .extensions = {"avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq",
-                      "avx512vl"},
-       .lanes = 16,
-       .registers = 32,
-       .permutation = "llvm.x86.avx512.permvar.sf.512"},
+  static const VectorUnit avx512{
+      .name = "avx512",
+      .architecture = "x86_64",
+      .extensions = {"avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq",
+                     "avx512vl"},
+      .lanes = 16,
+      .registers = 32,
+      .permutation = "llvm.x86.avx512.permvar.sf.512"};
+  static const std::array<VectorUnit, 5> units{{
+      withTiles(avx512),
+      avx512,
       {.name = "avx2",
        .architecture = "x86_64",
        .extensions = {"avx2", "f16c", "fma"},

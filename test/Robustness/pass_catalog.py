@@ -62,7 +62,7 @@ class Catalog:
             "value": decoders,
             "only": ["store", "paged_attention", "load"],
             "layout": ["aos", "soa"],
-            "vectors": ["avx512", "avx2", "neon", "none"],
+            "vectors": ["amx", "avx512", "avx2", "neon", "none"],
             "formats": ["fp8", "fp8,bf16", "turboquant_4bit_nc,kvq_4bit"],
             "preset": choices_in_refusal(kvq.run_pipeline, "", "kvq-quantize-cache{layout=aos}"),
         }

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,7 @@ from e2e.harness import (
 )
 from e2e.test_generated import check
 from kvq.config import Config
+from kvq.formats import QJL
 from kvq.paths import ROOT
 from kvq.workload import random_batch
 from kvq_testing import assert_refused, kvq_run
@@ -60,6 +62,27 @@ def test_store_and_attention(unit_for, vectors, layer):
     queries = [1, 2, min(layer.max_query_len, 70)] if layer.takes_query_starts else None
     check_store(target, layer, random_batch(layer, lengths[1:]))
     check_attention(target, layer, filled_batch(layer, lengths, query_lengths=queries))
+
+
+@on_x86
+@pytest.mark.parametrize(
+    "layer",
+    [
+        replace(LAYER, head_dim=80, max_query_len=150, raw_chunk=True),
+        replace(LAYER, head_dim=48, q_heads=80, key=QJL(3), max_query_len=3, window=50, soft_cap=5),
+    ],
+    ids=str,
+)
+def test_products_on_amx(unit_for, layer):
+    """Any machine compiles them."""
+    target = unit_for("amx")
+    assert (
+        "amx-bf16" in json.loads((target.compile(layer) / "manifest.json").read_text())["features"]
+    )
+    if "amx_bf16" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has no AMX")
+    queries = [layer.max_query_len, 1, 3]
+    check_attention(target, layer, filled_batch(layer, [300, 3, 90], query_lengths=queries))
 
 
 @pytest.mark.parametrize("draw", range(4))

@@ -15,6 +15,9 @@ def OutlineCPUKernelsPass : Pass<"kvq-outline-cpu-kernels", "::mlir::ModuleOp"> 
   }];
   let options = [
     Option<"splits", "splits", "unsigned", "16", "The most splits of a sequence">,
+    Option<"tiles", "tiles", "bool", "false",
+           "Give a task twice the queries, as beside AMX's products decoding "
+           "takes the most time">,
   ];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::kvq::tile::TileDialect",
@@ -34,7 +37,7 @@ def ConvertKVQToVectorPass : Pass<"convert-kvq-to-vector", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"vectors", "vectors", "std::string", "",
-           "avx512, avx2 or neon; by default this machine's widest">,
+           "amx, avx512, avx2 or neon; by default this machine's widest">,
   ];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",

@@ -10,7 +10,10 @@
 #ifdef __x86_64__
 // glibc's header uses C's name for this type.
 using _Bool = bool; // NOLINT(bugprone-reserved-identifier)
+#include <asm/prctl.h>
 #include <sys/platform/x86.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace kvq {
@@ -19,8 +22,14 @@ namespace kvq {
 /// GLIBC_TUNABLES turns off.
 inline bool hostHasFeature(std::string_view feature) {
 #ifdef __x86_64__
+  // Linux lets a process use the tiles only once it has asked for their state.
+  constexpr int tileState = 18;
+  if (feature == "amx-tile")
+    return CPU_FEATURE_ACTIVE(AMX_TILE) &&
+           syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, tileState) == 0;
   for (const auto &[name, isActive] :
        {std::pair{"x86_64", true}, std::pair{"avx2", CPU_FEATURE_ACTIVE(AVX2)},
+        std::pair{"amx-bf16", CPU_FEATURE_ACTIVE(AMX_BF16)},
         std::pair{"avx512bw", CPU_FEATURE_ACTIVE(AVX512BW)},
         std::pair{"avx512dq", CPU_FEATURE_ACTIVE(AVX512DQ)},
         std::pair{"avx512f", CPU_FEATURE_ACTIVE(AVX512F)},

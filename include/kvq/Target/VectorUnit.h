@@ -22,6 +22,8 @@ struct VectorUnit {
   /// register and an index for each lane, or four and an index for each byte.
   StringRef permutation;
   bool permutesBytes = false;
+  /// Has AMX, for a prefill's products.
+  bool hasTiles = false;
 };
 
 /// The widest that this machine has.

@@ -23,15 +23,19 @@ using namespace wg;
 static constexpr int64_t floatsInL1 = 4096, floatsInL2 = 32768;
 static constexpr int64_t fewQueries = 16;
 
-static ScheduleAttr chooseSchedule(const Sweep &sweep, int64_t splits) {
+static ScheduleAttr
+chooseSchedule(const Sweep &sweep,
+               const OutlineCPUKernelsPassOptions &options) {
   auto fit = [&](int64_t floats, int64_t least, int64_t most) {
     int64_t channels =
         sweep.batch.query.getType().getDimSize(2) + sweep.valueChannels();
     return std::clamp<int64_t>(llvm::bit_floor<uint64_t>(floats / channels),
                                least, most);
   };
-  ScheduleDraft draft{
-      .waveQueries = fit(floatsInL2, 64, 128), .waves = 1, .splits = splits};
+  ScheduleDraft draft{.waveQueries =
+                          fit(floatsInL2, 64, 128) * (options.tiles ? 2 : 1),
+                      .waves = 1,
+                      .splits = options.splits};
   bool hasFew = sweep.queryTokens * sweep.group <= fewQueries;
   draft.stepTokens = hasFew ? fit(floatsInL1, 16, 64) : 64;
   if (sweep.cutsSequences())
@@ -40,12 +44,13 @@ static ScheduleAttr chooseSchedule(const Sweep &sweep, int64_t splits) {
   return draft.build(sweep.batch.op->getContext());
 }
 
-static void addSchedules(PagedAttentionOp op, int64_t splits) {
+static void addSchedules(PagedAttentionOp op,
+                         const OutlineCPUKernelsPassOptions &options) {
   NamedAttrList schedules(op->getAttrOfType<DictionaryAttr>(schedulesAttrName));
   auto sweeps = Sweep::listUnscheduled(op);
   for (const Sweep &sweep : *sweeps)
     if (!schedules.get(sweep.name()))
-      schedules.set(sweep.name(), chooseSchedule(sweep, splits));
+      schedules.set(sweep.name(), chooseSchedule(sweep, options));
   op->setAttr(schedulesAttrName, schedules.getDictionary(op.getContext()));
 }
 
@@ -122,7 +127,7 @@ LogicalResult OutlineCPUKernelsPass::outlineAll() {
     Operation *first = group.front();
     auto attention = dyn_cast<PagedAttentionOp>(first);
     if (attention)
-      addSchedules(attention, splits);
+      addSchedules(attention, {splits, tiles});
     if (failed(attention ? outlineAttention(attention, kernels)
                          : outlineRows(first, /*target=*/nullptr, kernels)))
       return failure();

@@ -8,6 +8,7 @@ kvq_add_mlir_library(KVQWorkgroupToVector
   RowKernel.cpp
   SweepKernel.cpp
   TaskBuilder.cpp
+  TileUnit.cpp
   TokenSource.cpp
   VectorBuilder.cpp
   VectorRowBuilder.cpp

@@ -12,11 +12,22 @@ static int64_t countChannels(wg::MergeOp merge) {
   return batch.getCache().getType().getChannels(Side::Value);
 }
 
+/// LLVM would round to bf16 an element at a time.
+static Value roundToBfloat(TaskBuilder &b, Value floats) {
+  Value bits = b.reinterpret(floats, b.getI32Type());
+  Value toEven = b.add(b.bitAnd(b.shiftRight(bits, 16), 1), 0x7FFF);
+  constexpr int64_t quietBit = 1 << 22;
+  bits = b.select(b.equal(floats, floats), b.add(bits, toEven),
+                  b.bitOr(bits, quietBit));
+  return b.resize(b.shiftRight(bits, 16), b.getI16Type());
+}
+
 static void writeResults(TaskBuilder &b, wg::MergeOp merge, Value row,
                          Value head, Value output, Value lse) {
   if (merge.getOutput()) {
     const View &tensor = b.view(merge.getOutput());
-    output = b.narrow(output, tensor.element);
+    output = tensor.element.isBF16() ? roundToBfloat(b, output)
+                                     : b.narrow(output, tensor.element);
     b.store(output, tensor.at(b, {row, head}));
   }
   if (merge.getLse())

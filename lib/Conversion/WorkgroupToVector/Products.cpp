@@ -5,29 +5,28 @@ namespace mlir::kvq::cpu {
 /// A block of more rows would leave too few registers for each.
 static constexpr int64_t mostOutputRows = 6;
 
-Matrix::Matrix(TaskBuilder &b, int64_t rows, int64_t columns)
-    : rows(rows), columns(columns), pitch(columns) {
-  // Rows an even number of lines apart would crowd into a few of L1's sets.
-  constexpr int64_t line = cacheLineBytes / sizeof(float);
-  if (columns % (4 * line) == 0)
-    pitch += line;
-  address = b.allocate(rows * pitch + 2 * line);
-}
-
-void Matrix::fill(VectorBuilder &b, Value scalar) const {
-  Value repeated = b.splat(scalar, b.unit.lanes);
-  b.forEach(0, rows * pitch + b.unit.lanes, b.unit.lanes,
-            [&](Value i) { b.store(repeated, b.element(address, i)); });
-}
-
 Products::Products(TaskBuilder &b, const wg::Sweep &sweep, Value queries)
     : b(b), stepTokens(sweep.stepTokens), columns(sweep.tileQueries()),
       mostQueries(sweep.queriesPerTeam),
       outputRows(llvm::divideCeil(
           mostQueries, llvm::divideCeil(mostQueries, mostOutputRows))),
-      queries(queries) {}
+      queries(queries) {
+  // Queries of f32 ask for all of its digits.
+  if (b.unit.hasTiles &&
+      !sweep.batch.query.getType().getElementType().isF32() &&
+      std::min(columns, stepTokens) >= TileUnit::block)
+    tiles.emplace(b);
+}
+
+void Products::finish() {
+  if (tiles)
+    tiles->release();
+}
 
 Matrix Products::allocateOutput(int64_t channels) {
+  if (tiles)
+    return {b, columns,
+            static_cast<int64_t>(llvm::alignTo(channels, TileUnit::block))};
   return {b, static_cast<int64_t>(llvm::alignTo(mostQueries, outputRows)),
           channels};
 }
@@ -51,7 +50,7 @@ Matrix Products::stageQueries(int64_t channels,
       b.store(element, transposed.at(b, channel, index));
     });
   });
-  return transposed;
+  return tiles ? tiles->splitRight(transposed, channels) : transposed;
 }
 
 Values Products::multiply(int64_t rows, int64_t width,
@@ -116,6 +115,16 @@ Matrix Products::score(const Matrix &keys, const Matrix &staged, Value tokens) {
               [&](Value token) { scoreFew(keys, staged, scores, token); });
     return scores;
   }
+  if (tiles) {
+    Matrix terms = tiles->splitLeft(keys, tokens);
+    b.forEach(0, queries, TileUnit::block, [&](Value query) {
+      b.forEach(0, tokens, TileUnit::block, [&](Value token) {
+        tiles->multiply(terms, staged, token, query, keys.columns, scores,
+                        /*adds=*/false);
+      });
+    });
+    return scores;
+  }
   // Sums take half of the registers.
   const int64_t rows = b.unit.registers / 2 * b.unit.lanes / scoreWidth();
   b.forEach(0, queries, scoreWidth(), [&](Value query) {
@@ -133,9 +142,33 @@ Matrix Products::score(const Matrix &keys, const Matrix &staged, Value tokens) {
   return scores;
 }
 
+void Products::addValuesOnTiles(const Matrix &output, const Matrix &decays,
+                                const Matrix &weights, const Matrix &values,
+                                Value tokens) {
+  // Most steps leave most queries' maxima as they were.
+  b.forEach(0, queries, 1, [&](Value query) {
+    Value decay = b.load(b.getF32Type(), decays.at(b, 0, query));
+    b.when(b.isNot(b.equal(decay, 1)), [&] {
+      Value row = b.load(b.floats(values.columns), output.at(b, query, 0));
+      b.store(b.mul(row, b.splat(decay, values.columns)),
+              output.at(b, query, 0));
+    });
+  });
+  Matrix left = tiles->splitLeftTransposed(weights, tokens, queries);
+  Matrix right = tiles->splitRight(values, tokens);
+  b.forEach(0, values.columns, TileUnit::block, [&](Value channel) {
+    b.forEach(0, queries, TileUnit::block, [&](Value query) {
+      tiles->multiply(left, right, query, channel, tokens, output,
+                      /*adds=*/true);
+    });
+  });
+}
+
 void Products::addValues(const Matrix &output, const Matrix &decays,
                          const Matrix &weights, const Matrix &values,
                          Value tokens) {
+  if (tiles)
+    return addValuesOnTiles(output, decays, weights, values, tokens);
   // Beside the sums, the registers hold a row of values and a weight or two.
   int64_t width = (b.unit.registers - 2) / (outputRows + 1) * b.unit.lanes;
   while (values.columns % width != 0)

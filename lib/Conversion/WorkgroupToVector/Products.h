@@ -1,32 +1,15 @@
-// Attention's two products, in blocks that fill the vector registers.
+// Attention's two products, in blocks that fill the registers.
 
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_PRODUCTS_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_PRODUCTS_H
 
-#include "TaskBuilder.h"
+#include "TileUnit.h"
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
 
 namespace mlir::kvq::cpu {
 
 /// The tokens of a step are taken in multiples of this.
 inline constexpr int64_t tokenBlock = 16;
-
-/// A task's buffer of f32, in row-major order.
-struct Matrix {
-  Matrix() = default;
-  /// A row shorter than a register follows the one before it with no gap. A
-  /// register may be read from any element.
-  Matrix(TaskBuilder &b, int64_t rows, int64_t columns);
-
-  Value at(VectorBuilder &b, VectorBuilder::Operand row,
-           VectorBuilder::Operand column) const {
-    return b.element(address, row, pitch, column);
-  }
-  void fill(VectorBuilder &b, Value scalar) const;
-
-  int64_t rows = 0, columns = 0, pitch = 0;
-  Value address;
-};
 
 /// Logits have a row for each token and a column for each query. A register
 /// holds some queries of one token, or else all queries of several tokens.
@@ -40,7 +23,7 @@ public:
     return b.unit.lanes / queriesPerRegister();
   }
   Matrix allocateLogits() { return {b, stepTokens, columns}; }
-  /// With a row for each query.
+  /// With a row for each query. Both ways it may be padded.
   Matrix allocateOutput(int64_t channels);
 
   /// Lays out the row that `query` gives for each index.
@@ -50,6 +33,8 @@ public:
   /// output = decays · output + weightsᵀ · values
   void addValues(const Matrix &output, const Matrix &decays,
                  const Matrix &weights, const Matrix &values, Value tokens);
+  /// After the last product.
+  void finish();
 
 private:
   bool isPacked() const { return columns < b.unit.lanes; }
@@ -57,6 +42,9 @@ private:
   int64_t scoreWidth() const { return std::min(columns, 2 * b.unit.lanes); }
   void scoreFew(const Matrix &keys, const Matrix &staged, const Matrix &scores,
                 Value token);
+  void addValuesOnTiles(const Matrix &output, const Matrix &decays,
+                        const Matrix &weights, const Matrix &values,
+                        Value tokens);
   /// For each of `rows`, the sum over k below `depth` of
   /// `factor(row, k)` times the `width` floats at `terms(k)`.
   Values multiply(int64_t rows, int64_t width, VectorBuilder::Operand depth,
@@ -68,6 +56,8 @@ private:
   /// The queries that one block of the output takes.
   int64_t outputRows;
   Value queries;
+  /// For enough queries, on a processor that has it.
+  std::optional<TileUnit> tiles;
 };
 
 } // namespace mlir::kvq::cpu

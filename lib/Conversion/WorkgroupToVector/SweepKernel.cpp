@@ -201,7 +201,7 @@ void SweepLowering::addStep(Value first) {
 }
 
 void SweepLowering::writeRecord(const Plan &plan, Value query) {
-  const int64_t channels = output.columns;
+  const int64_t channels = team.sweep.valueChannels();
   auto loadLane = [&](const Matrix &lanes, Value index) {
     return b.load(b.getF32Type(), lanes.at(b, 0, index));
   };
@@ -231,6 +231,7 @@ void SweepLowering::run(const Plan &plan) {
   startSoftmax();
   b.forEach(b.bitAnd(team.split.first, -step), team.split.end, step,
             [&](Value first) { addStep(first); });
+  products.finish();
   b.forEach(0, team.queries, 1, [&](Value query) { writeRecord(plan, query); });
 }
 

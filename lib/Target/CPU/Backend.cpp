@@ -113,6 +113,7 @@ std::unique_ptr<Backend> createCPUBackend(Location loc,
   if (!unit)
     return nullptr;
   OutlineCPUKernelsPassOptions outlining;
+  outlining.tiles = unit->hasTiles;
   if (options.splits)
     outlining.splits = std::min(*options.splits, limits::gpuDivisions);
   return std::make_unique<CPUBackend>(*unit, outlining);

@@ -6,13 +6,22 @@
 // RUN: %{lower}=neon %t | FileCheck %s --check-prefixes=CHECK,NEON
 
 // The workgroup level compiles to the bundle that its program does.
-// RUN: kvq-compile %s --chip cpu -o %t.direct && kvq-compile %t --chip cpu -o %t.staged
+// DEFINE: %{compile} = kvq-compile --chip cpu --pipeline-options vectors=neon
+// RUN: %{compile} %s -o %t.direct && %{compile} %t -o %t.staged
 // RUN: diff -r %t.direct %t.staged
+
+// With AMX, only many queries go to its tiles.
+// RUN: %{lower}=amx %t | FileCheck %s --check-prefixes=CHECK,AVX512 --implicit-check-not=tdpbf16ps
+// RUN: sed 's/?x6x64/?x64x64/' %s | kvq-opt --kvq-outline-cpu-kernels=tiles | %{lower}=amx \
+// RUN:   | FileCheck %s --check-prefix=AMX
+// AMX: llvm.x86.ldtilecfg
+// AMX-COUNT-16: llvm.x86.tdpbf16ps
+// AMX: llvm.x86.tilerelease
 
 // RUN: not kvq-opt %t --convert-kvq-to-vector=vectors=avx2 2>&1 | FileCheck %s --check-prefix=UNBOUND
 // UNBOUND: expected --kvq-bind-cpu-arguments to have run
 // RUN: not %{lower}=sse %t 2>&1 | FileCheck %s --check-prefix=UNKNOWN
-// UNKNOWN: expected vectors to be one of avx512, avx2, neon, none, but got 'sse'
+// UNKNOWN: expected vectors to be one of amx, avx512, avx2, neon, none, but got 'sse'
 // RUN: not kvq-opt %t --kvq-to-rocdl=chip=gfx950 2>&1 | FileCheck %s --check-prefix=GPU
 // GPU: expected the program's chip cpu, but got gfx950
 // RUN: sed 's/constant 32 : i32/constant 64 : i32/' %t | not %{lower}=avx2 2>&1 \

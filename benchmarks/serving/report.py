@@ -16,6 +16,7 @@ _ROWS = {
     "tokens": ("Tokens that fit", ",.0f"),
     "first_token": ("First token, 25K prompt, ms", ",.0f"),
     "cached_first_token": ("First token, 2K over a cached 25K, ms", ".1f"),
+    "short_first_token": ("First token, 48 over a cached 25K, ms", ".1f"),
     "small_decode": ("Decode step, 1 × 1K, ms", ".2f"),
     "large_decode": ("Decode step, 24 × 12K, ms", ".2f"),
     "hits": ("Replay: prefix cache hits, %", ".1f"),
@@ -93,11 +94,11 @@ def tables(results: Results) -> dict[str, str]:
 
 def draw(results: Results, path: Path) -> None:
     colours = dict(zip(CACHES, ("#999999", "#56b4e9", "#e69f00", "#0072b2"), strict=True))
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure = Figure(figsize=(11, 6.4), layout="constrained")
     for index, name in enumerate(_measured_rows(results), 1):
         title, digits = _ROWS[name]
         caches = [cache for cache in results if name in results[cache]]
-        axes = figure.add_subplot(2, 4, index)
+        axes = figure.add_subplot(3, 3, index)
         values = [results[cache][name] for cache in caches]
         bars = axes.bar(caches, values, color=[colours[cache] for cache in caches])
         axes.bar_label(bars, [format(value, digits) for value in values], fontsize=7)

@@ -13,7 +13,7 @@ import vllm
 from serving.caches import Cache
 from serving.engine import start
 
-LONG_PROMPT, FOLLOW_UP = 25_000, 2_048
+LONG_PROMPT, FOLLOW_UP, SHORT_FOLLOW_UP = 25_000, 2_048, 48
 _REPEATS, _TIMED_STEPS = 5, 200
 # AMD's agentic replay, scaled to one card.
 _CONVERSATIONS, _COMMON_PREFIX, _ROUNDS, _ROUND_IN, _ROUND_OUT = 16, 2_048, 4, 2_560, 200
@@ -65,15 +65,17 @@ class _Client:
 
 def latency(cache: Cache, options: Mapping[str, Any]) -> dict[str, Any]:
     client = _Client(cache, options)
-    fresh, cached = [], []
+    fresh, cached, short = [], [], []
     for _ in range(1 + _REPEATS):
         fresh.append(client.first_token_ms(prompt := client.tokens(LONG_PROMPT)))
         cached.append(client.first_token_ms(prompt + client.tokens(FOLLOW_UP)))
+        short.append(client.first_token_ms(prompt + client.tokens(SHORT_FOLLOW_UP)))
     return {
         "machine": _machine(),
         "tokens": client.engine.vllm_config.cache_config.kv_cache_size_tokens,
         "first_token": statistics.median(fresh[1:]),
         "cached_first_token": statistics.median(cached[1:]),
+        "short_first_token": statistics.median(short[1:]),
         "small_decode": client.decode_step_ms(1, 1_024),
         "large_decode": client.decode_step_ms(24, 12_288),
     }

@@ -28,6 +28,18 @@ def test_prefills_go_to_flash_attention(runner, flash, chip, layout):
     assert flash == [21 + 5 + 33, (38 + 30) + 19 + 1]
 
 
+def test_short_chunks_after_a_prefix_go_to_kvqs_own_kernels(runner, flash, monkeypatch):
+    """That is for chunks of 24 tokens, as a KV head has two query heads."""
+    monkeypatch.setattr("kvq.vllm.kernels.FASTER_THAN_FLASH", {"gfx950": 48})
+    running = runner("gfx950", **F16).start()
+    flash.clear()
+    running.step([21, 5, 9], raw=[0, 1, 2])
+    running.step([1, 24, 7], raw=[1, 2])
+    assert flash == [21 + 5 + 9]
+    running.step([1, 25, 7], raw=[1, 2])
+    assert flash[1:] == [(29 + 25) + (16 + 7)]
+
+
 def test_rocms_flash_attention_serves_too(runner, flash, monkeypatch):
     monkeypatch.setattr("vllm.platforms.interface.Platform.is_rocm", lambda _: True)
     monkeypatch.setattr(fa_utils, "get_flash_attn_version", None)

@@ -9,12 +9,15 @@ from kvq.config import Config
 from kvq.torch.devices import chip_of, load_bundle
 from kvq.vllm.flash import FlashRoute
 from kvq.vllm.plugin import logger
-from kvq.vllm.routes import DirectRoute, Route, RowRoute, SpanRoute
+from kvq.vllm.routes import DirectRoute, Route, RowRoute, ShortChunkRoute, SpanRoute
 from kvq.vllm.shard import Shard
 from kvq.vllm.trial import Mismatch, Trial
 
 # Enough splits for one long sequence to fill most of a chip.
 _FIXED_SPLITS = 32
+# Up to this many queries for a KV head, kvq's prefill beats flash attention on a decoded prefix.
+# Only chips on which both have been timed are listed.
+FASTER_THAN_FLASH = {"sm_90": 512}
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,7 @@ class LayerKernels:
                 self.verify = DirectRoute(
                     replace(one_token, max_query_len=kind.max_decode_len), *most
                 )
-            self.prefill = _flash_route(kind) or DirectRoute(
-                config, config.max_query_len or 1, kind.max_requests, device
-            )
+            self.prefill = _prefill_route(kind)
         if kind.is_bidirectional:
             rows = max(config.max_query_len or 1, kind.max_decode_rows)
             self.bidirectional = SpanRoute(config, rows, kind.max_requests, device)
@@ -80,9 +81,20 @@ def _kernels_on(chip: str, kind: LayerKind) -> LayerKernels:
     return LayerKernels(kind)
 
 
+def _prefill_route(kind: LayerKind) -> Route:
+    config, rows = kind.config, kind.config.max_query_len or 1
+    if not (flash := _flash_route(kind)):
+        return DirectRoute(config, rows, kind.max_requests, kind.device)
+    queries = FASTER_THAN_FLASH.get(chip_of(kind.device), 0)
+    longest = min(queries * config.kv_heads // config.q_heads, rows)
+    if longest <= kind.max_decode_len:
+        return flash
+    return ShortChunkRoute(config, longest, kind.max_requests, kind.device, flash)
+
+
 def _flash_route(kind: LayerKind) -> Route | None:
     try:
         return FlashRoute(kind.config, kind.shard, kind.device)
     except (ImportError, Mismatch) as reason:
-        logger.info("kvq prefills with its own, slower kernels: %s", reason)
+        logger.info("kvq prefills with its own kernels alone: %s", reason)
         return None

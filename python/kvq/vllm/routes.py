@@ -1,6 +1,7 @@
 """The ways to attend that use only kvq's kernels."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from kvq.config import Config
 from kvq.torch.devices import launch, load_bundle
 from kvq.vllm.entries import decode_entry_with_lse, most_scratch_bytes
 from kvq.vllm.shard import Shard
-from kvq.vllm.step import Bidirectional, Requests, Step
+from kvq.vllm.step import Bidirectional, Prefills, Requests, Step
 from kvq.vllm.trial import LENGTHS, Trial
 
 
@@ -47,6 +48,29 @@ class DirectRoute:
         if self._is_raw and step.key is not None and step.value is not None:
             tensors |= {"chunk_key": step.key[:end], "chunk_value": step.value[:end]}
         return tensors
+
+
+class ShortChunkRoute:
+    """A few new tokens after a prefix attend to the cache, which is faster than decoding it first.
+
+    All other prefills take the `usual` route.
+    """
+
+    _MOST_ROWS = 2048
+
+    def __init__(
+        self, config: Config, longest: int, requests: int, device: torch.device, usual: Route
+    ) -> None:
+        self._longest, self._usual = longest, usual
+        rows = min(config.max_query_len or 1, self._MOST_ROWS)
+        self._direct = DirectRoute(replace(config, max_query_len=longest), rows, requests, device)
+        self.workspace_bytes = max(self._direct.workspace_bytes, usual.workspace_bytes)
+
+    def attend(self, requests: Prefills, step: Step, workspace: torch.Tensor) -> None:
+        chunks = [end - start for start, end in pairwise(requests.query_starts)]
+        is_short = max(chunks) <= self._longest and requests.end_row <= self._MOST_ROWS
+        has_prefix = sum(requests.most_tokens) > sum(chunks)
+        (self._direct if is_short and has_prefix else self._usual).attend(requests, step, workspace)
 
 
 class SpanRoute(DirectRoute):

@@ -43,7 +43,13 @@ struct Table {
                         .lhs = layout("c0 r3 c3", "c1 c2 r0 r1 r2"),
                         .rhs = layout("r0 r3", "r1 r2 c0 c1 c2"),
                         .result = layout("c0 r3", "c1 c2 r0 r1 r2"),
-                        .slots = 2};
+                        .slots = 2,
+                        .hasGroupForm = true};
+  MatrixInstruction mma8{.name = "mma_16x8x8_f16",
+                         .lhs = layout("c0 r3", "c1 c2 r0 r1 r2"),
+                         .rhs = layout("r0", "r1 r2 c0 c1 c2"),
+                         .result = mma.result,
+                         .slots = 1};
   // With its operands swapped: PTX's m is this n.
   MatrixInstruction wgmma{.name = "wgmma_f16",
                           .lhs = mma.lhs,
@@ -51,6 +57,14 @@ struct Table {
                           .result = mma.lhs.transposed(),
                           .slots = 4,
                           .readsLds = true};
+  Layout bytes = layout("c0 c1 r3 c4", "c2 c3 r0 r1 r2");
+  MatrixInstruction wgmmaBytes{.name = "wgmma_i8",
+                               .lhs = bytes,
+                               .rhs = bytes.transposed(),
+                               .result = wgmma.result,
+                               .slots = 4,
+                               .readsLds = true,
+                               .takesBytes = true};
   LaneTransposition movmatrix{.from = layout("c0", "c1 c2 r0 r1 r2"),
                               .to = layout("r0", "r1 r2 c0 c1 c2")};
 
@@ -106,7 +120,9 @@ struct Table {
                                   .bytesInFlight = 24 << 10,
                                   .narrowestCodeLoad = 4,
                                   .matrixInstructions = {&mma},
+                                  .normInstruction = &mma8,
                                   .groupInstruction = &wgmma,
+                                  .groupByteInstruction = &wgmmaBytes,
                                   .transposition = movmatrix,
                                   .permutesByNibbles = true,
                                   .warmsRanges = true,
@@ -129,9 +145,11 @@ Layout MatrixInstruction::rhsScales(int64_t groups, int64_t columns) const {
 }
 
 bool Target::has(const MatrixInstruction *instruction) const {
-  return instruction && (instruction == scaledMatrixInstruction ||
-                         instruction == groupInstruction ||
-                         llvm::is_contained(matrixInstructions, instruction));
+  return instruction &&
+         (instruction == scaledMatrixInstruction ||
+          instruction == normInstruction || instruction == groupInstruction ||
+          instruction == groupByteInstruction ||
+          llvm::is_contained(matrixInstructions, instruction));
 }
 
 static int64_t wholeGranules(int64_t registers) { return registers / 8 * 8; }
@@ -198,7 +216,8 @@ const MatrixInstruction *findMatrixInstruction(StringRef name) {
       if (instruction->name == name)
         return instruction;
     for (const MatrixInstruction *special :
-         {target.scaledMatrixInstruction, target.groupInstruction})
+         {target.scaledMatrixInstruction, target.normInstruction,
+          target.groupInstruction, target.groupByteInstruction})
       if (special && special->name == name)
         return special;
   }

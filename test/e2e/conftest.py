@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from e2e.chips import EMULATED_GPUS, Target, chosen_chips
-from e2e.harness import STANDARD_CONFIGS
+from e2e.harness import STANDARD_CONFIGS, TEAM_CONFIGS
 from kvq.paths import KVQ_COMPILE
 
 
@@ -31,6 +31,8 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker("configs")
     configs = marker.args[0] if marker else STANDARD_CONFIGS
+    if metafunc.config.option.chip and not marker:
+        configs = [*configs, *TEAM_CONFIGS]
     if metafunc.config.option.chip or (marker and marker.kwargs.get("on_every_chip")):
         pairs = [(chip, config) for config in configs for chip in chips]
     else:

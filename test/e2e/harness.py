@@ -33,6 +33,11 @@ STANDARD_CONFIGS = [
     ),
     Config("turboquant_4bit_nc", "aos", 576, 24, 2, 16, value_dim=512, latent=True),
 ]
+# On sm_90 a team shares out their tokens and channels. They join the others under --chip.
+TEAM_CONFIGS = [
+    Config("turboquant_4bit_nc", "aos", 128, 48, 2, 16),
+    Config("ultraquant_4bit", "soa", 256, 24, 2, 16),
+]
 INT32_MAX = 2**31 - 1
 
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from e2e.chips import with_options
 from e2e.covering_set import covering_set
-from e2e.harness import holds_rows_twice
+from e2e.harness import TEAM_CONFIGS, holds_rows_twice
+from e2e.test_byte_products import BYTE_CONFIGS, OPTION
 from e2e.test_prefill import PREFILL_CONFIGS
 from e2e.test_variants import VARIANT_CONFIGS
 from kvq.benchmark import FOUR_BIT_PRESETS, SHAPES
@@ -26,6 +28,7 @@ CONFIGS = [
     *BENCHMARKED,
     *FREE_COMBINATIONS,
     *VARIANT_CONFIGS[1:4],
+    *TEAM_CONFIGS,
     *PREFILL_CONFIGS[:2],
     replace(PREFILL_CONFIGS[0], raw_chunk=True),
 ]
@@ -39,16 +42,29 @@ def ptxas(request):
     return isolation.PACKAGES / "triton" / "backends" / "nvidia" / "bin" / "ptxas"
 
 
-@pytest.mark.parametrize("configuration", CONFIGS, ids=str)
-def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
-    ptx = target_for(CHIP).compile(configuration) / "kernels.ptx"
-    command = [ptxas, f"-arch={CHIP}a", "-v", ptx, "-o", tmp_path / "kernels.cubin"]
+def assemble(ptxas, bundle, folder):
+    """Gives the PTX, and whether it spills."""
+    ptx = bundle / "kernels.ptx"
+    command = [ptxas, f"-arch={CHIP}a", "-v", ptx, "-o", folder / "kernels.cubin"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    spilled = set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr))
-    assert spilled == {"0"} or holds_rows_twice(configuration)
     assert "wgmma.mma_async instructions are serialized" not in result.stderr
-    assert re.search(r"mma\.sync\.aligned\.m16n8k16|wgmma\.mma_async", ptx.read_text())
+    spilled = set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", result.stderr))
+    return ptx.read_text(), spilled != {"0"}
+
+
+@pytest.mark.parametrize("configuration", CONFIGS, ids=str)
+def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_path):
+    ptx, spills = assemble(ptxas, target_for(CHIP).compile(configuration), tmp_path)
+    assert not spills or holds_rows_twice(configuration)
+    assert re.search(r"mma\.sync\.aligned\.m16n8k16|wgmma\.mma_async", ptx)
+
+
+def test_ptxas_accepts_products_of_bytes(target_for, ptxas, tmp_path):
+    bundle = target_for(CHIP).compile(with_options(BYTE_CONFIGS[0], OPTION))
+    ptx, spills = assemble(ptxas, bundle, tmp_path)
+    assert not spills
+    assert "k32.s32.s8.s8" in ptx
 
 
 @pytest.mark.parametrize("value", [Uniform(4), Codebook(4), Float("f16"), Float("bf16")], ids=str)

@@ -37,6 +37,9 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     Option<"queryTerms", "query-terms", "unsigned", "3",
            "FP8 terms of a scaled MFMA's query, 1 to 4. Two come near the "
            "error bound, and one, as in AMD's kernel, misses it">,
+    Option<"productBits", "product-bits", "unsigned", "16",
+           "With 8, a prefill's scores are products of 8-bit integers, which "
+           "have an error bound of their own">,
     Option<"remarks", "remarks", "bool", "true", "Explain each choice">,
   ];
   let dependentDialects = ["::mlir::kvq::tile::TileDialect"];

@@ -23,6 +23,11 @@ struct MatrixInstruction {
   /// Reads `lhs` from LDS, any multiple of m rows at once, and may read `rhs`
   /// there too. All waves of a group issue it, each for its own columns.
   bool readsLds = false;
+  /// A group can also issue it together, each wave for its own rows, with any
+  /// multiple of n columns of `rhs` in LDS.
+  bool hasGroupForm = false;
+  /// Takes signed bytes instead, and gives their exact sums.
+  bool takesBytes = false;
 
   int64_t m() const { return lhs.extent(Axis::Row); }
   int64_t n() const { return rhs.extent(Axis::Column); }
@@ -32,7 +37,8 @@ struct MatrixInstruction {
   Layout rhsScales(int64_t groups, int64_t columns) const;
 };
 
-/// An instruction that moves 16-bit elements between the lanes of a wave.
+/// An instruction that moves 16-bit elements between the lanes of a wave. A
+/// load from LDS can do the same on its way.
 struct LaneTransposition {
   Layout from;
   Layout to;
@@ -85,9 +91,14 @@ struct Target {
   /// The f16 instructions, widest first.
   SmallVector<const MatrixInstruction *, 2> matrixInstructions;
   const MatrixInstruction *scaledMatrixInstruction = nullptr;
+  /// Squares rows, on a chip with no f16 dot product. Its right operand is one
+  /// register of its left, where a deeper one's would have to be copied.
+  const MatrixInstruction *normInstruction = nullptr;
   /// One that `readsLds`. Such a chip also has barriers in LDS, copies to LDS
   /// in the background, and moves registers from some waves to others.
   const MatrixInstruction *groupInstruction = nullptr;
+  /// Its twin for signed bytes.
+  const MatrixInstruction *groupByteInstruction = nullptr;
   std::optional<LaneTransposition> transposition;
   /// Trades rows of 16 or 32 lanes without passing through LDS.
   bool swapsRows = false;

@@ -1,8 +1,8 @@
 kvq_add_mlir_library(KVQToWorkgroup
   AttentionKernels.cpp
+  ChannelSearch.cpp
   Footprint.cpp
   KernelOutliner.cpp
-  LatentSchedule.cpp
   MappedRows.cpp
   OutlineCPUKernels.cpp
   OutlineKernels.cpp

@@ -37,9 +37,19 @@ static int64_t countRegisters(Value tile) {
   return load && load.getColumns() ? registers * 3 / 2 : registers;
 }
 
+/// The back end drops the columns of queries that only pad a team's tiles.
+static int64_t countUsedRegisters(Value tile, const Sweep &sweep) {
+  IntegerAttr used = sweep.usedQueries();
+  if (!used || !sweep.sharesOutTokens() ||
+      !getElementTypeOrSelf(tile).isF32() ||
+      shapeOf(tile).columns != sweep.tileQueries())
+    return countRegisters(tile);
+  return countRegisters(tile) * used.getInt() / sweep.tileQueries();
+}
+
 /// The registers of the tiles that are made before `point`, and used by it or
 /// after it.
-static int64_t countLiveRegisters(Operation *point) {
+static int64_t countLiveRegisters(Operation *point, const Sweep &sweep) {
   DenseSet<Value> live;
   for (Operation *op = point; !isa<gpu::GPUFuncOp>(op);
        op = op->getParentOp()) {
@@ -60,7 +70,10 @@ static int64_t countLiveRegisters(Operation *point) {
          later; later = later->getNextNode())
       later->walk(collectUses);
   }
-  return llvm::sum_of(llvm::map_range(live, countRegisters), int64_t{0});
+  int64_t registers = 0;
+  for (Value tile : live)
+    registers += countUsedRegisters(tile, sweep);
+  return registers;
 }
 
 /// Decoders of the same codes share their first steps, so the back end makes
@@ -76,16 +89,20 @@ static int64_t countJointlyDecoded(Block *step) {
 
 /// Within straight code, the back end decodes and multiplies piece by piece. It
 /// cannot across a branch or a loop, and these ops become one.
-static Footprint readFootprint(gpu::GPUFuncOp kernel) {
+static Footprint readFootprint(gpu::GPUFuncOp kernel, const Sweep &sweep) {
   Footprint footprint;
   kernel.walk([&](Operation *op) {
     int64_t registers = 0;
-    if (isa<SoftmaxStepOp>(op))
+    // A team that shares out the tokens votes on its shift.
+    auto vote = dyn_cast<AnyOp>(op);
+    if (isa<SoftmaxStepOp>(op) ||
+        (vote && vote.getPerWave() &&
+         spread(layoutOf(vote.getSource()).waves, -1).row != 0))
       registers = footprint.stepRegisters =
-          countLiveRegisters(op) + countJointlyDecoded(op->getBlock());
+          countLiveRegisters(op, sweep) + countJointlyDecoded(op->getBlock());
     // It also holds a copy of its source, its sums, and a row of its matrix.
     if (auto dense = dyn_cast<TransformOp>(op))
-      registers = countLiveRegisters(op) + 3 * countRegisters(dense);
+      registers = countLiveRegisters(op, sweep) + 3 * countRegisters(dense);
     footprint.mostRegisters = std::max(footprint.mostRegisters, registers);
   });
   int64_t waves = (*kernel.getKnownBlockSize())[0] / targetOf(kernel)->lanes;
@@ -135,8 +152,8 @@ FailureOr<Footprint> measureFootprint(const Sweep &sweep,
   if (failed(sweeps))
     return failure();
   SymbolTable symbols(kernels);
-  outlineSweep(copy, *std::ranges::find(*sweeps, sweep.kind, &Sweep::kind),
-               symbols);
+  const Sweep &trial = *std::ranges::find(*sweeps, sweep.kind, &Sweep::kind);
+  outlineSweep(copy, trial, symbols);
   function.erase();
 
   PassManager passes(context);
@@ -146,7 +163,7 @@ FailureOr<Footprint> measureFootprint(const Sweep &sweep,
   passes.addNestedPass<gpu::GPUModuleOp>(createPrefetchPass());
   if (failed(passes.run(*module)))
     return failure();
-  return readFootprint(*kernels.getOps<gpu::GPUFuncOp>().begin());
+  return readFootprint(*kernels.getOps<gpu::GPUFuncOp>().begin(), trial);
 }
 
 } // namespace mlir::kvq::wg

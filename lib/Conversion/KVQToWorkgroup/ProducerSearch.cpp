@@ -22,8 +22,6 @@ static constexpr int64_t exchangeRegisters = 32;
 static constexpr int64_t splitCost = 3;
 
 static constexpr int64_t warmSteps = 3;
-/// What the chip keeps of a unit's LDS for each workgroup.
-static constexpr int64_t reservedLdsBytes = 1024;
 
 /// One group of consumers has nothing to do during its own softmax, so it needs
 /// another workgroup beside it.

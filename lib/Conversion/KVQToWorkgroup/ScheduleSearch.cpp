@@ -233,12 +233,7 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
 
   int64_t warmSteps = countWarmSteps(shape, waves, step);
-  // A wave with no room for a longer step has none for both that and the
-  // shifts, and would spill.
-  bool hasRoom = cooperates || !sweep.shiftsEachToken() ||
-                 step > sweep.shortestStep() ||
-                 fits({shape.queries, 2 * step, shape.registers});
-  bool warms = options.warm && sweep.canWarm() && warmSteps > 1 && hasRoom;
+  bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
   return ScheduleDraft{
       .waveQueries = shape.queries,
       .stepTokens = step,
@@ -258,12 +253,10 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
   // A sequence has too few raw tokens to share out.
   if (sweep.kind == SweepKind::Raw)
     options.splits = 1;
-  if (ScheduleAttr forLatent = chooseLatentSchedule(sweep, options))
-    return forLatent;
-  FailureOr<ScheduleAttr> withProducers =
-      chooseProducerSchedule(sweep, options);
-  if (failed(withProducers) || *withProducers)
-    return withProducers;
+  for (auto chooseTeam : {chooseChannelSchedule, chooseProducerSchedule})
+    if (FailureOr<ScheduleAttr> ofTeam = chooseTeam(sweep, options);
+        failed(ofTeam) || *ofTeam)
+      return ofTeam;
   return ScheduleSearch(sweep, options).run();
 }
 

@@ -16,9 +16,14 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
 FailureOr<ScheduleAttr>
 chooseProducerSchedule(const Sweep &sweep,
                        const SelectSchedulePassOptions &options);
-/// The same for a team that shares out a latent's channels.
-ScheduleAttr chooseLatentSchedule(const Sweep &sweep,
-                                  const SelectSchedulePassOptions &options);
+/// The same for a team that shares out the tokens, and then the channels.
+FailureOr<ScheduleAttr>
+chooseChannelSchedule(const Sweep &sweep,
+                      const SelectSchedulePassOptions &options);
+
+/// What the chip keeps of a unit's LDS for each workgroup.
+inline constexpr int64_t reservedLdsBytes = 1024;
+
 /// Whether `options` leave the waves' number and work open.
 inline bool allowsTeams(const SelectSchedulePassOptions &options) {
   return options.cooperative && options.groupQueries && options.waves == 0 &&

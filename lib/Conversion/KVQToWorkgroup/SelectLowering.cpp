@@ -128,6 +128,7 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   auto earlier = op->getAttrOfType<LoweringAttr>(loweringAttrName);
   bool isSteered = !key.empty() || !value.empty() || !pairLut || !scaledMfma ||
                    !wideMfma ||
+                   productBits != SelectLoweringPassOptions().productBits ||
                    queryTerms != SelectLoweringPassOptions().queryTerms;
 
   if (isSteered && op->hasAttr(kernelsAttrName))
@@ -139,7 +140,7 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   if (failed(checkPages(op, cache)))
     return failure();
   if (failed(LoweringAttr::verify([&] { return op.emitError(); }, {}, {}, {},
-                                  {}, queryTerms)))
+                                  {}, queryTerms, productBits)))
     return failure();
 
   const MatrixInstruction &instruction =
@@ -152,10 +153,10 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   auto chosen = llvm::map_to_vector(*choices, std::mem_fn(&Choice::decoder));
   bool isScaled = llvm::is_contained(chosen, Decoder::ScaledMfma);
   op->setAttr(loweringAttrName,
-              LoweringAttr::get(op.getContext(), target.chip,
-                                ArrayRef(chosen).drop_back(), chosen.back(),
-                                instruction.name,
-                                isScaled ? queryTerms.getValue() : 1));
+              LoweringAttr::get(
+                  op.getContext(), target.chip, ArrayRef(chosen).drop_back(),
+                  chosen.back(), instruction.name,
+                  isScaled ? queryTerms.getValue() : 1, productBits));
   if (earlier && op->getAttr(loweringAttrName) != earlier)
     op->removeAttr(schedulesAttrName);
   SmallVector<StringRef> reasons;

@@ -79,6 +79,24 @@ static ScheduleAttr withOptions(ScheduleAttr given,
   return draft.build(given.getContext());
 }
 
+/// A pipeline's option is for all layers, so one that it does not suit is no
+/// error.
+static void warnOfUnusedBytes(ArrayRef<Sweep> sweeps) {
+  const Sweep &first = sweeps.front();
+  auto usesBytes = [](const Sweep &sweep) {
+    return llvm::any_of(
+        llvm::seq(sweep.parts(Side::Key).size()),
+        [&](size_t part) { return sweep.decoding(Side::Key, part).inBytes; });
+  };
+  if (first.batch.lowering.getProductBits() != 8 ||
+      llvm::any_of(sweeps, usesBytes))
+    return;
+  emitWarning(first.batch.op->getLoc())
+      << "the products keep 16 bits, as product-bits=8 needs "
+      << first.decoding(Side::Key).findByteObstacle().value_or(
+             "a prefill with producers, and no latent");
+}
+
 static LogicalResult schedule(PagedAttentionOp op,
                               const SelectSchedulePassOptions &options,
                               const TunedSchedules &tuned) {
@@ -102,7 +120,10 @@ static LogicalResult schedule(PagedAttentionOp op,
     schedules.set(sweep.name(), *chosen);
   }
   op->setAttr(schedulesAttrName, schedules.getDictionary(op.getContext()));
-  return Sweep::list(op);
+  sweeps = Sweep::list(op);
+  if (succeeded(sweeps))
+    warnOfUnusedBytes(*sweeps);
+  return sweeps;
 }
 
 namespace {

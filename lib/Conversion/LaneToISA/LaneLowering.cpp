@@ -50,8 +50,12 @@ bool LaneLowering::targetHas(Operation *op) const {
       .Case([&](PermuteBytesOp op) {
         return !op.getNibbles() || target->permutesByNibbles;
       })
+      .Case([&](ByteDotOp op) {
+        return !op.getWithSigns() || target->groupByteInstruction;
+      })
       .Case([&](HalfDotOp) { return target->hasHalfDot; })
-      .Case([&](TransposeOp) { return target->transposition.has_value(); })
+      .Case<TransposeOp, LoadTransposedOp>(
+          [&](auto) { return target->transposition.has_value(); })
       .Case([&](ExchangeOp op) { return op.getMask() < target->lanes; })
       .Default(true);
 }

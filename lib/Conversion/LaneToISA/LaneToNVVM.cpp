@@ -27,7 +27,7 @@ private:
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
               WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp, CopyOp,
               AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
-              GroupBarrierOp, SetRegistersOp, AwaitLaunchOp>(
+              GroupBarrierOp, SetRegistersOp, AwaitLaunchOp, LoadTransposedOp>(
             [&](auto known) { return build(known); })
         .Case([&](LdsMmaOp product) { return buildWgmma(*this, product); });
   }
@@ -121,6 +121,21 @@ private:
         *this, LLVM::LLVMPointerType::get(getContext(), space), address);
   }
 
+  Value build(LoadTransposedOp op) {
+    constexpr int64_t matrices = 4, side = 8;
+    auto type = LLVM::LLVMStructType::getLiteral(
+        getContext(), SmallVector<Type>(matrices, getI32Type()));
+    Value loaded = NVVM::LdMatrixOp::create(
+        *this, type, toPointer(op.getAddress()), matrices, NVVM::MMALayout::col,
+        getAttr<NVVM::LdStMatrixShapeAttr>(side, side),
+        NVVM::LdStMatrixEltType::B16);
+    return vector::FromElementsOp::create(
+        *this, op.getType(),
+        llvm::map_to_vector(llvm::seq(matrices), [&](int64_t index) -> Value {
+          return LLVM::ExtractValueOp::create(*this, loaded, index);
+        }));
+  }
+
   Value build(WarmOp op) {
     NVVM::CpAsyncBulkPrefetchOp::create(*this, toPointer(op.getAddress()),
                                         op.getBytes(),
@@ -203,10 +218,20 @@ private:
     return {};
   }
 
-  Value build(AwaitLaunchOp) {
-    NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
-    NVVM::GriddepcontrolOp::create(*this,
-                                   NVVM::GridDepActionKind::launch_dependents);
+  Value build(AwaitLaunchOp op) {
+    auto control = [&](NVVM::GridDepActionKind action) {
+      NVVM::GriddepcontrolOp::create(*this, action);
+    };
+    if (!op.getBeside())
+      control(NVVM::GridDepActionKind::wait);
+    control(NVVM::GridDepActionKind::launch_dependents);
+    if (!op.getBeside())
+      return {};
+    // As a wait does, this empties L1 of what earlier kernels have replaced.
+    LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::acq_rel, "device");
+    Value next = add(NVVM::BlockIdXOp::create(*this, getI32Type()), 1);
+    when(equal(next, NVVM::GridDimXOp::create(*this, getI32Type())),
+         [&] { control(NVVM::GridDepActionKind::wait); });
     return {};
   }
 
@@ -224,7 +249,8 @@ private:
   }
 
   Value build(ByteDotOp op) {
-    constexpr auto kind = NVVM::DotAccumulateType::UNSIGNED;
+    auto kind = op.getWithSigns() ? NVVM::DotAccumulateType::SIGNED
+                                  : NVVM::DotAccumulateType::UNSIGNED;
     Value lhs = viewAs(op.getLhs(), getI8Type());
     Value rhs = viewAs(op.getRhs(), getI8Type());
     return NVVM::DotAccumulate4WayOp::create(*this, op.getType(), lhs, kind,

@@ -183,6 +183,18 @@ static Value permuteLevelByte(LaneBuilder &b, const LevelBytes &table,
                  codes.byTopBit);
 }
 
+static Selectors selectorsOf(LaneBuilder &b, Value codes, int64_t ones,
+                             int64_t places) {
+  return {b.bitAnd(codes, 7 * ones),
+          b.bitOr(b.bitAnd(b.shiftRight(codes, 1), 4 * ones), places)};
+}
+
+/// For the four nibbles in a half of `word`.
+static Selectors selectByNibbles(LaneBuilder &b, Value word, int64_t half) {
+  auto [index, byTopBit] = selectorsOf(b, word, 0x11111111, 0x32103210);
+  return {b.shiftRight(index, 16 * half), b.shiftRight(byTopBit, 16 * half)};
+}
+
 /// Pairs that are decoded together share most of their work, which CSE finds.
 static Value permutePair(LaneBuilder &b, ArrayRef<LevelBytes> levels,
                          Value word, int64_t byte) {
@@ -193,21 +205,12 @@ static Value permutePair(LaneBuilder &b, ArrayRef<LevelBytes> levels,
     return b.pickBytes(
         {{low, first}, {high, first}, {low, first + 1}, {high, first + 1}});
   };
-  auto select = [&](Value codes, int64_t ones, int64_t places) {
-    return Selectors{
-        b.bitAnd(codes, 7 * ones),
-        b.bitOr(b.bitAnd(b.shiftRight(codes, 1), 4 * ones), places)};
-  };
   int64_t at = byte % 2 * 2;
-  if (b.kernel.target.permutesByNibbles) {
-    auto [index, byTopBit] = select(word, 0x11111111, 0x32103210);
-    int64_t skip = byte / 2 * 16;
-    return lookUp({b.shiftRight(index, skip), b.shiftRight(byTopBit, skip)},
-                  at);
-  }
-  Value even = lookUp(select(word, 0x01010101, 0x03020100), byte & ~1);
-  Value odd =
-      lookUp(select(b.shiftRight(word, 4), 0x01010101, 0x03020100), byte & ~1);
+  if (b.kernel.target.permutesByNibbles)
+    return lookUp(selectByNibbles(b, word, byte / 2), at);
+  Value even = lookUp(selectorsOf(b, word, 0x01010101, 0x03020100), byte & ~1);
+  Value odd = lookUp(
+      selectorsOf(b, b.shiftRight(word, 4), 0x01010101, 0x03020100), byte & ~1);
   return b.pickBytes({{even, at}, {even, at + 1}, {odd, at}, {odd, at + 1}});
 }
 
@@ -234,19 +237,54 @@ static Pick findNibbles(LaneBuilder &b, const CodeStream &codes,
   return {word, pair % 4};
 }
 
+/// The pairs of neighbouring channels.
+static Layout pairsOf(const Layout &layout) {
+  return layout
+      .reducedTo(layout.extent(Axis::Row), layout.extent(Axis::Column) / 2)
+      .withRowMajorRegisters();
+}
+
+static SmallVector<int64_t> findPositions(const CodeStream &codes,
+                                          const Layout &pairs) {
+  return llvm::map_to_vector(llvm::seq(pairs.registerCount()),
+                             [&](int64_t reg) {
+                               Coordinate at = pairs.coordinateOf(reg);
+                               return codes.positionOf({at.row, 2 * at.column});
+                             });
+}
+
+/// Decodes four neighbouring channels at a time.
+static Value decodeBytes(LaneBuilder &b, DecodeOp op, const CodeStream &codes) {
+  const Layout &layout = layoutOf(op);
+  Layout pairs = pairsOf(layout);
+  SmallVector<int64_t> positions = findPositions(codes, pairs);
+  LevelBytes table;
+  for (ArrayRef<float> rest = op.getLevels(); !rest.empty();
+       rest = rest.drop_front(4)) {
+    uint32_t word = 0;
+    for (int64_t i : llvm::seq(4))
+      word |= (static_cast<int32_t>(rest[i]) & 0xFFU) << 8 * i;
+    table.push_back(b.i32(word));
+  }
+  Values words;
+  for (int64_t pair = 0; pair < pairs.registerCount(); pair += 2) {
+    auto [word, byte] = findNibbles(b, codes, positions, pair);
+    words.push_back(
+        permuteLevelByte(b, table, selectByNibbles(b, word, byte / 2)));
+  }
+  return b.gather(b.vectorOf(words), b.getI8Type(), layout.registerCount(),
+                  [&](int64_t reg) {
+                    return 2 * reducedRegister(layout, reg, pairs) +
+                           layout.coordinateOf(reg).column % 2;
+                  });
+}
+
 /// Decodes two neighbouring channels at a time.
 static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
                          const CodeStream &codes) {
   const Layout &layout = layoutOf(op);
-  Layout pairs =
-      layout
-          .reducedTo(layout.extent(Axis::Row), layout.extent(Axis::Column) / 2)
-          .withRowMajorRegisters();
-  auto positions =
-      llvm::map_to_vector(llvm::seq(pairs.registerCount()), [&](int64_t reg) {
-        Coordinate at = pairs.coordinateOf(reg);
-        return codes.positionOf({at.row, 2 * at.column});
-      });
+  Layout pairs = pairsOf(layout);
+  SmallVector<int64_t> positions = findPositions(codes, pairs);
   Values lookedUp;
   if (op.getDecoder() == Decoder::PairLut)
     lookedUp = lookUpPairs(b, lane.getTable(), codes, positions);
@@ -334,6 +372,8 @@ static Values decode(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane) {
     return {b.broadcast(lane.getCodes(), layoutOf(op.getCodes()), layoutOf(op),
                         b.getI16Type())};
   CodeStream codes(b, op, lane.getCodes());
+  if (op.getType().getElementType().isInteger())
+    return {decodeBytes(b, op, codes)};
   if (codes.bits != 8 && op.getDecoder() != Decoder::BitArithmetic)
     return {decodePairs(b, op, lane, codes)};
   auto decodePair = [&](int64_t low, int64_t high) {

@@ -89,6 +89,15 @@ static Values alloc(LaneBuilder &b, LdsAllocOp op, LdsAllocOp::Adaptor) {
   return {offset == 0 ? global : b.offsetBy(global, offset)};
 }
 
+static bool isMatrixOperand(Value buffer) {
+  auto isRead = [](Operation *user) {
+    return isa<LdsMatmulOp, GroupMatmulOp>(user) ||
+           (isa<StageOp>(user) &&
+            llvm::any_of(user->getUsers(), llvm::IsaPred<LdsMatmulOp>));
+  };
+  return llvm::any_of(findAllocation(buffer)->getUsers(), isRead);
+}
+
 static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
   LdsType type = op.getBuffer().getType();
   auto write = [&] {
@@ -98,20 +107,66 @@ static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
                              registers);
                });
   };
-  // Of the waves that hold copies, the first writes.
+  const Layout &layout = layoutOf(op.getValue());
   int64_t waves = countWaves(op, b.kernel);
-  int64_t copies = ~collect(layoutOf(op.getValue()).waves, {-1, -1}) &
+  int64_t copies = ~collect(layout.waves, {-1, -1}) &
                    (static_cast<int64_t>(llvm::PowerOf2Ceil(waves)) - 1);
-  if (type.getPerWave() || copies == 0)
-    write();
+  Value writes;
+  // Of the waves that hold copies, the first writes.
+  if (!type.getPerWave() && copies != 0)
+    writes = b.equal(b.bitAnd(b.waveId(), copies), 0);
+  if (spread(layout.waves, waves - 1).column >= type.getColumns()) {
+    Value isWithin =
+        b.less(b.laneCoordinate(layout, Axis::Column), type.getColumns());
+    writes = writes ? b.bitAnd(writes, isWithin) : isWithin;
+  }
+  if (writes)
+    b.when(writes, write);
   else
-    b.when(b.equal(b.bitAnd(b.waveId(), copies), 0), write);
-  if (type.getSwizzled())
+    write();
+  if (isMatrixOperand(op.getBuffer()))
     lane::PublishOp::create(b);
   return {};
 }
 
+/// Loads four matrices at once, if each of their rows of 16 bytes goes to eight
+/// lanes. Null otherwise.
+static Value loadTransposed(LaneBuilder &b, LdsLoadOp op, Value buffer) {
+  constexpr size_t rowLanes = 2, matrixRegisters = 3;
+  LdsType type = op.getBuffer().getType();
+  const Layout &layout = layoutOf(op);
+  Bits address = type.getAddressBits();
+  Bits row = findTransposedRow(layout, type.getElement(), b.kernel.target);
+  Bits others = layout.registers;
+  llvm::erase_if(others, [&](Bit bit) { return llvm::is_contained(row, bit); });
+  if (row.empty() || type.getPerWave() || others.size() < matrixRegisters ||
+      type.getColumns() != layout.extent(Axis::Column) ||
+      ArrayRef(address).take_front(row.size()) != ArrayRef(row))
+    return {};
+  // A lane gives the address of one row, and gets two rows of each matrix.
+  Layout rows{
+      row,
+      {others[0], layout.lanes[0], layout.lanes[1], others[1], others[2]},
+      layout.waves};
+  rows.registers.append(others.begin() + matrixRegisters, others.end());
+  Bits received(ArrayRef(row).drop_back(layout.lanes.size() - rowLanes));
+  received.append(others.begin(), others.begin() + matrixRegisters);
+  SmallVector<Pick> picks(layout.registerCount());
+  forEachLdsRun(
+      b, buffer, placementOf(type), rows, [](Coordinate) { return true; },
+      [&](Value start, ArrayRef<int64_t> registers) {
+        Value words = lane::LoadTransposedOp::create(b, b.addressOf(start));
+        int64_t first = layout.registerOf(rows.coordinateOf(registers.front()));
+        for (int64_t index : llvm::seq(std::ssize(registers)))
+          picks[first | layout.registerOf(spread(received, index))] = {words,
+                                                                       index};
+      });
+  return b.gather(picks, type.getElement());
+}
+
 static Values load(LaneBuilder &b, LdsLoadOp op, LdsLoadOp::Adaptor lane) {
+  if (Value tile = loadTransposed(b, op, lane.getBuffer()))
+    return {tile};
   LdsType type = op.getBuffer().getType();
   SmallVector<Pick> picks(
       layoutOf(op).registerCount(),

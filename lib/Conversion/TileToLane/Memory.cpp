@@ -149,9 +149,9 @@ static Values awaitCopies(LaneBuilder &b, AwaitCopiesOp,
   return {};
 }
 
-static Values awaitLaunch(LaneBuilder &b, AwaitLaunchOp,
+static Values awaitLaunch(LaneBuilder &b, AwaitLaunchOp op,
                           AwaitLaunchOp::Adaptor) {
-  lane::AwaitLaunchOp::create(b);
+  lane::AwaitLaunchOp::create(b, op.getBeside());
   return {};
 }
 

@@ -7,10 +7,6 @@
 
 namespace mlir::kvq::tile {
 
-/// A shift that moves puts the largest weight at 2^6. That keeps small weights
-/// out of f16's subnormals and leaves room to grow.
-static constexpr double freshWeightLog2 = 6;
-
 /// The part of a lane vector that one instruction takes, by its first element.
 static Value fragmentAt(LaneBuilder &b, Value vector, Value tile,
                         Coordinate origin, int64_t words) {
@@ -73,13 +69,15 @@ static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
   return {concatenate(b, sums)};
 }
 
+static int32_t bytesTo(LdsType buffer, Coordinate at) {
+  return static_cast<int32_t>(byteWidth(buffer.getElement()) *
+                              collect(buffer.getAddressBits(), at));
+}
+
 static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
                         LdsMatmulOp::Adaptor lane) {
   const MatrixInstruction &instruction =
       *findMatrixInstruction(op.getInstruction());
-  auto bytesTo = [](LdsType buffer, Coordinate at) {
-    return static_cast<int32_t>(2 * collect(buffer.getAddressBits(), at));
-  };
   LdsType lhs = op.getLhs().getType();
   auto rhs = dyn_cast<LdsType>(op.getRhs().getType());
   SmallVector<int32_t> lhsOffsets;
@@ -100,14 +98,80 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
   if (int64_t rows = spread(layoutOf(op).waves, groupWaves).row)
     left = b.add(left,
                  b.mul(b.div(b.waveId(), groupWaves), bytesTo(lhs, {0, rows})));
-  IntegerAttr stride;
-  if (op.getTransposed())
-    stride = b.getI32IntegerAttr(bytesTo(lhs, {0, swizzledRowBytes / 2}));
+  int32_t stride = op.getTransposed() ? bytesTo(lhs, {0, swizzledRowBytes / 2})
+                                      : widestAccess;
   bool startsAtZero = matchPattern(op.getAddend(), m_AnyZeroFloat());
-  return {lane::LdsMmaOp::create(b, lane.getAddend().getType(), left, right,
-                                 startsAtZero ? Value() : lane.getAddend(),
-                                 lhsOffsets, rhsOffsets, stride,
-                                 lhs.getElement().isBF16())};
+  auto type = cast<VectorType>(lane.getAddend().getType());
+  if (instruction.takesBytes) {
+    Value sums = arith::SIToFPOp::create(
+        b, type,
+        lane::LdsMmaOp::create(b, type.clone(b.getI32Type()), left, right,
+                               /*addend=*/Value(), lhsOffsets, rhsOffsets));
+    return {startsAtZero ? sums : b.add(sums, lane.getAddend())};
+  }
+  return {lane::LdsMmaOp::create(
+      b, type, left, right, startsAtZero ? Value() : lane.getAddend(),
+      lhsOffsets, rhsOffsets, stride, op.getTransposed(), /*blocks=*/false,
+      lhs.getElement().isBF16())};
+}
+
+/// This is the transpose of the lanes' product, whose left operand is in LDS.
+static Values groupMatmul(LaneBuilder &b, GroupMatmulOp op,
+                          GroupMatmulOp::Adaptor lane) {
+  // The operands of one op must all be in registers at once.
+  constexpr size_t mostInstructions = 8;
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  LdsType rhs = op.getRhs().getType();
+  SmallVector<int64_t> rows;
+  SmallVector<int64_t> depths;
+  for (Coordinate at : fragmentOrigins(layoutOf(op.getLhs()),
+                                       instruction.lhs.registerCount())) {
+    if (at.column == 0)
+      rows.push_back(at.row);
+    if (at.row == 0)
+      depths.push_back(at.column);
+  }
+  int64_t sumCount = instruction.result.registerCount();
+  SmallVector<Coordinate> origins = fragmentOrigins(layoutOf(op), sumCount);
+  Values sums = llvm::map_to_vector(origins, [&](Coordinate at) {
+    return fragmentAt(b, lane.getAddend(), op, at, sumCount);
+  });
+  bool startsAtZero = matchPattern(op.getAddend(), m_AnyZeroFloat());
+
+  auto multiply = [&](ArrayRef<int64_t> someRows,
+                      ArrayRef<int64_t> someDepths) {
+    Values words;
+    SmallVector<Value *> changed;
+    for (int64_t row : someRows) {
+      for (int64_t depth : someDepths)
+        words.push_back(fragmentAt(b, lane.getLhs(), op.getLhs(), {row, depth},
+                                   instruction.lhs.registerCount() / 2));
+      for (int64_t column = 0; column < rhs.getColumns();
+           column += instruction.n())
+        changed.push_back(
+            &sums[layoutOf(op).registerOf({row, column}) / sumCount]);
+    }
+    Value addend = concatenate(b, Values(llvm::make_pointee_range(changed)));
+    Value result = lane::LdsMmaOp::create(
+        b, addend.getType(), b.addressOf(lane.getRhs()), concatenate(b, words),
+        startsAtZero && someDepths.front() == 0 ? Value() : addend,
+        llvm::map_to_vector(
+            someDepths,
+            [&](int64_t depth) { return bytesTo(rhs, {depth, 0}); }),
+        /*rhs_offsets=*/{}, bytesTo(rhs, {0, instruction.n()}),
+        /*transposed=*/rhs.getOrder().front().axis == Axis::Column,
+        /*blocks=*/true, rhs.getElement().isBF16());
+    for (auto [index, sum] : llvm::enumerate(changed))
+      *sum = b.slice(result, index * sumCount, sumCount);
+  };
+  size_t deep = std::min(depths.size(), mostInstructions);
+  size_t high = std::min(rows.size(), mostInstructions / deep);
+  for (size_t row = 0; row < rows.size(); row += high)
+    for (size_t depth = 0; depth < depths.size(); depth += deep)
+      multiply(ArrayRef(rows).slice(row, high),
+               ArrayRef(depths).slice(depth, deep));
+  return {concatenate(b, sums)};
 }
 
 static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
@@ -164,12 +228,27 @@ static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
   return sums;
 }
 
+static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  Values sums(layoutOf(op).registerCount(), b.i32(0));
+  for (int64_t reg = 0; reg < from.registerCount(); reg += 4) {
+    Value word = b.extract(source, reg / 4);
+    Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
+    sum = lane::ByteDotOp::create(b, word, word, sum, /*with_signs=*/true);
+  }
+  for (Value &sum : sums)
+    sum = arith::SIToFPOp::create(b, b.getF32Type(), sum);
+  return sums;
+}
+
 /// Takes the diagonal of the tile times its own transpose. Some of a left
 /// operand's registers are a right operand of the same rows.
 static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
-  const MatrixInstruction &instruction =
-      *findMatrixInstruction(op.getInstruction());
   const Layout &from = layoutOf(op.getSource());
+  // Between a group's products, fewer instructions matter more than copies.
+  const MatrixInstruction &instruction =
+      from.waves.empty() ? *b.kernel.target.normInstruction
+                         : *findMatrixInstruction(op.getInstruction());
   const Layout &square = instruction.result;
   int64_t lhsRegisters = instruction.lhs.registerCount();
   Value laneRow = b.laneCoordinate(square, Axis::Row);
@@ -211,9 +290,10 @@ static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
 
 static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
                           SquaredNormOp::Adaptor lane) {
-  Values sums = b.kernel.target.hasHalfDot
-                    ? squaresByDot(b, op, lane.getSource())
-                    : squaresByProduct(b, op, lane.getSource());
+  auto *square = b.kernel.target.hasHalfDot ? squaresByDot : squaresByProduct;
+  if (op.getSource().getType().getElementType().isInteger())
+    square = squaresOfBytes;
+  Values sums = square(b, op, lane.getSource());
   return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums),
                         layoutOf(op.getSource()), layoutOf(op))};
 }
@@ -278,8 +358,8 @@ static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
 }
 
 void addProductPatterns(Distribution &distribution) {
-  distribution.add(matmul, ldsMatmul, scaledMatmul, squaredNorm, accumulate,
-                   softmaxStep);
+  distribution.add(matmul, ldsMatmul, groupMatmul, scaledMatmul, squaredNorm,
+                   accumulate, softmaxStep);
 }
 
 } // namespace mlir::kvq::tile

@@ -50,10 +50,12 @@ static Values scalar(LaneBuilder &b, ScalarOp, ScalarOp::Adaptor lane) {
 }
 
 static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
-  const Layout &layout = layoutOf(op.getSource());
-  Value own = b.reduceRegisters(Combiner::Max, lane.getSource(), layout,
-                                layout.reducedTo(1, 1));
-  return {lane::AnyOp::create(b, b.extract(own, 0))};
+  // As a vector, LLVM would pack the flags into a word.
+  Value own = b.extract(lane.getSource(), 0);
+  for (int64_t reg :
+       llvm::seq<int64_t>(1, layoutOf(op.getSource()).registerCount()))
+    own = b.bitOr(own, b.extract(lane.getSource(), reg));
+  return {lane::AnyOp::create(b, own)};
 }
 
 static Values transpose(LaneBuilder &, TransposeOp, TransposeOp::Adaptor lane) {

@@ -80,6 +80,9 @@ static bool needsOtherWaves(Operation *op) {
 static LogicalResult checkDecode(DecodeOp op, const Target &target) {
   if (op.getDecoder() == Decoder::PairLut && !op.getTable())
     return op.emitOpError("expected a table from --kvq-stage-in-lds");
+  if (op.getType().getElementType().isInteger() && !target.groupByteInstruction)
+    return op.emitOpError() << "expected floats, as " << target.chip
+                            << " has no product of bytes";
   if (op.getDecoder() == Decoder::HardwareConversion &&
       op.getLevels().empty() && op.getFnuz() != (target.fp8 == Fp8Kind::FNUZ))
     return op.emitOpError()
@@ -129,7 +132,11 @@ static LogicalResult checkColumns(Operation *op, LdsType buffer, Value tile,
   const Layout &layout = layoutOf(tile);
   int64_t spanned =
       spread(layout.waves, countWaves(op, {target, *threads}) - 1).column;
+  // A store leaves out whole waves.
+  int64_t ofWave = llvm::NextPowerOf2(spread(layout.registers, -1).column |
+                                      spread(layout.lanes, -1).column);
   if (spanned == 0 ||
+      (isa<LdsStoreOp>(op) && buffer.getColumns() % ofWave == 0) ||
       spanned + spread(layout.registers, -1).column < buffer.getColumns())
     return success();
   return op->emitOpError() << "expected the columns of " << buffer

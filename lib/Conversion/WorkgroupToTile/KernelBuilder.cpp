@@ -29,6 +29,11 @@ void KernelBuilder::setGrid(int64_t waves, CountAttr workgroups) {
       ArrayRef<int32_t>{static_cast<int32_t>(waves * target.lanes), 1, 1});
 }
 
+void KernelBuilder::runBeside() {
+  for (AwaitLaunchOp op : function.getOps<AwaitLaunchOp>())
+    op.setBeside(true);
+}
+
 void KernelBuilder::take(Block *body) {
   getInsertionBlock()->getOperations().splice(getInsertionPoint(),
                                               body->getOperations());

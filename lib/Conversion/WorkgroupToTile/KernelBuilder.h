@@ -32,6 +32,8 @@ public:
   KernelBuilder(KernelOp kernel, const Target &target);
 
   void setGrid(int64_t waves, CountAttr workgroups);
+  /// Lets the kernel run while the one ahead of it does.
+  void runBeside();
   /// Makes the last group of the workgroup's waves producers.
   void addProducers(int64_t registers) {
     function->setAttr(producersAttrName, getI32IntegerAttr(registers));

@@ -93,11 +93,14 @@ void SplitExpander::beginStep(TokensOp op) {
     return;
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
+  else if (plan.sharesOutTokens())
+    loop->setAttr(looksAheadAttrName, b.getUnitAttr());
   if (plan.schedule.getWarmSteps() == 0)
     return;
   // Behind the last product, the addresses delay none of the step's own work.
-  for (MatmulOp product : loop.getOps<MatmulOp>())
-    b.setInsertionPointAfter(product);
+  for (Operation &product : *loop.getBody())
+    if (isa<MatmulOp, GroupMatmulOp>(product))
+      b.setInsertionPointAfter(&product);
   warmAhead(step, plan.schedule.getWarmSteps());
 }
 
@@ -216,13 +219,22 @@ void SplitExpander::run(ForEachSplitOp op) {
     attend();
 }
 
+/// Sweeps need nothing of each other, so one may start as soon as the one ahead
+/// leaves room. That costs each workgroup a fence, and a chunk has too many.
+static bool runsBesideAnother(const SweepPlan &plan) {
+  return plan.target->overlapsLaunches &&
+         (plan.kind == SweepKind::Long || plan.kind == SweepKind::Raw);
+}
+
 static CountAttr countWorkgroups(const SweepPlan &plan) {
   int64_t unit = plan.cutsSequences() ? plan.queryTokens : 1;
   Size segments = plan.cutsSequences() ? boundSegments(plan) : Size{0, 1};
   Size workers =
       Size{plan.workers * unit} + segments * plan.schedule.getSplits();
-  return (workers * plan.teamsPerWorker())
-      .toCount(plan.batch, unit * plan.schedule.getWaves() / plan.teamWaves());
+  int64_t divisor = unit * plan.schedule.getWaves() / plan.teamWaves();
+  // The workgroup that waits for the sweep ahead is one with no work.
+  Size idle{runsBesideAnother(plan) ? divisor : 0};
+  return (workers * plan.teamsPerWorker() + idle).toCount(plan.batch, divisor);
 }
 
 /// Leaves the builder in the loop over the worker's splits.
@@ -258,6 +270,8 @@ void expandGrid(KernelBuilder &b, ForEachSplitOp op) {
   const SweepPlan &plan =
       *std::ranges::find(plans, op.getSweep(), &Sweep::name);
   b.setGrid(plan.workgroupWaves(), countWorkgroups(plan));
+  if (runsBesideAnother(plan))
+    b.runBeside();
   if (plan.hasProducers())
     b.addProducers(plan.schedule.getProducerRegisters());
   if (int64_t resident = plan.schedule.getResident(); resident > 1)

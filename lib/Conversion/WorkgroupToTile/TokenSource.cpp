@@ -125,7 +125,7 @@ SmallVector<Page> PagedSource::findPages(const Step &step) const {
   return found;
 }
 
-/// Where each row's band starts. A producer looks up only its own rows' pages.
+/// Where each row's band starts. A wave looks up only its own rows' pages.
 Value PagedSource::findBands(const Step &step, const Section &section,
                              const Layout &rows, int64_t band) const {
   Layout pages = rows.reducedTo(plan.stepTokens / plan.pageTokens(), 1);
@@ -152,7 +152,8 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   band = std::clamp(band, alignedTokens, plan.pageTokens());
   SmallVector<Value> bases;
   Value bandStarts;
-  if (plan.hasProducers()) {
+  if (plan.hasProducers() ||
+      (plan.multipliesAsGroup() && spread(layout.waves, -1).row != 0)) {
     bases = {b.i64(0)};
     bandStarts = findBands(step, section, perRow(layout), band);
   } else {
@@ -181,9 +182,14 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
     return loadFrom(offsets, alignment);
 
   // Bands start aligned, so a row is off by the same amount in every step. Each
-  // unit that is loaded holds a byte of the row.
-  Value below = loadFrom(b.bitAnd(offsets, -unit), unit);
-  Value above = loadFrom(b.bitAnd(b.add(offsets, unit - 1), -unit), unit);
+  // unit that is loaded holds a byte of the row's slot. Where the slot goes on,
+  // both loads can share their addresses' registers.
+  bool goesOn = section.offset + section.bytes < cache.geometry.slotBytes();
+  Value start = b.bitAnd(offsets, -unit);
+  Value below = loadFrom(start, unit);
+  Value above = loadFrom(goesOn ? b.add(start, unit)
+                                : b.bitAnd(b.add(offsets, unit - 1), -unit),
+                         unit);
   Value shifts = b.resize(b.bitAnd(offsets, unit - 1), b.getI32Type());
   return RealignOp::create(b, below, above, shifts, unit);
 }
@@ -300,7 +306,7 @@ void PagedSource::warm(const Step &step, Value wanted) const {
         b.add(page.blockOffset, b.wideMul(page.position, tokenStride));
     WarmOp::create(b, cache.pointer, b.add(start, own), isWanted, share);
   };
-  if (!plan.hasProducers()) {
+  if (!plan.hasProducers() && !plan.multipliesAsGroup()) {
     for (const Page &page : findPages(step))
       warmPage(page, wanted);
     return;

@@ -41,7 +41,7 @@ static void addSelection(OpPassManager &passes, const Target &target,
   passes.addPass(createSelectLoweringPass(
       {target.chip.str(), options.key, options.value, options.pairLut,
        options.scaledMfma, options.wideMfma, options.queryTerms,
-       options.remarks}));
+       options.productBits, options.remarks}));
   addScheduleSelection(passes, options);
 }
 

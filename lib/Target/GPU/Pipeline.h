@@ -44,6 +44,8 @@ struct GPUPipelineOptions : ScheduleOptions {
   Option<bool> wideMfma{*this, "wide-mfma", llvm::cl::init(selection.wideMfma)};
   Option<unsigned> queryTerms{*this, "query-terms",
                               llvm::cl::init(selection.queryTerms)};
+  Option<unsigned> productBits{*this, "product-bits",
+                               llvm::cl::init(selection.productBits)};
   Option<bool> remarks{*this, "remarks", llvm::cl::init(selection.remarks)};
   Option<bool> prefetch{*this, "prefetch", llvm::cl::init(true)};
 };

@@ -15,6 +15,11 @@ def attention_bound(largest_logit: float = 0) -> float:
     return 6e-3 * max(1, largest_logit / 40)
 
 
+def byte_product_bound(spread: float) -> float:
+    """The same with `product-bits=8`. `spread` is scale · ‖q‖ · ‖k‖ / √D, at its largest."""
+    return attention_bound() + 2e-2 * spread
+
+
 def cancellation_allowance(value: Array, group: int = 1) -> float:
     """The absolute error that f16 weights may add to a query token over values [tokens, Hk, D].
 

@@ -11,6 +11,28 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
     gpu.return
   }
 
+  // Two products share each descriptor, whose strides are those of plain blocks.
+  // CHECK-LABEL: gpu.func @blocks
+  // CHECK: nvvm.ldmatrix {{.*}}layout = #nvvm.mma_layout<col>, num = 4
+  // CHECK: llvm.inline_asm {{.*}}{low, 64}{{.*}}m64n8k16{{.*}} {$0, $1, $2, $3}, {{.*}} {$4, $5, $6, $7}, {{.*}}, b, 0, 1, 1, 1;
+  gpu.func @blocks(%lhs: i32, %rhs: vector<8xi32>) {
+    %codes = kvq_lane.load_transposed %lhs
+    %0 = kvq_lane.lds_mma %lhs * %rhs
+        {blocks, transposed, stride = 1024 : i32, lhs_offsets = array<i32: 0>, rhs_offsets = array<i32>}
+        : (i32, vector<8xi32>) -> vector<8xf32>
+    gpu.return
+  }
+
+  // CHECK-LABEL: gpu.func @beside
+  // CHECK-NEXT: nvvm.griddepcontrol{{ +}}launch_dependents
+  // CHECK-NEXT: llvm.fence
+  // CHECK: scf.if
+  // CHECK-NEXT: nvvm.griddepcontrol{{ +}}wait
+  gpu.func @beside() {
+    kvq_lane.await_launch beside
+    gpu.return
+  }
+
   // CHECK-LABEL: gpu.func @hand_over
   // CHECK: nvvm.griddepcontrol{{ +}}wait
   // CHECK: nvvm.setmaxregister{{ +}}decrease 40

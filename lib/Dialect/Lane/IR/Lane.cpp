@@ -41,19 +41,29 @@ LogicalResult MmaOp::verify() {
   return success();
 }
 
+int64_t LdsMmaOp::countProducts() {
+  auto words = dyn_cast<VectorType>(getRhs().getType());
+  return words ? words.getNumElements() / wordsPerInstruction /
+                     std::ssize(getLhsOffsets())
+               : 1;
+}
+
 LogicalResult LdsMmaOp::verify() {
-  constexpr int64_t wordsPerInstruction = 4;
   constexpr int64_t sumsPerEightRows = 4;
   int64_t count = std::ssize(getLhsOffsets());
   auto words = dyn_cast<VectorType>(getRhs().getType());
   if (count == 0 || std::ssize(getRhsOffsets()) != (words ? 0 : count) ||
-      (words && words.getNumElements() != wordsPerInstruction * count))
+      (words && words.getNumElements() % (wordsPerInstruction * count) != 0))
     return emitOpError() << "expected an offset or " << wordsPerInstruction
                          << " words of the right operand for each of one or "
                          << "more offsets of the left, of which it got "
                          << count;
+  if (getType().getElementType().isInteger() &&
+      (getTransposed() || getBfloat()))
+    return emitOpError("expected bytes to be neither transposed nor bfloat");
   int64_t sums = getType().getNumElements();
-  if (sums % sumsPerEightRows != 0 || 2 * sums > mostLdsOperandRows ||
+  if (sums % (sumsPerEightRows * countProducts()) != 0 ||
+      2 * sums > mostLdsOperandRows * countProducts() ||
       (getAddend() && getAddend().getType() != getType()))
     return emitOpError()
            << "expected an addend and a result of one type, for a "

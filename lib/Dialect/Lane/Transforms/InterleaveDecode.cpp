@@ -99,6 +99,11 @@ static void interleave(Block *block) {
     return;
   if (!block->getOps<MmaOp>().empty())
     interleaveWithProducts(block);
+  // A group's product waits for its end, and only then frees its operand.
+  auto products = llvm::to_vector(block->getOps<LdsMmaOp>());
+  for (LdsMmaOp product : llvm::reverse(products))
+    if (product.getBlocks())
+      sink(product.getRhs(), product);
   if (!block->getOps<ArriveOp>().empty() &&
       isa<scf::ForOp>(block->getParentOp()))
     interleaveWithStores(block);

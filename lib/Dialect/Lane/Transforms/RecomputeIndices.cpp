@@ -97,6 +97,16 @@ static bool isStepLoop(scf::ForOp loop) {
   return loop.walk(find).wasInterrupted();
 }
 
+/// Such as a mask's, which few steps take.
+static SmallVector<Block *> findArithmeticBranches(scf::ForOp loop) {
+  SmallVector<Block *> found;
+  loop.walk([&](scf::IfOp branch) {
+    if (branch.getNumResults() != 0 && isPure(branch))
+      found.push_back(branch.thenBlock());
+  });
+  return found;
+}
+
 namespace {
 struct RecomputeIndicesPass
     : impl::RecomputeIndicesPassBase<RecomputeIndicesPass> {
@@ -114,6 +124,8 @@ struct RecomputeIndicesPass
         Stretch before(block->begin(), after, indices);
         Stretch(after, block->end(), indices).recompute();
         before.recompute();
+        for (Block *branch : findArithmeticBranches(loop))
+          Stretch(branch->begin(), branch->end(), indices).recompute();
       }
     }
   }

@@ -48,18 +48,58 @@ int64_t LdsType::getBytes() const {
                        getAlignment());
 }
 
+static int64_t countInSwizzledRow(Type element) {
+  return 8 * swizzledRowBytes / element.getIntOrFloatBitWidth();
+}
+
 LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
                        int64_t together) {
   Bits all = listBits(rows, columns);
   auto rank = [&](Bit bit) {
     bool isInner = bit.axis == inner;
     bool isNear =
-        1 << bit.position < (isInner ? swizzledRowBytes / 2 : together);
+        1 << bit.position < (isInner ? countInSwizzledRow(element) : together);
     return std::tuple(!isNear, !isInner, bit.position);
   };
   std::ranges::sort(all, {}, rank);
   return LdsType::get(element.getContext(), rows, columns, element, all,
                       /*perWave=*/false, /*swizzled=*/true);
+}
+
+LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,
+                       Axis inner) {
+  constexpr size_t blockBits = 3;
+  // The instruction's k runs through a register, two lane bits, and registers.
+  Bits k;
+  for (Bit bit :
+       llvm::concat<const Bit>(ArrayRef(lhs.registers).take_front(), lhs.lanes,
+                               ArrayRef(lhs.registers).drop_front()))
+    if (bit.axis == Axis::Column)
+      k.push_back(rowBit(bit.position));
+  Bits n = listBits(1, columns);
+  Bits order;
+  for (ArrayRef<Bit> bits :
+       inner == Axis::Row ? std::array{k, n} : std::array{n, k})
+    llvm::append_range(order, bits.take_front(blockBits));
+  for (ArrayRef<Bit> bits : {k, n})
+    llvm::append_range(order,
+                       bits.drop_front(std::min(blockBits, bits.size())));
+  return LdsType::get(element.getContext(), lhs.extent(Axis::Column), columns,
+                      element, order, /*perWave=*/false, /*swizzled=*/false);
+}
+
+Bits findTransposedRow(const Layout &reader, Type element,
+                       const Target &target) {
+  unsigned bits = element.getIntOrFloatBitWidth();
+  if (!target.transposition || (bits != 8 && bits != 16) ||
+      reader.columnRun() < 16 / bits)
+    return {};
+  Bits row = listBits(1, 8 * widestAccess / bits);
+  constexpr size_t lanesOfRow = 3;
+  return ArrayRef(row).take_back(lanesOfRow) ==
+                 ArrayRef(reader.lanes).take_back(lanesOfRow)
+             ? row
+             : Bits();
 }
 
 int64_t LdsAllocOp::getBytes(int64_t waves) {
@@ -147,9 +187,8 @@ LogicalResult CopyToLdsOp::verify() {
 /// Whether the instruction finds a `buffer` where it looks.
 static bool isOperand(LdsType buffer, Axis inner, int64_t together) {
   bool isByRow = inner == Axis::Column;
-  return (buffer.getElement().isF16() || buffer.getElement().isBF16()) &&
-         (isByRow ? buffer.getColumns() : buffer.getRows()) %
-                 (swizzledRowBytes / 2) ==
+  return (isByRow ? buffer.getColumns() : buffer.getRows()) %
+                 countInSwizzledRow(buffer.getElement()) ==
              0 &&
          buffer == getOperandType(buffer.getRows(), buffer.getColumns(),
                                   buffer.getElement(), inner, together);
@@ -180,7 +219,10 @@ LogicalResult LdsMatmulOp::verify() {
   for (Bit bit : result.layout.value_or(Layout()).waves)
     shares *= bit.axis == Axis::Row ? 2 : 1;
   m /= shares;
+  Type element = lhs.getElement();
   bool fits =
+      (known->takesBytes ? element.isInteger(8) && rhs && !getTransposed()
+                         : element.isF16() || element.isBF16()) &&
       (shares == 1 ||
        (getTransposed() && m >= swizzledRowBytes / 2 && n == groupColumns)) &&
       m >= known->m() && m <= mostLdsOperandRows && k >= known->k() &&

@@ -119,7 +119,8 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
           .Case(gridAttrName, isa<CountAttr>(value))
           .Case(argumentsAttrName,
                 array && llvm::all_of(array, llvm::IsaPred<ArgumentAttr>))
-          .Cases({streamingAttrName, overlapsAttrName}, isa<UnitAttr>(value))
+          .Cases({streamingAttrName, looksAheadAttrName, overlapsAttrName},
+                 isa<UnitAttr>(value))
           .Cases({dynamicLdsAttrName, producersAttrName, residentAttrName},
                  isCount(value))
           .Default(false);
@@ -135,7 +136,11 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
 
 LogicalResult LoweringAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    StringRef, ArrayRef<Decoder>, Decoder,
-                                   StringRef, unsigned queryTerms) {
+                                   StringRef, unsigned queryTerms,
+                                   unsigned productBits) {
+  if (productBits != 8 && productBits != 16)
+    return emitError() << "expected 8 or 16 product bits, but got "
+                       << productBits;
   if (queryTerms < 1 || queryTerms > 4)
     return emitError() << "expected 1 to 4 query terms, but got " << queryTerms;
   return success();

@@ -347,8 +347,21 @@ static bool decodesWidth(Decoder decoder, int64_t bits) {
 
 LogicalResult DecodeOp::verify() {
   Decoder decoder = getDecoder();
-  if (decoder == Decoder::ScaledMfma ||
-      (decoder != Decoder::Passthrough && !getType().getElementType().isF16()))
+  bool givesBytes = getType().getElementType().isInteger();
+  if (givesBytes &&
+      (getScales() || !getLearned().empty() ||
+       !llvm::all_of(getLevels(),
+                     [](float level) {
+                       return level == std::round(level) &&
+                              std::abs(level) <= INT8_MAX;
+                     }) ||
+       (hasLayout(getType()) && layoutOf(getType()).columnRun() < 4)))
+    return emitOpError("expected runs of 4 bytes, from levels that are such "
+                       "integers, with no scales");
+  if (givesBytes ? decoder != Decoder::BytePermute
+                 : decoder == Decoder::ScaledMfma ||
+                       (decoder != Decoder::Passthrough &&
+                        !getType().getElementType().isF16()))
     return emitOpError() << "expected a decoder to "
                          << getType().getElementType() << ", but got "
                          << stringifyDecoder(decoder);
@@ -491,9 +504,46 @@ static LogicalResult verifyProduct(Operation *op, StringRef name, bool scaled,
 }
 
 LogicalResult MatmulOp::verify() {
+  if (const MatrixInstruction *known = findMatrixInstruction(getInstruction());
+      known && known->takesBytes != getElementTypeOrSelf(getLhs()).isInteger())
+    return emitOpError() << "expected operands of "
+                         << (known->takesBytes ? "i8" : "f16 or bf16")
+                         << " for " << getInstruction() << ", but got "
+                         << getElementTypeOrSelf(getLhs());
   return verifyProduct(*this, getInstruction(), /*scaled=*/false,
                        shapeOf(getLhs()), shapeOf(getRhs()),
                        shapeOf(getResult()));
+}
+
+LogicalResult GroupMatmulOp::verify() {
+  if (failed(expectLayout(*this, getLhs())) ||
+      failed(expectLayout(*this, getResult())))
+    return failure();
+  const MatrixInstruction *known = findMatrixInstruction(getInstruction());
+  const Layout &lhs = layoutOf(getLhs());
+  const Layout &result = layoutOf(getResult());
+  LdsType rhs = getRhs().getType();
+  Axis inner = rhs.getOrder().empty() ? Axis::None : rhs.getOrder()[0].axis;
+  auto rowsOf = [](const Layout &layout) {
+    return layout.reducedTo(layout.extent(Axis::Row), 1);
+  };
+  Renaming m;
+  Renaming n;
+  Renaming k;
+  if (known && known->hasGroupForm && rowsOf(lhs) == rowsOf(result) &&
+      llvm::popcount<uint64_t>(spread(lhs.waves, -1).row) ==
+          std::countr_zero<uint64_t>(groupWaves) &&
+      startsWith(lhs, known->lhs, m, k) &&
+      startsWith(result, known->result, m, n) && n.keepsOrder(known->n()) &&
+      rhs.getColumns() % known->n() == 0 &&
+      rhs.getColumns() <= mostLdsOperandRows &&
+      std::cmp_equal(llvm::PowerOf2Ceil(rhs.getColumns()),
+                     result.extent(Axis::Column)) &&
+      rhs == getBlockedType(lhs, rhs.getColumns(),
+                            getElementTypeOrSelf(getLhs()), inner))
+    return success();
+  return emitOpError() << "expected operands that a group can multiply with "
+                       << getInstruction() << ", but got " << getOperandTypes();
 }
 
 /// The tile of FP4 codes that a tile of bytes holds.
@@ -539,9 +589,14 @@ LogicalResult SquaredNormOp::verify() {
   std::optional<Layout> layout = shapeOf(getSource()).layout;
   Renaming m;
   Renaming k;
-  if (!instruction || instruction->scaled || instruction->readsLds ||
-      (layout &&
-       (!startsWith(*layout, instruction->lhs, m, k) || !k.sumsEachOnce())))
+  if (getElementTypeOrSelf(getSource()).isInteger()) {
+    const Bits word{columnBit(0), columnBit(1)};
+    if (layout && ArrayRef(layout->registers).take_front(2) != ArrayRef(word))
+      return emitOpError() << "expected words of four neighbouring bytes, but "
+                           << "got " << getSource().getType();
+  } else if (!instruction || instruction->scaled || instruction->readsLds ||
+             (layout && (!startsWith(*layout, instruction->lhs, m, k) ||
+                         !k.sumsEachOnce())))
     return emitOpError() << "expected the left operand of the f16 instruction '"
                          << getInstruction() << "', but got "
                          << getSource().getType();

@@ -21,7 +21,7 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
   if (!slice.insert(op).second)
     return true;
   return op->getNumRegions() == 0 &&
-         !isa<LdsLoadOp, LdsMatmulOp, EnterStageOp>(op) &&
+         !isa<LdsLoadOp, LdsMatmulOp, GroupMatmulOp, EnterStageOp>(op) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
            if (loop.isDefinedOutsideOfLoop(operand) ||
                operand == loop.getInductionVar())
@@ -35,7 +35,7 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
 static Operation *findEndOfDecoding(Block *step) {
   Operation *barrier = nullptr;
   for (Operation &op : *step) {
-    if (isa<MatmulOp, ScaledMatmulOp>(op))
+    if (isa<MatmulOp, GroupMatmulOp, ScaledMatmulOp>(op))
       return &op;
     if (isa<gpu::BarrierOp>(op))
       barrier = &op;
@@ -63,7 +63,7 @@ static void moveAfterDecoding(ValueRange loads, scf::ForOp loop) {
 }
 
 /// A producer has few registers, and a load waits until its last value's are
-/// free.
+/// free. A large one waits until the decoded tile's are free too.
 static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
   Block *body = loop.getBody();
   for (auto [value, old] :
@@ -78,7 +78,11 @@ static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
       if (user = body->findAncestorOpInBlock(*user);
           last->isBeforeInBlock(user))
         last = user;
-    while (last && !isa<LeaveStageOp>(last))
+    constexpr int64_t bitsOfEightRegisters = 256;
+    bool isLarge = layoutOf(load).registerCount() *
+                       load.getType().getElementTypeBitWidth() >
+                   bitsOfEightRegisters;
+    while (last && !isa<LeaveStageOp>(last) && isLarge)
       last = last->getNextNode();
     if (last)
       load->moveAfter(last);
@@ -156,10 +160,13 @@ namespace {
 struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
   void runOnOperation() override {
     getOperation().walk([](scf::ForOp loop) {
-      if (!loop->hasAttr(streamingAttrName) || !onlyReads(loop))
+      bool streams = loop->hasAttr(streamingAttrName);
+      if (!(streams || loop->hasAttr(looksAheadAttrName)) || !onlyReads(loop))
         return;
-      loop->removeAttr(streamingAttrName);
-      runOneStepEarly<ReadOp, GatherOp>(runOneStepEarly<LoadOp>(loop));
+      loop->removeAttr(streams ? streamingAttrName : looksAheadAttrName);
+      if (streams)
+        loop = runOneStepEarly<LoadOp>(loop);
+      runOneStepEarly<ReadOp, GatherOp>(loop);
     });
   }
 };

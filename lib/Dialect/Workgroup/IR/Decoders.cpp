@@ -3,6 +3,7 @@
 #include "llvm/Support/FormatVariadic.h"
 
 #include <cmath>
+#include <ranges>
 
 namespace mlir::kvq::wg {
 
@@ -41,6 +42,17 @@ bool DecodeJob::evensOutRows() const {
   auto [smallest, largest] = std::ranges::minmax(
       llvm::map_to_vector(levels, [](float level) { return std::abs(level); }));
   return smallest * widestRatio < largest || encoding.learnsLevels();
+}
+
+std::optional<StringRef> DecodeJob::findByteObstacle() const {
+  if (!target.groupByteInstruction)
+    return "sm_90";
+  if (encoding.getBits() > 4 || groups > 1 || encoding.hasOffset() ||
+      encoding.hasSketch() || encoding.learnsLevels())
+    return "keys of a fixed codebook with one scale, and no sketch";
+  if (paddedChannels(channels) < swizzledRowBytes)
+    return "keys of more than 64 channels";
+  return std::nullopt;
 }
 
 std::optional<Fp8Kind> DecodeJob::fp8Kind() const {
@@ -207,10 +219,30 @@ DecodedLevels::DecodedLevels(const DecodeJob &job, ArrayRef<float> exact,
     levels.push_back(roundToHalf(level * gain));
 }
 
+DecodedLevels::DecodedLevels(ArrayRef<float> exact) {
+  constexpr int candidates = 256;
+  double largest = std::max(std::ranges::max(exact), -std::ranges::min(exact));
+  auto gainAt = [&](int i) {
+    return INT8_MAX / largest * (1 - 0.25 * i / candidates);
+  };
+  gain =
+      gainAt(std::ranges::min(std::views::iota(0, candidates), {}, [&](int i) {
+        double error = 0;
+        for (float level : exact)
+          error +=
+              std::pow(std::round(level * gainAt(i)) / gainAt(i) - level, 2);
+        return error;
+      }));
+  for (float level : exact)
+    levels.push_back(static_cast<float>(std::round(level * gain)));
+}
+
 Decoding::Decoding(const DecodeJob &job, Decoder decoder,
                    const MatrixInstruction &instruction, Users users)
     : DecodeJob(job), decoder(decoder), instruction(instruction),
-      decoded(job, job.levels, decoder),
+      inBytes(users == Users::ByteProduct),
+      decoded(inBytes ? DecodedLevels(job.levels)
+                      : DecodedLevels(job, job.levels, decoder)),
       servesScores(users == Users::BothProducts && side == Side::Value),
       roundsOnce(multipliesOut() || (servesScores && encoding.hasOffset())),
       foldsFactors(roundsOnce || (users == Users::Team && side == Side::Value &&
@@ -225,7 +257,9 @@ Type Decoding::getFactorType(Factor factor, int64_t rows) const {
   bool isScaled = decoder == Decoder::ScaledMfma;
   switch (factor) {
   case Factor::Levels:
-    return tileIf(!isScaled, padded, operandType());
+    return tileIf(!isScaled, padded,
+                  inBytes ? Type(IntegerType::get(encoding.getContext(), 8))
+                          : operandType());
   case Factor::Scale:
     return tileIf(!isScaled, 1, f32);
   case Factor::Offset:
@@ -254,7 +288,7 @@ int64_t Decoding::gainPeriod() const {
   int64_t inLanes = llvm::count_if(
       instruction.lhs.lanes, [](Bit bit) { return bit.axis == Axis::Row; });
   return std::min(Packing(encoding, channels).codes,
-                  paddedChannels(channels) >> inLanes);
+                  paddedChannels(channels) / channelWaves >> inLanes);
 }
 
 /// A key's small groups matter where the query is large, so they get all of

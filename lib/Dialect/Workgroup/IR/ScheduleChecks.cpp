@@ -29,7 +29,9 @@ checkChannelWaves(const Sweep &sweep, ScheduleAttr schedule,
   bool hasProducers = schedule.getProducerRegisters() != 0;
   int64_t least =
       hasProducers ? std::max<int64_t>(1, channels / mostLdsOperandRows) : 1;
-  int64_t most = std::max<int64_t>(1, channels / fewestChannelsPerWave);
+  int64_t most = std::max<int64_t>(
+      1, channels / (hasProducers ? fewestChannelsPerWave
+                                  : 2 * sweep.instruction->m()));
   if (shares < least || shares > most || !llvm::isPowerOf2_64(shares))
     return refuse() << "channel_waves to be a power of two from " << least
                     << " to " << most << ", but got " << shares;
@@ -139,7 +141,9 @@ LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
 
   int64_t segment = sweep.cutsSequences() ? sweep.queryTokens : 0;
   if (failed(checkRanges(
-          {{"wave_queries", schedule.getWaveQueries(), 1, mostQueriesPerWave},
+          {{"wave_queries", schedule.getWaveQueries(), 1,
+            schedule.getChannelWaves() > 1 ? mostSharedQueries
+                                           : mostQueriesPerWave},
            {"waves", schedule.getWaves(), 1,
             maxWorkgroupThreads / target.lanes -
                 (hasProducers ? groupWaves : 0)},

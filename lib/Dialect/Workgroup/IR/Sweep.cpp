@@ -96,18 +96,20 @@ Decoder Sweep::decoder(Side side, size_t part) const {
 
 Decoding Sweep::decoding(Side side, size_t part) const {
   Users users = stagesSteps() ? Users::Team : Users::Wave;
-  return {DecodeJob(parts(side)[part], side, *target), decoder(side, part),
-          *instruction, decodesLatentOnce() ? Users::BothProducts : users};
+  DecodeJob job(parts(side)[part], side, *target);
+  if (side == Side::Key && batch.lowering.getProductBits() == 8 && schedule &&
+      hasProducers() && !batch.format().isLatent && !job.findByteObstacle())
+    return {job, Decoder::BytePermute, *instruction, Users::ByteProduct};
+  Decoding result(job, decoder(side, part), *instruction,
+                  decodesLatentOnce() ? Users::BothProducts : users);
+  if (side == Side::Value && sharesOutTokens())
+    result.channelWaves = channelWaves();
+  return result;
 }
 
 bool Sweep::realigns() const {
   CacheGeometry geometry(batch.cache.getType());
   return needsRealigning(*target, geometry.sections(Side::Value).front());
-}
-
-bool Sweep::shiftsEachToken() const {
-  CacheGeometry geometry(batch.cache.getType());
-  return realigns() && geometry.sections(Side::Value).front().tokenStride % 4;
 }
 
 /// A lowering may come from a user's file as well as from the selection pass.
@@ -257,9 +259,9 @@ int64_t Sweep::tileQueries() const {
 IntegerAttr Sweep::usedQueries() const {
   int64_t used = llvm::alignTo(queriesPerTeam, instruction->n());
   // In a team, whole waves would be left out, which no code can do for all.
-  return used == tileQueries() || teamWaves() > 1
+  return used == tileQueries() || queryWaves() > 1
              ? nullptr
-             : Builder(batch.op).getI64IntegerAttr(used);
+             : Builder(schedule.getContext()).getI64IntegerAttr(used);
 }
 
 int64_t Sweep::pageTokens() const {

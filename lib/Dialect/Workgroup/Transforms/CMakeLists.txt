@@ -1,6 +1,7 @@
 kvq_add_mlir_library(KVQWorkgroupTransforms
   AssignLayouts.cpp
   BitPlanes.cpp
+  CombineWaves.cpp
   ExpandCodes.cpp
   ExpandSoftmax.cpp
   ExpandVariants.cpp

@@ -61,7 +61,10 @@ SmallVector<Type> Softmax::getSumTypes(Type f32) const {
   SmallVector<int64_t> rows{1, paddedChannels(values.channels),
                             sweep.stepTokens};
   if (values.hasOffset())
-    rows.append({sweep.instruction->m(), sweep.stepTokens});
+    rows.push_back(sweep.stepTokens);
+  // Its product would need the offsets of the other waves' tokens.
+  if (values.hasOffset() && !sweep.sharesOutTokens())
+    rows.push_back(sweep.instruction->m());
   return llvm::map_to_vector(rows, [&](int64_t count) -> Type {
     return tileType({count, sweep.tileQueries()}, f32);
   });
@@ -87,9 +90,10 @@ Value Softmax::channelGains(TileBuilder &b) const {
 }
 
 Value Softmax::withOffsets(TileBuilder &b, const Sums &sums) const {
-  // Every row of `cancelling` holds the same sums.
   Value total = b.reduceColumns(Combiner::Sum, sums.excess);
-  total = b.add(total, b.reduceColumns(Combiner::Max, sums.cancelling));
+  // Every row of `cancelling` holds the same sums.
+  if (sums.cancelling)
+    total = b.add(total, b.reduceColumns(Combiner::Max, sums.cancelling));
   Value gains = channelGains(b);
   return b.fma(b.expand(total, sums.output), b.expand(gains, sums.output),
                sums.output);
@@ -101,13 +105,18 @@ Sums Softmax::cancelOffsets(TileBuilder &b, Value token,
                             const Sums &sums) const {
   Value isDue = b.equal(
       b.rem(b.add(token, sweep.stepTokens), tokensBetweenCancellations), 0);
-  SmallVector<Value> after = b.changeIf(
-      isDue, {sums.output, sums.cancelling, sums.excess},
-      [&]() -> SmallVector<Value> {
-        return {withOffsets(b, sums), b.fill(shapeOf(sums.cancelling), 0),
-                b.fill(shapeOf(sums.excess), 0)};
-      });
-  return {sums.shift, after[0], sums.mass, after[1], after[2]};
+  SmallVector<Value> changed{sums.output};
+  changed.push_back(sums.excess);
+  if (sums.cancelling)
+    changed.push_back(sums.cancelling);
+  changed = b.changeIf(isDue, changed, [&] {
+    SmallVector<Value> after{withOffsets(b, sums)};
+    for (Value term : llvm::drop_begin(changed))
+      after.push_back(b.fill(shapeOf(term), 0));
+    return after;
+  });
+  return {sums.shift, changed[0], sums.mass, changed[1],
+          sums.cancelling ? changed[2] : Value()};
 }
 
 Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
@@ -124,7 +133,7 @@ Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
     sum = MatmulOp::create(b, sweep.instruction->name, b.transpose(perChannel),
                            weights, sum, sweep.usedQueries());
   };
-  if (sums.excess)
+  if (sums.cancelling)
     multiply(sums.cancelling,
              b.expand(step.cancelling,
                       TileShape(sweep.stepTokens, sweep.instruction->m())));
@@ -147,12 +156,17 @@ SmallVector<Value> Softmax::finish(TileBuilder &b, const Sums &sums) const {
   output = b.mul(output, b.expand(b.reciprocal(channelGains(b)), output));
   Value mass = b.reduceColumns(Combiner::Sum, sums.mass);
   output = b.mul(output, b.expand(normalizer(b, mass), output));
-  output = b.transpose(withoutScaleFloor(b, output));
+  output = withoutScaleFloor(b, output);
+  Value logMass = b.add(sums.shift, b.log2(mass));
+  if (sweep.sharesOutTokens())
+    for (Value *result : {&output, &logMass})
+      *result = withoutPadding(b, sweep, *result, 0);
+  output = b.transpose(output);
   // A rotation needs whole rows in each wave.
   if (sweep.channelWaves() > 1)
     output = ConvertLayoutOp::create(b, output.getType(), output,
                                      /*buffer=*/Value());
-  return {output, b.transpose(b.add(sums.shift, b.log2(mass)))};
+  return {output, b.transpose(logMass)};
 }
 
 namespace {

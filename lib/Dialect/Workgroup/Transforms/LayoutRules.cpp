@@ -18,7 +18,9 @@ public:
       : classes(classes), target(target),
         queryWaves(sweep ? llvm::PowerOf2Ceil(sweep->queryWaves()) : 1),
         channelWaves(sweep ? sweep->channelWaves() : 1),
-        hasProducers(sweep && sweep->hasProducers()) {}
+        hasProducers(sweep && sweep->hasProducers()),
+        tokenWaves(sweep && sweep->sharesOutTokens() ? channelWaves : 1),
+        sweep(sweep) {}
 
   void visit(Operation *op);
 
@@ -51,6 +53,8 @@ private:
   void visitHandOver(ConvertLayoutOp op);
   void shareDecoding(MatmulOp op, const Product &product);
   Layout decodedLayout(LoadSectionOp load) const;
+  Layout scalarLayout(const TileShape &shape) const;
+  void exchangeValues(Value levels, Product &product);
   void visitLdsMatmul(MatmulOp op, Product product);
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
@@ -62,6 +66,10 @@ private:
   const Target &target;
   int64_t queryWaves, channelWaves;
   bool hasProducers;
+  /// The waves that share out a step's tokens for the scores.
+  int64_t tokenWaves;
+  /// Null in a kernel of another kind.
+  const Sweep *sweep;
 };
 } // namespace
 
@@ -137,9 +145,30 @@ void RuleCollector::loadFor(OpOperand &packets, const Proposal &channels) {
 
 /// That of the rows which the producers decode from a step's section.
 Layout RuleCollector::decodedLayout(LoadSectionOp load) const {
-  return producerLayout(shapeOf(load).rows,
-                        paddedChannels(findPart(load).channels),
-                        channelsPerAccess(packingOf(load)), target);
+  bool isBytes =
+      sweep->decoding(load.getSide().value_or(Side::Key), load.getPart())
+          .inBytes;
+  return producerLayout(
+      shapeOf(load).rows, paddedChannels(findPart(load).channels),
+      channelsPerAccess(packingOf(load)), isBytes ? 1 : 2, target);
+}
+
+/// A step's scalars cost least with one token in each lane, unless a lane's
+/// scores are of hardly more.
+Layout RuleCollector::scalarLayout(const TileShape &shape) const {
+  if (tokenWaves == 1 || shape.rows != sweep->stepTokens)
+    return tokenPerLane(shape.rows, shape.columns, target);
+  const MatrixInstruction *instruction = sweep->instruction;
+  Layout scored = perRow(Product{.instruction = instruction,
+                                 .m = shape.rows,
+                                 .n = instruction->n(),
+                                 .k = instruction->k(),
+                                 .mWaves = tokenWaves}
+                             .result());
+  if (scored.registerCount() <= 2)
+    return withColumnsAcrossLanes(scored, shape.columns);
+  return tokenPerLane(shape.rows / tokenWaves, shape.columns, target)
+      .repeatedOverWaves(Axis::Row, tokenWaves);
 }
 
 void RuleCollector::visitDecode(DecodeOp op) {
@@ -188,15 +217,13 @@ void RuleCollector::needsRhs(OpOperand &rhs, const Product &product) {
                                                queryWaves * channelWaves)));
 }
 
-/// Producers hand over a column of scalars. Channel waves hand each other their
-/// logits, and after the last step their channels of the output.
+/// Producers hand over a column of scalars. After the last step, channel waves
+/// hand each other their channels of the output.
 void RuleCollector::visitHandOver(ConvertLayoutOp op) {
   TileShape shape = shapeOf(op);
   int64_t waves = queryWaves * channelWaves;
   Proposal layout = fixed(tokenPerLane(shape.rows, shape.columns, target));
-  if (shape.columns > 1 && op->getParentOfType<scf::ForOp>())
-    layout = follow(op.getSource(), &Layout::withoutWaves);
-  else if (shape.columns > 1)
+  if (shape.columns > 1)
     layout = follow(op.getSource(), [waves](const Layout &source) {
       return source.withWavesAlong(Axis::Row, waves);
     });
@@ -222,20 +249,45 @@ void RuleCollector::shareDecoding(MatmulOp op, const Product &product) {
 /// loads and stores well.
 void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
   if (!op.getLhs().getDefiningOp<TransposeOp>())
-    product.kRun = widestAccess / 2;
+    product.kRun =
+        8 * widestAccess / op.getLhs().getType().getElementTypeBitWidth();
   gives(LayoutRule::Anchor, op, fixed(product.result()));
   needs(op.getAddendMutable(), fixed(product.result()));
   needsRhs(op.getRhsMutable(), product);
+}
+
+/// A wave loads whole rows of the tokens that it scores, just as it does their
+/// keys. A transposing load from LDS then gives it its channels of all tokens.
+void RuleCollector::exchangeValues(Value levels, Product &product) {
+  auto decode = classes.findProducer<DecodeOp>(levels);
+  auto load = decode ? findLoad(decode) : nullptr;
+  if (!load || tokenWaves == 1 || !target.transposition)
+    return;
+  Packing packing = packingOf(load);
+  Layout keys = Product{.instruction = product.instruction,
+                        .m = product.k,
+                        .n = product.n,
+                        .k = product.m,
+                        .kRun = product.mRun,
+                        .mWaves = tokenWaves}
+                    .lhs();
+  suggest(LayoutRule::Anchor, load,
+          fixed(chooseLoadLayout(*reduceTo(keys, load), keys.columnRun(),
+                                 packing, target)));
+  if (packing.bytes < 3)
+    product.mRun = packing.codes * 2 / packing.bytes;
 }
 
 void RuleCollector::visitMatmul(MatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getRhs());
   if (product.instruction->readsLds)
     return visitLdsMatmul(op, product);
-  if (auto values = op.getLhs().getDefiningOp<TransposeOp>())
+  if (auto values = op.getLhs().getDefiningOp<TransposeOp>()) {
     product.mRun = findChannelRun(values.getSource());
-  else
+    exchangeValues(values.getSource(), product);
+  } else {
     product.kRun = findChannelRun(op.getLhs());
+  }
   // Where it can, a product takes its weights in the lanes that the product
   // before it left them in.
   if (takesWeights(op.getRhs())) {
@@ -277,15 +329,12 @@ void RuleCollector::visitMemoryOp(Operation *op) {
     TileShape shape = shapeOf(tile);
     return fixed(rowsAcrossLanes(shape.rows, shape.columns, target));
   };
-  // A step's scalars cost least with one token in each lane. Its packets, and
-  // the queries, are loaded as their products want them.
+  // A step's packets, and the queries, are loaded as their products want them.
   auto anchor = [&](Value tile, Value rows, bool holdsScalars) {
-    TileShape shape = shapeOf(tile);
     if (isa<ForEachRowTileOp, SlotsOp>(findLister(rows)))
       suggest(LayoutRule::Anchor, tile, acrossLanes(tile));
     else if (holdsScalars)
-      suggest(LayoutRule::Anchor, tile,
-              fixed(tokenPerLane(shape.rows, shape.columns, target)));
+      suggest(LayoutRule::Anchor, tile, fixed(scalarLayout(shapeOf(tile))));
   };
   TypeSwitch<Operation *>(op)
       .Case([&](LoadRowsOp load) { anchor(load, load.getRows(), false); })

@@ -101,9 +101,8 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
 }
 
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
-                      const Target &target) {
+                      int64_t elementBytes, const Target &target) {
   constexpr int64_t longestRun = 32;
-  constexpr unsigned bitsOfSwizzledRow = 6;
   // This many lanes' widest accesses fill the banks.
   constexpr size_t laneBitsAtOnce = 3;
   int64_t rows = tokens / groupWaves;
@@ -117,8 +116,17 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
         llvm::erase(layout.registers, bit);
       }
   };
-  take(laneBitsAtOnce, [](Bit bit) {
-    return bit.axis == Axis::Row || bit.position < bitsOfSwizzledRow;
+  // The bit of the bank that an index's bit flips, as a mask.
+  auto bankOf = [&](Bit bit) {
+    int64_t flipped = int64_t{1} << bit.position;
+    if (bit.axis == Axis::Column)
+      flipped = flipped * elementBytes / widestAccess;
+    return flipped % (1 << laneBitsAtOnce);
+  };
+  take(laneBitsAtOnce, [&](Bit bit) {
+    return bankOf(bit) != 0 &&
+           !llvm::is_contained(llvm::map_range(layout.lanes, bankOf),
+                               bankOf(bit));
   });
   take(Log2_64(target.lanes), [](Bit) { return true; });
   return layout.repeatedOverWaves(Axis::Row, groupWaves);

@@ -53,6 +53,20 @@ Value scalePlain(TileBuilder &b, Value tile, double factor, Value addend) {
   return addend ? b.fma(tile, factors, addend) : b.mul(tile, factors);
 }
 
+Value withoutPadding(TileBuilder &b, const Sweep &sweep, Value tile,
+                     double filler) {
+  IntegerAttr used = sweep.usedQueries();
+  if (!used)
+    return tile;
+  // An instruction's queries are a constant for each register.
+  TileShape shape = shapeOf(tile);
+  int64_t n = sweep.instruction->n();
+  Value instruction =
+      b.iota(shape.reducedTo(1, shape.columns / n), Axis::Column);
+  return b.select(b.less(b.expand(instruction, shape), used.getInt() / n), tile,
+                  filler);
+}
+
 Value expandTanh(TileBuilder &b, Value x, bool isPlain, bool mayCancel) {
   // tanh(x) = 1 - 2 / (exp(2x) + 1)
   constexpr double toExponent = 2 * std::numbers::log2e;

@@ -18,6 +18,11 @@ Value factorOf(TileBuilder &b, Factor factor, Value codes,
 /// gain.
 Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding);
 
+/// `tile`, with `filler` for the queries that only pad it. That is known at
+/// compile time, so the back end drops the work for them.
+Value withoutPadding(TileBuilder &b, const Sweep &sweep, Value tile,
+                     double filler);
+
 /// Replaces the op's uses, and leaves the op.
 void expandScores(ScoresOp op, const Sweep &sweep);
 Value expandTanh(TileBuilder &b, Value x, bool isPlain, bool mayCancel);

@@ -9,6 +9,7 @@ namespace mlir::kvq::wg {
 
 /// The largest magnitude of a query, once scaled.
 static constexpr double queryMagnitude = 256;
+static constexpr double largestByte = 127;
 /// Magnitudes that sum to no more than this project to within f16's range.
 static constexpr double sketchedMagnitudes = 0x1p16;
 static constexpr double smallestQuery = 0x1p-100;
@@ -87,13 +88,18 @@ Value Queries::normalize(Value rows) {
       b.max(b.reduceRows(Combiner::Max, math::AbsFOp::create(b, rows)),
             smallestQuery);
   double magnitude = queryMagnitude;
+  if (keys.inBytes) {
+    magnitude = largestByte;
+    // Integers would lose a NaN, as the maximum does.
+    largest = b.add(largest, b.reduceRows(Combiner::Sum, b.mul(rows, 0)));
+  }
   if (keys.encoding.hasSketch())
     magnitude =
         std::min(magnitude, sketchedMagnitudes /
                                 static_cast<double>(shapeOf(rows).columns));
   Value unit = b.mul(largest, 1 / magnitude);
   // A power of two keeps a 16-bit query exact.
-  if (exactType)
+  if (exactType && !keys.inBytes)
     unit = b.mul(b.powerOfTwoBelow(unit), 2);
   toScore = b.mul(toScore, unit);
   return b.mul(rows, b.expand(b.reciprocal(unit), rows));
@@ -117,6 +123,14 @@ void Queries::splitIntoFp8Terms(Value columns) {
 void Queries::splitIntoTerms(Value columns) {
   if (keys.decoder == Decoder::ScaledMfma)
     return splitIntoFp8Terms(columns);
+  if (keys.inBytes) {
+    // Near this, an f32's last byte is that of the nearest integer.
+    constexpr double integerBase = 0x3p22;
+    terms = {
+        b.resize(b.reinterpret(b.add(columns, integerBase), b.getI32Type()),
+                 b.getI8Type())};
+    return;
+  }
   FloatType type = keys.operandType();
   terms = {b.resize(columns, type)};
   // One bf16 is too coarse for any query but one that is bf16 already.
@@ -136,8 +150,11 @@ Value Queries::multiply(Value codes, Value start) const {
                                   termScales, sweep.usedQueries());
   }
   auto addProduct = [&](Value lhs, Value rhs, Value sum) -> Value {
-    return MatmulOp::create(b, sweep.instruction->name, lhs, rhs, sum,
-                            sweep.usedQueries());
+    return MatmulOp::create(
+        b,
+        (keys.inBytes ? sweep.target->groupByteInstruction : sweep.instruction)
+            ->name,
+        lhs, rhs, sum, sweep.usedQueries());
   };
   Value levels =
       factorOf(b, Factor::Levels, codes, keys, /*finite=*/keys.servesScores);

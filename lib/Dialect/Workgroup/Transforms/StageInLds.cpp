@@ -1,5 +1,6 @@
 // --kvq-stage-in-lds
 
+#include "CombineWaves.h"
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
 #include "kvq/Dialect/Workgroup/Transforms/Passes.h"
@@ -75,9 +76,52 @@ static Value stage(TileBuilder &b, Value tile, const Layout &reader,
                    /*swizzled=*/false));
 }
 
+/// For a transposing load of `row`s. Eight rows are read at once and eight are
+/// written at once, so the swizzle must part both kinds of neighbour.
+static Value stageTransposed(TileBuilder &b, Value tile, const Layout &reader,
+                             const Bits &row) {
+  const Layout &writer = layoutOf(tile);
+  Bits rest;
+  for (Bit bit : llvm::concat<const Bit>(reader.registers, reader.waves))
+    if (bit.axis != Axis::None && !llvm::is_contained(row, bit))
+      rest.push_back(bit);
+  Bits read{rest.front(), reader.lanes[0], reader.lanes[1]};
+  rest.erase(rest.begin());
+  ArrayRef<Bit> written = ArrayRef(writer.lanes).take_front(read.size());
+  Bits order = row;
+  order.append(read);
+  for (Bit bit : read) {
+    auto *partner = llvm::find_if(rest, [&](Bit other) {
+      return llvm::is_contained(written, other) !=
+             llvm::is_contained(written, bit);
+    });
+    if (partner == rest.end())
+      break;
+    order.push_back(*partner);
+    rest.erase(partner);
+  }
+  order.append(rest);
+  TileShape shape = shapeOf(tile);
+  return store(b, tile,
+               LdsType::get(b.getContext(), shape.rows, shape.columns,
+                            getElementTypeOrSelf(tile), order,
+                            /*perWave=*/false, /*swizzled=*/true));
+}
+
+static Value stageForWaves(TileBuilder &b, ConvertLayoutOp op) {
+  const Layout &reader = layoutOf(op);
+  Bits row =
+      findTransposedRow(reader, op.getType().getElementType(), *targetOf(op));
+  if (!row.empty() && reader.registers.size() >= row.size() &&
+      llvm::none_of(reader.lanes, [](Bit bit) { return bit == Bit{}; }))
+    return stageTransposed(b, op.getSource(), reader, row);
+  return stage(b, op.getSource(), reader, shapeOf(op).columns,
+               /*perWave=*/false);
+}
+
 /// Once in a split, an exchange in rounds is quick enough, and takes less LDS.
-static void moveBetweenWaves(KernelOp kernel) {
-  kernel.walk([](ConvertLayoutOp op) {
+static void moveBetweenWaves(ForEachSplitOp splits) {
+  splits.walk([](ConvertLayoutOp op) {
     auto steps = op->getParentOfType<scf::ForOp>();
     if (!steps)
       return;
@@ -92,14 +136,30 @@ static void moveBetweenWaves(KernelOp kernel) {
                        llvm::IsaPred<LdsStoreOp>) == 1)
       buffer = load.getBuffer();
     else if (crossesWaves(op))
-      buffer = stage(b, op.getSource(), layoutOf(op), shapeOf(op).columns,
-                     /*perWave=*/false);
+      buffer = stageForWaves(b, op);
     if (!buffer)
       return;
     op.replaceAllUsesWith(
         LdsLoadOp::create(b, op.getType(), buffer).getResult());
     op.erase();
   });
+}
+
+/// Codes that only change waves leave their registers before the next step's
+/// arrive. They are read behind the step's first barrier, so that its second
+/// keeps them from the next step's.
+static void exchangeCodesEarly(LdsStoreOp store) {
+  Operation *buffer = store.getBuffer().getDefiningOp();
+  if (!store.getValue().getDefiningOp<LoadSectionOp>())
+    return;
+  store->moveAfter(store.getValue().getDefiningOp());
+  buffer->moveBefore(store);
+  Operation *first = store;
+  while (first && !isa<LdsLoadOp>(first))
+    first = first->getNextNode();
+  for (Operation *user : llvm::to_vector(buffer->getUsers()))
+    if (first && isa<LdsLoadOp>(user) && user != first)
+      user->moveAfter(first);
 }
 
 /// The queries are the right operands that come from outside a step's loop.
@@ -151,6 +211,36 @@ static void stageOperands(ForEachSplitOp splits, const Sweep &sweep) {
   });
 }
 
+/// The queries and the weights are few, and all waves need all of them.
+static void multiplyAsGroup(ForEachSplitOp splits) {
+  DenseMap<std::pair<Value, Type>, Value> buffers;
+  splits.walk([&](MatmulOp op) {
+    if (!hasLayout(op.getType()) || layoutOf(op).waves.empty())
+      return;
+    Value rhs = findPrepared(op.getRhs());
+    const Bits &registers = layoutOf(rhs).registers;
+    int64_t columns = op.getColumns().value_or(shapeOf(rhs).columns);
+    if (spread(layoutOf(rhs).waves, -1).column != 0)
+      columns = llvm::alignTo(columns, shapeOf(rhs).columns / groupWaves);
+    LdsType type = getBlockedType(
+        layoutOf(op.getLhs()), columns, getElementTypeOrSelf(rhs),
+        registers.empty() ? Axis::Row : registers.front().axis);
+    TileBuilder b(op.getLoc(), op.getContext());
+    b.setInsertionPointAfterValue(rhs);
+    Value &buffer = buffers[{rhs, type}];
+    buffer = buffer ? buffer : store(b, rhs, type);
+    b.setInsertionPoint(op);
+    op.replaceAllUsesWith(GroupMatmulOp::create(b, op.getInstruction(),
+                                                op.getLhs(), buffer,
+                                                op.getAddend())
+                              .getResult());
+    Operation *exchange = op.getRhs().getDefiningOp<ConvertLayoutOp>();
+    op.erase();
+    if (exchange && exchange->use_empty())
+      exchange->erase();
+  });
+}
+
 /// What a step stores comes from the producers.
 static void addStages(ForEachSplitOp splits, const Sweep &sweep) {
   splits.walk([&](LdsAllocOp op) {
@@ -179,6 +269,23 @@ static void keepQueriesInLds(ForEachSplitOp splits) {
   });
 }
 
+static void stageSteps(ForEachSplitOp splits) {
+  Sweep sweep = Sweep::around(splits);
+  if (sweep.sharesOutTokens())
+    combineWaves(splits, sweep);
+  if (sweep.multipliesAsGroup())
+    multiplyAsGroup(splits);
+  moveBetweenWaves(splits);
+  if (sweep.sharesOutTokens())
+    splits.walk(exchangeCodesEarly);
+  if (sweep.schedule.getQueryInLds())
+    keepQueriesInLds(splits);
+  if (sweep.hasProducers()) {
+    stageOperands(splits, sweep);
+    addStages(splits, sweep);
+  }
+}
+
 namespace {
 struct StageInLdsPass : impl::StageInLdsPassBase<StageInLdsPass> {
   void runOnOperation() override {
@@ -186,17 +293,8 @@ struct StageInLdsPass : impl::StageInLdsPassBase<StageInLdsPass> {
       if (failed(expectExpanded(kernel)))
         return signalPassFailure();
       buildPairTables(kernel);
-      moveBetweenWaves(kernel);
-      auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid());
-      if (!splits)
-        continue;
-      Sweep sweep = Sweep::around(splits);
-      if (sweep.schedule.getQueryInLds())
-        keepQueriesInLds(splits);
-      if (sweep.hasProducers()) {
-        stageOperands(splits, sweep);
-        addStages(splits, sweep);
-      }
+      if (auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid()))
+        stageSteps(splits);
     }
   }
 };

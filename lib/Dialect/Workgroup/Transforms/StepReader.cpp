@@ -49,14 +49,15 @@ Value StepReader::dropNonFinite(Value condition, Value bias) {
 
 Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
                          Value ratios) const {
-  TileShape shape(shapeOf(packets).rows, paddedChannels(decoding.channels));
+  Type type =
+      tileType({shapeOf(packets).rows, paddedChannels(decoding.channels)},
+               decoding.inBytes ? Type(b.getI8Type()) : decoding.operandType());
   IntegerAttr period;
   if (decoder == Decoder::BitArithmetic)
     period = b.getI64IntegerAttr(decoding.gainPeriod());
-  return DecodeOp::create(b, tileType(shape, decoding.operandType()), decoder,
-                          packets, ratios, /*table=*/Value(), learned,
-                          decoded.levels, decoding.fp8Kind() == Fp8Kind::FNUZ,
-                          period);
+  return DecodeOp::create(b, type, decoder, packets, ratios, /*table=*/Value(),
+                          learned, decoded.levels,
+                          decoding.fp8Kind() == Fp8Kind::FNUZ, period);
 }
 
 Value StepReader::largestScale() const {
@@ -114,7 +115,8 @@ Value StepReader::squaredLevels() const {
   TileRowBuilder rowBuilder(b, decoding.channels,
                             TileRowBuilder::Rounding::Any);
   Value halves = rowBuilder.clearPadding(operand);
-  if (decoding.side == Side::Key && !decoding.instruction.readsLds)
+  if (decoding.inBytes ||
+      (decoding.side == Side::Key && !decoding.instruction.readsLds))
     return SquaredNormOp::create(
         b, tileType(perRow(shapeOf(halves)), b.getF32Type()), halves,
         decoding.instruction.name);

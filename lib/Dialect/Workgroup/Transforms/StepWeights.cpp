@@ -77,17 +77,7 @@ Value StepWeights::maskedLogits() const {
                 return {visibility.mask(logits, first, rows)};
               }).front();
   }
-  // This is known at compile time, so the back end drops the rest of the work
-  // for the queries that only pad the tile.
-  if (IntegerAttr used = sweep.usedQueries())
-    logits =
-        b.select(b.less(b.iota(shapeOf(logits), Axis::Column), used.getInt()),
-                 logits, negativeInfinity);
-  // Each channel wave has scored some tokens, and needs the weights of all.
-  if (sweep.channelWaves() > 1 && !sweep.hasProducers())
-    return ConvertLayoutOp::create(b, logits.getType(), logits,
-                                   /*buffer=*/Value());
-  return logits;
+  return withoutPadding(b, sweep, logits, negativeInfinity);
 }
 
 /// It is finite for a NaN token, which must not reach the queries that it is
@@ -120,16 +110,20 @@ Value StepWeights::weighAnyStep(Sums &sums) {
   };
   Value inverse = inverseScale();
   accumulate(sums.mass, inverse);
-  if (sums.excess) {
-    // The term of an offset that cancels against the levels must see the same
-    // rounded weights as they do.
+  if (!sums.excess)
+    return rounded;
+  // The term of an offset that cancels against the levels must see the same
+  // rounded weights as they do.
+  Value inLevels = b.mul(factorOf(b, Factor::Offset, codes, values), inverse);
+  if (sums.cancelling) {
     auto [lowest, highest] = std::ranges::minmax(values.levels);
-    Value inLevels = b.mul(factorOf(b, Factor::Offset, codes, values), inverse);
     cancelling =
         b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
-    accumulate(sums.excess,
-               b.sub(inLevels, b.resize(cancelling, b.getF32Type())));
+    inLevels = b.sub(inLevels, b.resize(cancelling, b.getF32Type()));
+  } else {
+    weights = b.resize(rounded, b.getF32Type());
   }
+  accumulate(sums.excess, inLevels);
   return rounded;
 }
 

@@ -8,17 +8,16 @@
 namespace mlir::kvq::wg {
 
 /// What a `!kvq_wg.softmax` holds, with a column for each query. The last two
-/// are null unless the values have an offset, and hold its two terms.
+/// hold the terms of the values' offset, where there are such.
 struct Sums {
-  Value shift, output, mass, cancelling, excess;
+  Value shift, output, mass, excess, cancelling;
 
   static Sums from(ValueRange all) {
-    if (all.size() == 3)
-      return {all[0], all[1], all[2]};
-    return {all[0], all[1], all[2], all[3], all[4]};
+    auto at = [&](size_t i) { return i < all.size() ? all[i] : Value(); };
+    return {at(0), at(1), at(2), at(3), at(4)};
   }
   SmallVector<Value> list() const {
-    SmallVector<Value> all{shift, output, mass, cancelling, excess};
+    SmallVector<Value> all{shift, output, mass, excess, cancelling};
     llvm::erase(all, Value());
     return all;
   }

@@ -30,6 +30,8 @@ Value TileRowBuilder::fillPadding(Value rows, double value) {
 
 Value TileRowBuilder::clearPadding(Value rows) {
   Value kept = isChannel(shapeOf(rows));
+  if (kept && getElementTypeOrSelf(rows).isInteger())
+    return b.select(b.expand(kept, rows), rows, 0);
   return kept ? keepHalves(b, rows, kept) : rows;
 }
 

@@ -32,6 +32,9 @@ class Floats<int length> : Type<
     "vector<" # length # "xf32>", "::mlir::VectorType">;
 def FloatPair : Floats<2>,
     BuildableType<"::mlir::VectorType::get(2, $_builder.getF32Type())">;
+def FourWords : Type<And<[Words.predicate, IsVectorOfLengthPred<[4]>]>,
+                     "vector<4xi32>", "::mlir::VectorType">,
+    BuildableType<"::mlir::VectorType::get(4, $_builder.getI32Type())">;
 class IndexBelow<int limit>
     : ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<!sub(limit, 1)>]>;
 
@@ -56,16 +59,26 @@ def Lane_LdsMmaOp : Lane_Op<"lds_mma"> {
   let summary = "A product by a group of waves, whose left operand is in LDS";
   let description = [{
     It takes an instruction for each of `lhs_offsets`, which are bytes from the
-    address `lhs`. The right operand is words, or an address with `rhs_offsets`.
-    With `transposed_stride`, the left one has neighbours along m together, in
-    runs that lie that many bytes apart. Without `addend`, the sums start at zero.
+    address `lhs`. The right operand is an address with `rhs_offsets`, or words.
+    Those may be several operands, one after the other, each with its own sums.
+    Without `addend`, the sums start at zero. Those of i32 are of signed bytes.
+
+    The left one has neighbours along k together, or along m if it is
+    `transposed`. It is swizzled, or in `blocks` of 8 by 8 that follow each other
+    along k. `stride` has the bytes from one run or block to the next along m.
   }];
   let arguments = (ins I32:$lhs, AnyTypeOf<[I32, Words]>:$rhs,
                        Optional<FixedVectorOfRankAndType<[1], [F32]>>:$addend,
                        DenseI32ArrayAttr:$lhs_offsets, DenseI32ArrayAttr:$rhs_offsets,
-                       OptionalAttr<IndexBelow<262144>>:$transposed_stride,
-                       UnitAttr:$bfloat);
-  let results = (outs FixedVectorOfRankAndType<[1], [F32]>:$result);
+                       DefaultValuedOptionalAttr<IndexBelow<262144>, "16">:$stride,
+                       UnitAttr:$transposed, UnitAttr:$blocks, UnitAttr:$bfloat);
+  let extraClassDeclaration = [{
+    /// Of the right operand, for one instruction.
+    static constexpr int64_t wordsPerInstruction = 4;
+    /// The right operands.
+    int64_t countProducts();
+  }];
+  let results = (outs FixedVectorOfRankAndType<[1], [F32, I32]>:$result);
   let assemblyFormat = [{
     $lhs `*` $rhs (`+` $addend^)? attr-dict `:` functional-type(operands, results)
   }];
@@ -102,6 +115,13 @@ def Lane_TransposeOp : Lane_WaveOp<"transpose"> {
   let summary = "The lane transposition of the target table";
   let arguments = (ins I32:$source);
   let results = (outs I32:$result);
+}
+
+def Lane_LoadTransposedOp : Lane_Op<"load_transposed"> {
+  let summary = "Loads four matrices from LDS, and gives each its `transpose`";
+  let description = "Each eight lanes have the addresses of one's rows of 16 bytes.";
+  let arguments = (ins I32:$address);
+  let results = (outs FourWords:$result);
 }
 
 def Lane_SyncOp : Lane_Op<"sync"> {
@@ -167,7 +187,8 @@ def Lane_SetRegistersOp : Lane_Op<"set_registers"> {
 
 def Lane_AwaitLaunchOp : Lane_Op<"await_launch"> {
   let summary = "What `kvq_tile.await_launch` does";
-  let assemblyFormat = "attr-dict";
+  let arguments = (ins UnitAttr:$beside);
+  let assemblyFormat = "(`beside` $beside^)? attr-dict";
 }
 
 def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {
@@ -178,8 +199,8 @@ def Lane_PermuteBytesOp : Lane_Op<"permute_bytes", [Pure]> {
 }
 
 def Lane_ByteDotOp : Lane_Op<"byte_dot", [Pure]> {
-  let summary = "`addend` plus the dot product of four unsigned bytes";
-  let arguments = (ins I32:$lhs, I32:$rhs, I32:$addend);
+  let summary = "`addend` plus the dot product of four bytes";
+  let arguments = (ins I32:$lhs, I32:$rhs, I32:$addend, UnitAttr:$with_signs);
   let results = (outs I32:$result);
 }
 

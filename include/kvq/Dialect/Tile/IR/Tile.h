@@ -43,6 +43,8 @@ inline constexpr StringLiteral residentAttrName = "kvq_tile.resident";
 /// On a loop that runs at least once, from zero or more, and whose loads may
 /// run a step early.
 inline constexpr StringLiteral streamingAttrName = "kvq_tile.streaming";
+/// The same, where the registers hold only the look-ups that lead to the loads.
+inline constexpr StringLiteral looksAheadAttrName = "kvq_tile.looks_ahead";
 
 /// The global through which a kernel finds the runtime's word for a report.
 inline constexpr StringLiteral faultAddressName = "kvq_fault_address";
@@ -71,6 +73,10 @@ constexpr int64_t pairTableBytes(int64_t levels) {
 /// this many rows.
 inline constexpr int64_t swizzledRowBytes = 128;
 inline constexpr int64_t swizzledRows = 8;
+
+/// A shift that moves puts the largest weight at 2^6. That keeps small weights
+/// out of f16's subnormals and leaves room to grow.
+inline constexpr double freshWeightLog2 = 6;
 
 /// Rounds a level as the decoders do.
 APFloat toHalf(double level);
@@ -126,11 +132,19 @@ const Target *targetOf(Operation *op);
 namespace mlir::kvq::tile {
 
 LdsType getPairTableType(MLIRContext *context, int64_t levels);
-/// The buffer in which the matrix unit wants 16-bit elements whose neighbours
+/// The buffer in which the matrix unit wants elements whose neighbours
 /// along `inner` lie together. Up to `together` of the other axis follow each
 /// run of them.
 LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
                        int64_t together);
+/// The buffer in which a `group_matmul` wants the right operand for `lhs`: in
+/// blocks of 8 by 8, whose neighbours along `inner` lie together.
+LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,
+                       Axis inner);
+/// The bits of the 16 bytes that must lie together in LDS, for a transposing
+/// load to give `reader`. Empty if none can.
+Bits findTransposedRow(const Layout &reader, Type element,
+                       const Target &target);
 /// Whether `op` is in the producers' region of a `specialize`.
 bool isProducer(Operation *op);
 /// Whether some wave needs elements that only others hold.

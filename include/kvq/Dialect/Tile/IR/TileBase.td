@@ -84,14 +84,16 @@ def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
   let description = [{
     The decoder of each side, the f16 matrix instruction, and how many FP8
     terms make up the query of a scaled MFMA. A key of several parts has a list
-    of decoders.
+    of decoders. With 8 `product_bits`, a team may round its queries and its keys'
+    levels to integers of that width.
   }];
   let parameters = (ins
     StringRefParameter<>:$chip,
     Tile_Decoders:$key,
     EnumParameter<Tile_Decoder>:$value,
     StringRefParameter<>:$instruction,
-    DefaultValuedParameter<"unsigned", "1">:$query_terms);
+    DefaultValuedParameter<"unsigned", "1">:$query_terms,
+    DefaultValuedParameter<"unsigned", "16">:$product_bits);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
 }

@@ -96,7 +96,7 @@ def Tile_NonFiniteOp : Tile_ReshapingOp<"non_finite", TileOf<[I8, I16]>,
 }
 
 def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
-  let summary = "Turns packets of codes into 16-bit floats";
+  let summary = "Turns packets of codes into 16-bit floats, or signed bytes";
   let description = [{
     An element is `levels[code]`, times its group's power of two in `scales`.
     `pair_lut` reads `table`. `hardware_conversion` needs E2M1 levels.
@@ -106,6 +106,7 @@ def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
     every `period` columns, so that lanes may share a widened packet. An `i32`
     is such a packet, or with 16 levels holds nibbles. `byte_permute` takes its
     levels from `learned` if that is given: a column for each, all of one number.
+    Only it gives bytes, from fixed levels that are such integers.
 
     Other codes of 8 bits are E4M3, OCP's unless `fnuz` is set, and take no levels.
     `hardware_conversion` gives their values. `fp8_shift` gives 2^-8 times
@@ -117,7 +118,7 @@ def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
                        Optional<Tile_LdsType>:$table,
                        Variadic<TileOf<[F32]>>:$learned, DenseF32ArrayAttr:$levels,
                        UnitAttr:$fnuz, OptionalAttr<Alignment>:$period);
-  let results = (outs TileOf<[F16, BF16]>:$result);
+  let results = (outs TileOf<[F16, BF16, I8]>:$result);
   let assemblyFormat = [{
     $decoder $codes (`table` $table^ `:` qualified(type($table)))?
     (`scales` $scales^ `:` type($scales))?

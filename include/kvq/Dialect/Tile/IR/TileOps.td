@@ -25,8 +25,12 @@ def Tile_AwaitLaunchOp : Tile_Op<"await_launch", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     A kernel that has this op may start while they run, so it must not touch
     global memory before. From here on, the next kernel may start.
+
+    A kernel that runs `beside` the one ahead needs only what that has waited for.
+    Just its last workgroup waits, so that it does not end first.
   }];
-  let assemblyFormat = "attr-dict";
+  let arguments = (ins UnitAttr:$beside);
+  let assemblyFormat = "(`beside` $beside^)? attr-dict";
 }
 
 def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
@@ -264,8 +268,8 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Pure, AllTypesMatch<["addend", "result"]>
     that would only give later columns are left out. For an instruction that
     reads LDS, `--kvq-stage-in-lds` must make it an `lds_matmul`.
   }];
-  let arguments = (ins StrAttr:$instruction, TileOf<[F16, BF16]>:$lhs,
-                       TileOf<[F16, BF16]>:$rhs, TileOf<[F32]>:$addend,
+  let arguments = (ins StrAttr:$instruction, TileOf<[F16, BF16, I8]>:$lhs,
+                       TileOf<[F16, BF16, I8]>:$rhs, TileOf<[F32]>:$addend,
                        Columns:$columns);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = [{
@@ -278,8 +282,8 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Pure, AllTypesMatch<["addend", "result"]>
 def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]>]> {
   let summary = "`matmul` with an instruction that reads swizzled buffers";
   let description = [{
-    A buffer's order starts with 64 neighbours along one axis, and then 8 along
-    the other. `lhs` may hold the operand `transposed`. Tiles have the
+    A buffer's order starts with 128 bytes of neighbours along one axis, and then
+    8 along the other. `lhs` may hold the operand `transposed`. Tiles have the
     instruction's own order. Groups share out the result's columns, or its rows.
   }];
   let arguments = (ins StrAttr:$instruction,
@@ -291,6 +295,24 @@ def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]
   let assemblyFormat = [{
     $instruction $lhs (`transposed` $transposed^)? `*` $rhs `+` $addend attr-dict
     `:` qualified(type($lhs)) `,` type($rhs) `,` type($addend)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_GroupMatmulOp : Tile_Op<"group_matmul", [AllTypesMatch<["addend", "result"]>]> {
+  let summary = "`matmul` by one group of waves, whose right operand is a buffer";
+  let description = [{
+    The waves share out the rows, and the matrix unit reads `rhs` once for all of
+    them. The tiles are laid out as for `instruction`. Columns that the buffer
+    lacks are left out.
+  }];
+  let arguments = (ins StrAttr:$instruction, TileOf<[F16, BF16]>:$lhs,
+                       Arg<Tile_LdsType, "", [MemRead<Lds>]>:$rhs,
+                       TileOf<[F32]>:$addend);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $lhs `*` $rhs `+` $addend attr-dict
+    `:` type($lhs) `,` qualified(type($rhs)) `,` type($addend)
   }];
   let hasVerifier = 1;
 }
@@ -315,10 +337,10 @@ def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Tile_SquaredNormOp : Tile_ReshapingOp<"squared_norm", TileOf<[F16]>,
+def Tile_SquaredNormOp : Tile_ReshapingOp<"squared_norm", TileOf<[F16, I8]>,
                                           TileOf<[F32]>> {
   let summary = "The sum of squares of each row of a matrix operand";
-  let arguments = (ins TileOf<[F16]>:$source, StrAttr:$instruction);
+  let arguments = (ins TileOf<[F16, I8]>:$source, StrAttr:$instruction);
 }
 
 def Tile_AccumulateOp : Tile_Op<"accumulate",

@@ -33,6 +33,8 @@ struct DecodeJob {
   bool hasScale() const { return !encoding.getFields(channels).empty(); }
   /// Whether each row of levels is scaled to a like norm before its product.
   bool evensOutRows() const;
+  /// What a product of bytes would need, if it cannot take these levels.
+  std::optional<StringRef> findByteObstacle() const;
   /// Null unless the codes are FP8.
   std::optional<Fp8Kind> fp8Kind() const;
 
@@ -48,6 +50,8 @@ struct DecodeJob {
 /// The f16 levels that a decoder yields: the encoding's, times a gain.
 struct DecodedLevels {
   DecodedLevels(const DecodeJob &job, ArrayRef<float> exact, Decoder decoder);
+  /// Signed bytes in their place.
+  explicit DecodedLevels(ArrayRef<float> exact);
 
   SmallVector<float> levels;
   double gain = 1;
@@ -60,7 +64,9 @@ enum class Users : uint8_t {
   /// A team, for one product.
   Team,
   /// A team, for both products.
-  BothProducts
+  BothProducts,
+  /// A team, for a product of bytes.
+  ByteProduct
 };
 
 /// A job with its decoder.
@@ -85,6 +91,8 @@ struct Decoding : DecodeJob {
   Decoder decoder;
   /// The f16 instruction.
   const MatrixInstruction &instruction;
+  /// Whether the levels are signed bytes, and not f16.
+  bool inBytes;
   DecodedLevels decoded;
   /// Whether it gives values that are keys too.
   bool servesScores;
@@ -95,6 +103,8 @@ struct Decoding : DecodeJob {
   /// the rounding of their elements would move the logits too far, unless they
   /// are multiplied out in f32.
   bool foldsFactors;
+  /// The waves that share out the channels to decode.
+  int64_t channelWaves = 1;
 };
 
 /// Keeps a scale's logarithm and reciprocal finite.

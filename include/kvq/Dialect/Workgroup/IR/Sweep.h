@@ -117,8 +117,6 @@ struct Sweep {
   Decoding decoding(Side side, size_t part = 0) const;
   /// Whether the cache's rows must be realigned as they are loaded.
   bool realigns() const;
-  /// Whether neighbouring tokens then need different shifts.
-  bool shiftsEachToken() const;
   int64_t valueChannels() const {
     return batch.cache.getType().getChannels(Side::Value);
   }
@@ -131,6 +129,15 @@ struct Sweep {
   /// Of those, this many take the same queries, and share out the output's
   /// channels. Without producers, they also share out the tokens to score.
   int64_t channelWaves() const { return schedule.getChannelWaves(); }
+  bool sharesOutTokens() const {
+    return schedule && channelWaves() > 1 && !hasProducers();
+  }
+  /// Whether such waves leave the queries and the weights in LDS, for the
+  /// matrix unit to read once for all of them.
+  bool multipliesAsGroup() const {
+    return sharesOutTokens() && channelWaves() == groupWaves &&
+           schedule.getQueryInLds() && instruction->hasGroupForm;
+  }
   /// Those that take different queries.
   int64_t queryWaves() const { return teamWaves() / channelWaves(); }
   /// Whether each step is decoded into LDS, for waves of different queries.
@@ -195,6 +202,8 @@ std::optional<std::string> findChannelObstacle(const Sweep &sweep);
 inline constexpr int64_t fewestChannelsPerWave = 128;
 /// More would gain less from sharing a decode than they lose to registers.
 inline constexpr int64_t mostQueriesPerWave = 32;
+/// The same for waves that share out the tokens and the channels.
+inline constexpr int64_t mostSharedQueries = 64;
 
 } // namespace mlir::kvq::wg
 

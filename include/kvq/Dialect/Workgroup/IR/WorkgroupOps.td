@@ -508,8 +508,9 @@ def Wg_FactorOp : Wg_Op<"factor", [NoMemoryEffect,
   let summary = "What a step's codes give the matrix unit, and what multiplies it";
   let description = [{
     A token's row is `levels · scale / gain + offset`, plus the back-projected
-    `sketch_levels · sketch_scale / gain`. The levels are 16-bit floats, and the
-    decoder fixes each channel's gain. `scale` is never zero, and is NaN for a
+    `sketch_levels · sketch_scale / gain`. The levels are 16-bit floats, or bytes
+    for an 8-bit product, and the decoder fixes each channel's gain.
+    `scale` is never zero, and is NaN for a
     token whose stored scale is not finite. All are finite for a dead token.
     With `finite`, so are the levels of a token whose scale is NaN.
 

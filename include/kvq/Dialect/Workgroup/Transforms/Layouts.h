@@ -40,7 +40,7 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
 /// or fewer, and neighbouring lanes write to different banks of a swizzled
 /// buffer.
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
-                      const Target &target);
+                      int64_t elementBytes, const Target &target);
 
 /// One token in each lane, with its `count` scalars.
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target);

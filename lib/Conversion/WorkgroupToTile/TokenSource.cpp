@@ -279,13 +279,15 @@ Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op) {
   int64_t alignment = b.target.unalignedAccess ? 2 : widestAccess;
   Value pointer = b.pointer(table, alignment);
   Value first = b.div(step.token, ropePeriod);
-  Value later = b.iota(perRow(periods), Axis::Row);
-  if (periods.rows > 1)
-    later = b.min(
-        later,
-        b.expand(b.sub(b.div(b.sub(step.end, 1), ropePeriod), first), later));
-  Value offsets = b.wideMul(later, 2 * channels);
-  return b.expand(b.load(pointer, b.wideMul(first, 2 * channels), offsets,
+  int64_t rowBytes = 2 * channels;
+  Value later = b.mul(b.iota(perRow(periods), Axis::Row), rowBytes);
+  if (periods.rows > 1) {
+    Value live = b.sub(b.div(b.sub(step.end, 1), ropePeriod), first);
+    later = b.min(later,
+                  b.expand(b.mul(b.min(live, periods.rows), rowBytes), later));
+  }
+  Value offsets = b.toI64(later);
+  return b.expand(b.load(pointer, b.wideMul(first, rowBytes), offsets,
                          alignment, periods, op.getType().getElementType(),
                          channels),
                   tokens);

@@ -31,16 +31,20 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
          });
 }
 
-/// The first product or, where only some waves multiply, the barrier before it.
+/// The last product of the scores or, where only some waves multiply, the
+/// barrier before them.
 static Operation *findEndOfDecoding(Block *step) {
   Operation *barrier = nullptr;
+  Operation *product = nullptr;
   for (Operation &op : *step) {
+    if (product && isa<SoftmaxStepOp, AnyOp>(op))
+      break;
     if (isa<MatmulOp, GroupMatmulOp, ScaledMatmulOp>(op))
-      return &op;
+      product = &op;
     if (isa<gpu::BarrierOp>(op))
       barrier = &op;
   }
-  return barrier;
+  return product ? product : barrier;
 }
 
 /// By then the first load's old value, and the larger tile decoded from it, are

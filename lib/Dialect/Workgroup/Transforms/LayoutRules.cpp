@@ -55,6 +55,7 @@ private:
   Layout decodedLayout(LoadSectionOp load) const;
   Layout scalarLayout(const TileShape &shape) const;
   void exchangeValues(Value levels, Product &product);
+  bool takesRopeRows(MatmulOp op, const Product &product) const;
   void visitLdsMatmul(MatmulOp op, Product product);
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
@@ -278,6 +279,31 @@ void RuleCollector::exchangeValues(Value levels, Product &product) {
     product.mRun = packing.codes * 2 / packing.bytes;
 }
 
+bool RuleCollector::takesRopeRows(MatmulOp op, const Product &product) const {
+  auto decode = classes.findProducer<DecodeOp>(op.getLhs());
+  auto load = decode ? findLoad(decode) : nullptr;
+  return load && sweep && load.getTensor() == sweep->batch.ropeTable &&
+         product.waves * product.mWaves == 1;
+}
+
+/// A period's tokens all have one row of the rope table. So two periods can
+/// share an instruction, and their results part again within each lane.
+static void packPeriods(const MatrixInstruction &instruction, Layout &lhs,
+                        Layout &result) {
+  Bit period = rowBit(llvm::Log2_64(ropePeriod));
+  if (!result.inRegisters(period))
+    return;
+  // The instruction's last, so that packed arithmetic finds a period's pairs.
+  Bit within =
+      perRow(result).registers[perRow(instruction.result).registers.size() - 1];
+  for (Layout *layout : {&lhs, &result})
+    *layout = layout->renamed([&](Bit bit) {
+      if (bit == period)
+        return within;
+      return bit == within ? period : bit;
+    });
+}
+
 void RuleCollector::visitMatmul(MatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getRhs());
   if (product.instruction->readsLds)
@@ -297,9 +323,13 @@ void RuleCollector::visitMatmul(MatmulOp op) {
     if (product.rhs().lanes != scores.lanes)
       product.kRun = 0;
   }
-  gives(LayoutRule::Anchor, op, fixed(product.result()));
-  needs(op.getAddendMutable(), fixed(product.result()));
-  needs(op.getLhsMutable(), fixed(product.lhs()));
+  Layout lhs = product.lhs();
+  Layout result = product.result();
+  if (takesRopeRows(op, product))
+    packPeriods(*product.instruction, lhs, result);
+  gives(LayoutRule::Anchor, op, fixed(result));
+  needs(op.getAddendMutable(), fixed(result));
+  needs(op.getLhsMutable(), fixed(lhs));
   needsRhs(op.getRhsMutable(), product);
   shareDecoding(op, product);
 }

@@ -31,7 +31,7 @@ def prepare(cases: dict[str, Case], variants: Sequence[Bundles]) -> None:
         isolation.install()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for bundles in variants:
-            list(pool.map(bundles.folder, {case.config for case in ours}))
+            list(pool.map(bundles.folder, ours))
 
 
 def run(cases: dict[str, Case], variants: Sequence[Bundles], writes_page: bool) -> list[str]:

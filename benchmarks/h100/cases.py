@@ -21,6 +21,9 @@ FORMATS = {
 }
 # Timed on these workloads alone.
 CALIBRATED, CALIBRATED_WORKLOADS = ("kvq_4bit", "kvq_3bit"), ("L1", "L2", "L3", "L4", "V1", "P1")
+# With product-bits=8, on these workloads.
+BYTE_FORMATS = {f"TurboQuant {layout}, 8 bits": (TURBOQUANT, layout) for layout in ("soa", "aos")}
+BYTE_WORKLOADS = ("P3", "P4")
 # The format that vLLM serves on this card.
 VLLM_FORMAT = "TurboQuant aos"
 PEERS = FA3_BF16, FA3_FP8, XQA_FP8 = "FA3 BF16", "FA3 FP8", "XQA FP8"
@@ -112,6 +115,7 @@ class Attention:
     config: Config
     workload: Workload
     by_vllm: bool = False
+    product_bits: int = 16
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,13 @@ def _attentions() -> Iterator[tuple[str, str, Case]]:
             yield label, name, Attention(workload.config(*cache_format), workload)
         for name in CALIBRATED * (label in CALIBRATED_WORKLOADS):
             yield label, name, Attention(workload.config(name, "soa"), workload)
+        if label in BYTE_WORKLOADS:
+            for name, cache_format in BYTE_FORMATS.items():
+                yield (
+                    label,
+                    name,
+                    Attention(workload.config(*cache_format), workload, product_bits=8),
+                )
         for name in (FA3_BF16, FA3_FP8, *[XQA_FP8] * workload.is_decode):
             yield label, name, Peer(name, workload)
     for label, workload in LATENT_WORKLOADS.items():

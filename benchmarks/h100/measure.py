@@ -53,7 +53,8 @@ def _time_attention(case: Attention, bundle: Bundle) -> tuple[float, Check]:
     else:
         calls = workloads.launchers(bundle["attention"], steps)
         calls[0]()
-        bound = reference.attention_bound()
+        is_exact = case.product_bits == 16
+        bound = reference.attention_bound() if is_exact else reference.byte_product_bound(spread=1)
     judge = checks.latent_attention if case.workload.latent else checks.paged_attention
     check = judge(case.config, case.workload, steps[0], bound)
     return microseconds(calls), check
@@ -76,9 +77,9 @@ def _time(case: Case, bundles: Bundles) -> tuple[float, Check | None]:
     torch.manual_seed(0)
     match case:
         case Attention():
-            return _time_attention(case, Bundle(bundles.folder(case.config)))
+            return _time_attention(case, Bundle(bundles.folder(case)))
         case Store():
-            return _time_store(case, Bundle(bundles.folder(case.config)))
+            return _time_store(case, Bundle(bundles.folder(case)))
         case Peer():
             return baselines.time_peer(case)
         case Read():

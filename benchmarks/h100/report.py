@@ -97,6 +97,7 @@ def tables(machine: str, times: Times) -> dict[str, str]:
     return {
         "machine": measured,
         "attention": table(["Shape", *shape, *PEERS, "Target", *FORMATS], attention),
+        "bytes": _verdicts(targets.BYTES, times),
         "calibrated": table(["Shape", *calibrated, "kvq_4bit's ratio"], by_workload),
         "latent": _latent_table(times),
         "others": table([f"Shape {BASE}", "Measured µs"], others),

@@ -61,6 +61,11 @@ def _attention() -> Iterator[Target]:
 
 
 ATTENTION = list(_attention())
+BYTES = [
+    Target(label, name, FA3_BF16, 0.9 * allowance)
+    for label in cases.BYTE_WORKLOADS
+    for name, allowance in zip(cases.BYTE_FORMATS, (1, _ALLOWANCE), strict=True)
+]
 STORES = [
     Target(f"store {tokens}", name, VLLM, limit)
     for tokens, limit in zip(cases.STORED_TOKENS, (0.25, 0.2), strict=True)
@@ -81,4 +86,4 @@ LATENT = [
     for label, limit in zip(cases.LATENT_WORKLOADS, (0.5, 0.5, 0.75, 1.05, 1, 1), strict=True)
 ]
 ON_H200 = [*LAYOUTS, *CALIBRATED]
-TARGETS = [*ATTENTION, *STORES, *LATENT, *ON_H200]
+TARGETS = [*ATTENTION, *BYTES, *STORES, *LATENT, *ON_H200]

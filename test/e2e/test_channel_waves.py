@@ -63,6 +63,8 @@ def check(target, config):
     batch = random_batch(config, [1100, 0, 65, most], query_lengths=queries)
     scale(batch["key"][:1100], np.linspace(0.1, 8, 1100)[:, None, None])
     scale(batch["value"], 1, offset=0.5)
+    # A constant row is all offset, and its weight is too small for f16.
+    batch["value"][1100:1110] = 3
     program = with_channel_waves(target, config)
     fill_cache(config, batch)
     expected = expected_attention(config, batch)

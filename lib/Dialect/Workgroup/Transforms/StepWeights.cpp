@@ -90,6 +90,37 @@ Value StepWeights::inverseScale() const {
   return hides ? b.max(inverse, 0) : inverse;
 }
 
+static Value accumulate(TileBuilder &b, Value sums, Value weights,
+                        Value perToken) {
+  return AccumulateOp::create(b, sums, weights, b.expand(perToken, weights));
+}
+
+/// An offset that cancels against the levels must see the same rounded weights
+/// as they do. One far beyond them must not, as its weight may round to zero.
+void StepWeights::addOffsets(Sums &sums, Value weights, Value rounded,
+                             Value inLevels) {
+  auto [lowest, highest] = std::ranges::minmax(values.levels);
+  if (sums.cancelling) {
+    cancelling =
+        b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
+    sums.excess =
+        accumulate(b, sums.excess, weights,
+                   b.sub(inLevels, b.resize(cancelling, b.getF32Type())));
+    return;
+  }
+  Value isFar = b.less(b.fill(shapeOf(inLevels), 4 * highest),
+                       math::AbsFOp::create(b, inLevels));
+  Value near = b.select(b.isNot(isFar), inLevels, 0);
+  Value sum =
+      accumulate(b, sums.excess, b.resize(rounded, b.getF32Type()), near);
+  sums.excess = b.changeIf(AnyOp::create(b, isFar, /*per_wave=*/true), sum,
+                           [&]() -> SmallVector<Value> {
+                             return {accumulate(b, sum, weights,
+                                                b.select(isFar, inLevels, 0))};
+                           })
+                    .front();
+}
+
 Value StepWeights::weighAnyStep(Sums &sums) {
   // Weights below this leave the next step's sum room, too.
   constexpr uint32_t largestLog2InTeam = 10;
@@ -105,25 +136,11 @@ Value StepWeights::weighAnyStep(Sums &sums) {
   Value weights = softmax.getWeights();
   Value rounded = b.resize(weights, values.operandType());
 
-  auto accumulate = [&](Value &sum, Value perToken) {
-    sum = AccumulateOp::create(b, sum, weights, b.expand(perToken, weights));
-  };
   Value inverse = inverseScale();
-  accumulate(sums.mass, inverse);
-  if (!sums.excess)
-    return rounded;
-  // The term of an offset that cancels against the levels must see the same
-  // rounded weights as they do.
-  Value inLevels = b.mul(factorOf(b, Factor::Offset, codes, values), inverse);
-  if (sums.cancelling) {
-    auto [lowest, highest] = std::ranges::minmax(values.levels);
-    cancelling =
-        b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
-    inLevels = b.sub(inLevels, b.resize(cancelling, b.getF32Type()));
-  } else {
-    weights = b.resize(rounded, b.getF32Type());
-  }
-  accumulate(sums.excess, inLevels);
+  sums.mass = accumulate(b, sums.mass, weights, inverse);
+  if (sums.excess)
+    addOffsets(sums, weights, rounded,
+               b.mul(factorOf(b, Factor::Offset, codes, values), inverse));
   return rounded;
 }
 

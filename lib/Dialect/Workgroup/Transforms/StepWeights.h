@@ -41,6 +41,7 @@ private:
   Value biasOfLogits() const;
   Value maskedLogits() const;
   Value inverseScale() const;
+  void addOffsets(Sums &sums, Value weights, Value rounded, Value inLevels);
   Value weighAnyStep(Sums &sums);
   Value weighUsualStepFirst(Sums &sums);
 

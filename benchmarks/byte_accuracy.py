@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     options = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).cuda()
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.float32, use_kernels=False
+    ).cuda()
     text = options.text.read_text(encoding="utf-8-sig")
     tokens = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids[0]
     windows = tokens.unfold(0, _TOKENS + 1, len(tokens) // (_WINDOWS + 1))[:_WINDOWS].cuda()

@@ -29,6 +29,7 @@ UNRUN = {
     r"head (?=.*Opticks)": "head --help",
     # These need a GPU.
     r"(PYTHON=\w+ )?(?P<tool>scripts/benchmark-h100)": "test -x {0} && python -m h100 --help",
+    r"PYTHONPATH=python python3 (?P<tool>benchmarks/byte_accuracy.py)": "cat {0}",
     r"(PYTHON=\w+ )?(?P<tool>scripts/benchmark-serving)": "test -x {0} && python -m serving --help",
     r"build/hosts/bin/python (?P<tool>examples/iree_decode.py)(?= --run gfx942)": "cat {0}",
     r"compute-sanitizer --tool (mem|race)check build/venv/bin/pytest": _PYTEST,

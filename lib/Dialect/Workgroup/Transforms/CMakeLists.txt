@@ -11,6 +11,7 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   OpChecks.cpp
   Scores.cpp
   StageInLds.cpp
+  Staging.cpp
   StepReader.cpp
   StepWeights.cpp
   TileRowBuilder.cpp

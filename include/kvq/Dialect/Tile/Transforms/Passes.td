@@ -50,11 +50,14 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
   let description = [{
     In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
     their use, and the block-table reads that they depend on one step further.
-    The loads are issued together, after the first matrix product or a team's
-    decoding has freed registers. A producer issues each when it has handed over
-    the last one's tile. The last step loads itself again, so no new address is
-    touched. A loop that writes memory, and a load whose address depends on
-    carried values, stay as they are.
+    A loop marked `kvq_tile.looks_ahead` moves only those reads.
+
+    The loads are issued together, after the scores' product or a team's
+    decoding has freed registers. A producer issues a small load when the last
+    one's value is dead, and a large one when it has handed over the tile. The
+    last step loads itself again, so no new address is touched. A loop that
+    writes memory, and a load whose address depends on carried values, stay as
+    they are.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect"];
 }

@@ -55,6 +55,11 @@ def StageInLdsPass : WorkgroupPass<"kvq-stage-in-lds"> {
     the schedule's `query_in_lds`, the queries leave their registers before the
     loop, and each step reads them again. A matrix instruction that reads LDS
     gets its operands there.
+
+    Where channel waves share out a step's tokens, a reduction over tokens
+    becomes one within each wave and an exchange of their results. On `sm_90`
+    their products read the queries and the weights from LDS, and the values'
+    codes change waves through a transposing load.
   }];
 }
 

@@ -43,8 +43,8 @@ FAULTS = [
     Fault(
         "offsets that were folded into the output are counted again",
         *("gfx950", f"{WORKGROUP}/ExpandSoftmax.cpp"),
-        "return {sums.shift, after[0], sums.mass, after[1], after[2]};",
-        "return {sums.shift, after[0], sums.mass, sums.cancelling, after[2]};",
+        "sums.cancelling ? changed[2] : Value()",
+        "sums.cancelling",
     ),
     Fault(
         "the merge counts its last split more than once",

@@ -188,16 +188,6 @@ Layout Layout::repeatedOverWaves(Axis axis, int64_t count) const {
   return result;
 }
 
-Layout Layout::sharedOverWaves(Axis axis, int64_t count, size_t kept) const {
-  Layout result = *this;
-  for (Bit bit : llvm::reverse(llvm::ArrayRef(registers).drop_front(kept)))
-    if (bit.axis == axis && result.waves.size() < Log2_64(count)) {
-      result.waves.insert(result.waves.begin(), bit);
-      llvm::erase(result.registers, bit);
-    }
-  return result;
-}
-
 Layout Layout::withWavesAlong(Axis axis, int64_t count) const {
   auto findLast = [&](Bits &bits) {
     return llvm::find_if(llvm::reverse(bits),

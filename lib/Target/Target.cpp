@@ -21,23 +21,44 @@ static Layout layout(StringRef registers, StringRef lanes) {
 namespace {
 struct Table {
   Layout mfmaResult = layout("r0 r1", "c0 c1 c2 c3 r2 r3");
+  Layout largeResult = layout("r0 r1 r3 r4", "c0 c1 c2 c3 c4 r2");
+  MatrixInstruction large8{.name = "mfma_32x32x8_f16",
+                           .lhs = layout("c0 c1", "r0 r1 r2 r3 r4 c2"),
+                           .rhs = layout("r0 r1", "c0 c1 c2 c3 c4 r2"),
+                           .result = largeResult,
+                           .slots = 8};
+  MatrixInstruction large16{.name = "mfma_32x32x16_f16",
+                            .lhs = layout("c0 c1 c2", "r0 r1 r2 r3 r4 c3"),
+                            .rhs = layout("r0 r1 r2", "c0 c1 c2 c3 c4 r3"),
+                            .result = largeResult,
+                            .slots = 8};
+  MatrixInstruction largeScaled{
+      .name = "mfma_scale_32x32x64_fp4_fp8",
+      .lhs = layout("c0 c1 c2 c3 c4", "r0 r1 r2 r3 r4 c5"),
+      .rhs = layout("r0 r1 r2 r3 r5", "c0 c1 c2 c3 c4 r4"),
+      .result = largeResult,
+      .slots = 16,
+      .scaled = true};
   MatrixInstruction mfma16{.name = "mfma_16x16x16_f16",
                            .lhs = layout("c0 c1", "r0 r1 r2 r3 c2 c3"),
                            .rhs = layout("r0 r1", "c0 c1 c2 c3 r2 r3"),
                            .result = mfmaResult,
-                           .slots = 4};
+                           .slots = 4,
+                           .larger = &large8};
   MatrixInstruction mfma32{.name = "mfma_16x16x32_f16",
                            .lhs = layout("c0 c1 c2", "r0 r1 r2 r3 c3 c4"),
                            .rhs = layout("r0 r1 r2", "c0 c1 c2 c3 r3 r4"),
                            .result = mfmaResult,
-                           .slots = 4};
+                           .slots = 4,
+                           .larger = &large16};
   MatrixInstruction mfmaScaled{
       .name = "mfma_scale_16x16x128_fp4_fp8",
       .lhs = layout("c0 c1 c2 c3 c4", "r0 r1 r2 r3 c5 c6"),
       .rhs = layout("r0 r1 r2 r3 r6", "c0 c1 c2 c3 r4 r5"),
       .result = mfmaResult,
       .slots = 8,
-      .scaled = true};
+      .scaled = true,
+      .larger = &largeScaled};
 
   MatrixInstruction mma{.name = "mma_16x8x16_f16",
                         .lhs = layout("c0 r3 c3", "c1 c2 r0 r1 r2"),
@@ -67,6 +88,10 @@ struct Table {
                                .takesBytes = true};
   LaneTransposition movmatrix{.from = layout("c0", "c1 c2 r0 r1 r2"),
                               .to = layout("r0", "r1 r2 c0 c1 c2")};
+  LaneTransposition ldmatrix{.from = layout("c0 c1 c2", "r0 r1 r2 r3 r4"),
+                             .to = layout("r0 r3 r4", "r1 r2 c0 c1 c2")};
+  LaneTransposition dsReadTr{.from = layout("c0 c1", "c2 c3 r0 r1 r2 r3"),
+                             .to = layout("r0 r1", "c0 c1 c2 c3 r2 r3")};
 
   SmallVector<Target, 0> targets{{.chip = "gfx942",
                                   .isa = Isa::AMDGPU,
@@ -100,6 +125,9 @@ struct Table {
                                   .narrowestCodeLoad = 16,
                                   .matrixInstructions = {&mfma32, &mfma16},
                                   .scaledMatrixInstruction = &mfmaScaled,
+                                  .transposingLoad = dsReadTr,
+                                  .transposesValues = true,
+                                  .loadsToLds = true,
                                   .swapsRows = true,
                                   .convertsFp4 = true,
                                   .hasHalfDot = true,
@@ -124,6 +152,7 @@ struct Table {
                                   .groupInstruction = &wgmma,
                                   .groupByteInstruction = &wgmmaBytes,
                                   .transposition = movmatrix,
+                                  .transposingLoad = ldmatrix,
                                   .permutesByNibbles = true,
                                   .warmsRanges = true,
                                   .overlapsLaunches = true}};
@@ -144,12 +173,20 @@ Layout MatrixInstruction::rhsScales(int64_t groups, int64_t columns) const {
   return all;
 }
 
+static SmallVector<const MatrixInstruction *>
+listInstructions(const Target &target) {
+  SmallVector<const MatrixInstruction *> all(ArrayRef(target.matrixInstructions));
+  all.append({target.scaledMatrixInstruction, target.normInstruction,
+              target.groupInstruction, target.groupByteInstruction});
+  llvm::erase(all, nullptr);
+  for (size_t i : llvm::seq(all.size()))
+    if (all[i]->larger)
+      all.push_back(all[i]->larger);
+  return all;
+}
+
 bool Target::has(const MatrixInstruction *instruction) const {
-  return instruction &&
-         (instruction == scaledMatrixInstruction ||
-          instruction == normInstruction || instruction == groupInstruction ||
-          instruction == groupByteInstruction ||
-          llvm::is_contained(matrixInstructions, instruction));
+  return llvm::is_contained(listInstructions(*this), instruction);
 }
 
 static int64_t wholeGranules(int64_t registers) { return registers / 8 * 8; }
@@ -211,16 +248,10 @@ const Target *findTarget(StringRef chip, Location loc) {
 }
 
 const MatrixInstruction *findMatrixInstruction(StringRef name) {
-  for (const Target &target : allTargets()) {
-    for (const MatrixInstruction *instruction : target.matrixInstructions)
+  for (const Target &target : allTargets())
+    for (const MatrixInstruction *instruction : listInstructions(target))
       if (instruction->name == name)
         return instruction;
-    for (const MatrixInstruction *special :
-         {target.scaledMatrixInstruction, target.normInstruction,
-          target.groupInstruction, target.groupByteInstruction})
-      if (special && special->name == name)
-        return special;
-  }
   return nullptr;
 }
 

@@ -29,6 +29,6 @@ def test_the_workloads_give_every_figure_of_the_report(tmp_path, monkeypatch, tr
     # The prompts have 43, 49, 55 and 61 tokens, and whole blocks of 16 are kept.
     assert figures["hits"] == pytest.approx(100 * (32 + 48 + 48) / (43 + 49 + 55 + 61))
     tables = report.tables({"fp8": figures | {"replay": 2 * figures["replay"]}, "kvq": figures})
-    assert tables["figures"].count("\n") == 9
+    assert tables["figures"].count("\n") == 10
     assert "| The replay's throughput over FP8's | ≥ 1.8 | 2.00 |" in tables["targets"]
     assert "over FP8's | ≤ 0.79 | 1.00 (missed) |" in tables["targets"]

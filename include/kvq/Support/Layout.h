@@ -107,9 +107,6 @@ struct Layout {
   Layout withColumnRun(int64_t run) const;
   /// Repeats the tile along `axis`, once for each of `count` waves.
   Layout repeatedOverWaves(Axis axis, int64_t count) const;
-  /// Gives up to `count` waves a share each along `axis`. They take over the
-  /// last register bits, but none of the first `kept`.
-  Layout sharedOverWaves(Axis axis, int64_t count, size_t kept) const;
   /// Gives each of `count` waves a share of its own along `axis`, and all of
   /// the other axis. As few bits as possible change their places.
   Layout withWavesAlong(Axis axis, int64_t count) const;

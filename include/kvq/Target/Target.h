@@ -28,6 +28,9 @@ struct MatrixInstruction {
   bool hasGroupForm = false;
   /// Takes signed bytes instead, and gives their exact sums.
   bool takesBytes = false;
+  /// A twin of twice the rows and columns, and half the depth. It does a wave's
+  /// products in half the instructions, with half the reads of operands.
+  const MatrixInstruction *larger = nullptr;
 
   int64_t m() const { return lhs.extent(Axis::Row); }
   int64_t n() const { return rhs.extent(Axis::Column); }
@@ -37,8 +40,8 @@ struct MatrixInstruction {
   Layout rhsScales(int64_t groups, int64_t columns) const;
 };
 
-/// An instruction that moves 16-bit elements between the lanes of a wave. A
-/// load from LDS can do the same on its way.
+/// An instruction that moves 16-bit elements between the lanes of a wave. In a
+/// load from LDS, a lane gives the address of what it has in `from`.
 struct LaneTransposition {
   Layout from;
   Layout to;
@@ -100,6 +103,12 @@ struct Target {
   /// Its twin for signed bytes.
   const MatrixInstruction *groupByteInstruction = nullptr;
   std::optional<LaneTransposition> transposition;
+  std::optional<LaneTransposition> transposingLoad;
+  /// Whether a wave's values reach their product most cheaply through that.
+  bool transposesValues = false;
+  /// Loads 16 bytes for each lane straight to LDS, where the lanes' must follow
+  /// each other.
+  bool loadsToLds = false;
   /// Trades rows of 16 or 32 lanes without passing through LDS.
   bool swapsRows = false;
   bool convertsFp4 = false;

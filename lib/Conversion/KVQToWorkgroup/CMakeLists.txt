@@ -11,6 +11,7 @@ kvq_add_mlir_library(KVQToWorkgroup
   ScheduleSearch.cpp
   SelectLowering.cpp
   SelectSchedule.cpp
+  TeamSearch.cpp
   TunedSchedules.cpp
   TurningMean.cpp
   LINK KVQSignature KVQTileToLane KVQTileTransforms KVQWorkgroupToTile)

@@ -100,7 +100,7 @@ static Footprint readFootprint(gpu::GPUFuncOp kernel, const Sweep &sweep) {
          spread(layoutOf(vote.getSource()).waves, -1).row != 0))
       registers = footprint.stepRegisters =
           countLiveRegisters(op, sweep) + countJointlyDecoded(op->getBlock());
-    // It also holds a copy of its source, its sums, and a row of its matrix.
+    // It also holds its source's terms, its sums, and a piece of its matrix.
     if (auto dense = dyn_cast<TransformOp>(op))
       registers = countLiveRegisters(op, sweep) + 3 * countRegisters(dense);
     footprint.mostRegisters = std::max(footprint.mostRegisters, registers);

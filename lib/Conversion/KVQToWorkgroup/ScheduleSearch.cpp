@@ -13,11 +13,9 @@
 
 namespace mlir::kvq::wg {
 
-static constexpr int64_t usualRegisters = 256;
 /// More, over all units, would push warmed lines out of L2 before their use.
 static constexpr int64_t mostWarmedBytesPerUnit = 72 << 10;
 static constexpr int64_t mostWarmedSteps = 4;
-static constexpr int64_t longestSharedStep = 64;
 
 namespace {
 struct WaveShape {
@@ -54,10 +52,7 @@ private:
   }
   Footprint measure(WaveShape shape);
   bool fits(const WaveShape &shape) {
-    // Arithmetic reaches the registers beyond the usual ones only by copies.
-    int64_t working = target.workingRegisters *
-                      llvm::divideCeil(shape.registers, usualRegisters);
-    return measure(shape).mostRegisters + working <= shape.registers;
+    return fitsRegisters(target, measure(shape).mostRegisters, shape.registers);
   }
   WaveShape smallest(int64_t registers) const {
     return {block, sweep.shortestStep(), registers};
@@ -151,22 +146,12 @@ WaveShape ScheduleSearch::fitTokens(WaveShape shape) {
   return shape;
 }
 
-/// A team's decoded keys and values get a quarter of the LDS. The rest is for a
-/// pair table and the waves' exchanges.
-static int64_t fitSharedTokens(const Sweep &sweep) {
-  int64_t lds = sweep.target->mostLdsBytes();
-  int64_t channels = 0;
-  for (Side side : bothSides)
-    for (const RowPart &part : sweep.parts(side))
-      channels +=
-          paddedChannels(part.channels) * (part.encoding.hasSketch() ? 2 : 1);
-  return std::clamp<int64_t>(
-      llvm::bit_floor<uint64_t>(lds / 4 / (2 * channels)), sweep.shortestStep(),
-      longestSharedStep);
-}
-
 WaveShape ScheduleSearch::choose() {
   WaveShape usual = fitQueries(smallest(usualRegisters));
+  if (sweep.batch.lowering.getProductBits() == 8 && !sweep.findFp4Obstacle())
+    if (WaveShape deep{usual.queries, target.scaledMatrixInstruction->k()};
+        fits(deep))
+      return deep;
   if (options.waves != 0)
     return fitTokens(usual);
   // Once L2 is warmed, twice the waves do more than a longer step. That holds
@@ -219,14 +204,6 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
   if (hasFailed)
     return failure();
   int64_t waves = options.waves != 0 ? options.waves : countWaves(shape);
-  // A team pays where most of its waves have queries.
-  bool cooperates = options.cooperative && options.groupQueries &&
-                    sweep.cutsSequences() && waves > 1 &&
-                    llvm::isPowerOf2_64(waves) &&
-                    sweep.batch.maxQueryLen > longestSpeculation &&
-                    2 * countSharers(shape) > waves;
-  if (cooperates)
-    shape.tokens = fitSharedTokens(sweep);
   int64_t step = options.stepTokens != 0 ? options.stepTokens : shape.tokens;
   // One workgroup for each compute unit, so that its waves share a pair table.
   int64_t workgroups =
@@ -243,8 +220,7 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       .segmentTokens = sweep.cutsSequences() ? sweep.queryTokens : 0,
       .warmSteps = warms ? std::min(warmSteps, mostWarmedSteps) : 0,
       .loadAhead = loadsAhead,
-      .queryInLds = shape.keepsQueryInLds,
-      .cooperative = cooperates}
+      .queryInLds = shape.keepsQueryInLds}
       .build(sweep.batch.op->getContext());
 }
 
@@ -253,7 +229,7 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
   // A sequence has too few raw tokens to share out.
   if (sweep.kind == SweepKind::Raw)
     options.splits = 1;
-  for (auto chooseTeam : {chooseChannelSchedule, chooseProducerSchedule})
+  for (auto chooseTeam : {chooseChannelSchedule, chooseProducerSchedule, chooseTeamSchedule})
     if (FailureOr<ScheduleAttr> ofTeam = chooseTeam(sweep, options);
         failed(ofTeam) || *ofTeam)
       return ofTeam;

@@ -20,6 +20,19 @@ chooseProducerSchedule(const Sweep &sweep,
 FailureOr<ScheduleAttr>
 chooseChannelSchedule(const Sweep &sweep,
                       const SelectSchedulePassOptions &options);
+/// The same for a team whose waves all decode, and share out the queries.
+FailureOr<ScheduleAttr>
+chooseTeamSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options);
+
+inline constexpr int64_t usualRegisters = 256;
+/// Whether a lane's `registers` hold `ofTiles` and what the back end needs.
+/// Arithmetic reaches those beyond the usual ones only by copies.
+inline bool fitsRegisters(const Target &target, int64_t ofTiles,
+                          int64_t registers) {
+  return ofTiles + target.workingRegisters *
+                       llvm::divideCeilSigned(registers, usualRegisters) <=
+         registers;
+}
 
 /// What the chip keeps of a unit's LDS for each workgroup.
 inline constexpr int64_t reservedLdsBytes = 1024;

@@ -84,17 +84,21 @@ static ScheduleAttr withOptions(ScheduleAttr given,
 static void warnOfUnusedBytes(ArrayRef<Sweep> sweeps) {
   const Sweep &first = sweeps.front();
   auto usesBytes = [](const Sweep &sweep) {
-    return llvm::any_of(
+    return sweep.sumsFp4() || llvm::any_of(
         llvm::seq(sweep.parts(Side::Key).size()),
         [&](size_t part) { return sweep.decoding(Side::Key, part).inBytes; });
   };
   if (first.batch.lowering.getProductBits() != 8 ||
       llvm::any_of(sweeps, usesBytes))
     return;
+  StringRef needed =
+      first.target->scaledMatrixInstruction
+          ? first.findFp4Obstacle().value_or(
+                "the registers for steps of 128 tokens")
+          : first.decoding(Side::Key).findByteObstacle().value_or(
+                "a prefill with producers, and no latent");
   emitWarning(first.batch.op->getLoc())
-      << "the products keep 16 bits, as product-bits=8 needs "
-      << first.decoding(Side::Key).findByteObstacle().value_or(
-             "a prefill with producers, and no latent");
+      << "the products keep 16 bits, as product-bits=8 needs " << needed;
 }
 
 static LogicalResult schedule(PagedAttentionOp op,

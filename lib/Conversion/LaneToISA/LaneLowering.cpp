@@ -34,6 +34,13 @@ Value LaneLowering::element(Value vector, int64_t index) {
   return vector::ExtractOp::create(*this, vector, index);
 }
 
+Value LaneLowering::toPointer(Value address) {
+  unsigned space = address.getType().isInteger(32) ? tile::ldsAddressSpace
+                                                   : tile::globalAddressSpace;
+  return LLVM::IntToPtrOp::create(
+      *this, LLVM::LLVMPointerType::get(getContext(), space), address);
+}
+
 bool LaneLowering::targetHas(Operation *op) const {
   return llvm::TypeSwitch<Operation *, bool>(op)
       .Case([&](MmaOp mma) {
@@ -42,7 +49,10 @@ bool LaneLowering::targetHas(Operation *op) const {
       .Case([&](FromFp4Op) { return target->convertsFp4; })
       .Case<ToFp8Op, FromFp8Op>(
           [&](auto) { return target->scaledMatrixInstruction != nullptr; })
-      .Case<LdsMmaOp, CopyOp, AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp,
+      .Case<CopyOp, AwaitCopiesOp>([&](auto) {
+        return target->groupInstruction || target->loadsToLds;
+      })
+      .Case<LdsMmaOp, PublishOp, InitBarrierOp, ArriveOp,
             AwaitPhaseOp, GroupBarrierOp, SetRegistersOp>(
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
@@ -54,8 +64,13 @@ bool LaneLowering::targetHas(Operation *op) const {
         return !op.getWithSigns() || target->groupByteInstruction;
       })
       .Case([&](HalfDotOp) { return target->hasHalfDot; })
-      .Case<TransposeOp, LoadTransposedOp>(
-          [&](auto) { return target->transposition.has_value(); })
+      .Case([&](TransposeOp) { return target->transposition.has_value(); })
+      .Case([&](LoadTransposedOp op) {
+        return target->transposingLoad &&
+               (!op.getNibbles() || target->scaledMatrixInstruction) &&
+               target->transposingLoad->to.registerCount() ==
+                   2 * op.getType().getNumElements();
+      })
       .Case([&](ExchangeOp op) { return op.getMask() < target->lanes; })
       .Default(true);
 }

@@ -34,6 +34,8 @@ protected:
   /// Reads the bits of a scalar or vector as a vector of `element`.
   Value viewAs(Value value, Type element);
   Value element(Value vector, int64_t index);
+  /// An address of 32 bits is in LDS, and one of 64 in global memory.
+  Value toPointer(Value address);
 
   const Target *target = nullptr;
 

@@ -6,6 +6,7 @@
 
 #include "mlir/Dialect/AMDGPU/IR/AMDGPUDialect.h"
 #include "mlir/Dialect/LLVMIR/ROCDLDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -25,7 +26,7 @@ private:
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, SyncOp,
               PermuteBytesOp, ByteDotOp, HalfDotOp, FromFp4Op, ToFp8Op,
-              FromFp8Op, Fp8ToHalfOp>([&](auto known) { return build(known); });
+              FromFp8Op, Fp8ToHalfOp, LoadTransposedOp, CopyOp, AwaitCopiesOp>([&](auto known) { return build(known); });
   }
 
   Value build(Approximation function, Value operand) override {
@@ -127,6 +128,47 @@ private:
                                        source);
   }
 
+  Value build(LoadTransposedOp op) {
+    if (op.getNibbles())
+      return ROCDL::ds_read_tr4_b64::create(*this, op.getType(),
+                                            toPointer(op.getAddress()));
+    return viewAs(ROCDL::ds_read_tr16_b64::create(
+                      *this, VectorType::get(4, getI16Type()), toPointer(op.getAddress())),
+                  getI32Type());
+  }
+
+  /// The instruction gives no zeros, and is known to take only aligned bytes.
+  /// Other lanes go through their registers.
+  Value build(CopyOp op) {
+    constexpr int64_t bytes = tile::widestAccess;
+    Value lane = rem(ROCDL::ThreadIdXOp::create(*this, getI32Type()), target->lanes);
+    Value first = ROCDL::ReadfirstlaneOp::create(
+        *this, getI32Type(), sub(op.getDestination(), mul(lane, bytes)));
+    Value source = toPointer(op.getSource());
+    Value isDirect = bitAnd(
+        op.getWanted(), equal(rem(resize(op.getSource(), getI32Type()), bytes), 0));
+    when(isDirect, [&] {
+      ROCDL::GlobalLoadLDSOp::create(*this, source, toPointer(first), bytes,
+                                     /*offset=*/0, /*aux=*/0, ArrayAttr(),
+                                     ArrayAttr(), ArrayAttr());
+    });
+    when(isNot(isDirect), [&] {
+      auto words = VectorType::get(bytes / 4, getI32Type());
+      Value run = LLVM::LoadOp::create(*this, words, source, /*alignment=*/1);
+      LLVM::StoreOp::create(
+          *this,
+          arith::SelectOp::create(*this, op.getWanted(), run, materialize(words, 0)),
+          toPointer(op.getDestination()), bytes);
+    });
+    return {};
+  }
+
+  Value build(AwaitCopiesOp) {
+    amdgpu::MemoryCounterWaitOp::create(*this, /*load=*/getI32IntegerAttr(0),
+                                        nullptr, nullptr, nullptr, nullptr);
+    return {};
+  }
+
   /// A wave's LDS accesses run in order, so only the compiler needs telling.
   Value build(SyncOp) {
     LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::acq_rel, "wavefront");
@@ -205,12 +247,35 @@ void limitRegisters(gpu::GPUFuncOp kernel) {
                         target->lanes * target->simdsPerUnit)));
 }
 
+/// LLVM would await all copies before each read of LDS. The kernel awaits them
+/// itself, and reads another stage meanwhile.
+void separateCopies(gpu::GPUFuncOp kernel) {
+  MLIRContext *context = kernel.getContext();
+  ArrayAttr scopes;
+  kernel.walk([&](ROCDL::GlobalLoadLDSOp copy) {
+    if (!scopes) {
+      auto name = StringAttr::get(context, "kvq.copies");
+      scopes = ArrayAttr::get(
+          context, LLVM::AliasScopeAttr::get(
+                       context, name,
+                       LLVM::AliasScopeDomainAttr::get(context, name, nullptr),
+                       nullptr));
+    }
+    copy.setAliasScopesAttr(scopes);
+  });
+  kernel.walk([&](LLVM::AliasAnalysisOpInterface access) {
+    if (scopes && !isa<ROCDL::GlobalLoadLDSOp, LLVM::CallOp>(access))
+      access.setNoAliasScopes(scopes);
+  });
+}
+
 struct ConvertKVQToAMDGPUPass
     : impl::ConvertKVQToAMDGPUPassBase<ConvertKVQToAMDGPUPass> {
   void runOnOperation() override {
     getOperation().walk(limitRegisters);
     if (failed(AMDGPULowering(getOperation()).run(Isa::AMDGPU)))
       signalPassFailure();
+    getOperation().walk(separateCopies);
   }
 };
 } // namespace

@@ -114,13 +114,6 @@ private:
     return {};
   }
 
-  Value toPointer(Value address) {
-    unsigned space = address.getType().isInteger(32) ? tile::ldsAddressSpace
-                                                     : tile::globalAddressSpace;
-    return LLVM::IntToPtrOp::create(
-        *this, LLVM::LLVMPointerType::get(getContext(), space), address);
-  }
-
   Value build(LoadTransposedOp op) {
     constexpr int64_t matrices = 4, side = 8;
     auto type = LLVM::LLVMStructType::getLiteral(

@@ -22,11 +22,11 @@ std::map<uint64_t, int64_t> tile::measureLds(gpu::GPUFuncOp kernel,
 }
 
 /// An exchange ends within its op, so one buffer serves all of a wave's.
-static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target) {
+static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target, int64_t mostBytes) {
   SmallVector<ConvertLayoutOp> exchanges;
   int64_t bytes = 0;
   kernel.walk([&](ConvertLayoutOp op) {
-    if (int64_t needed = exchangeBytes(op, target);
+    if (int64_t needed = exchangeBytes(op, target, mostBytes);
         needed != 0 && !op.getBuffer()) {
       exchanges.push_back(op);
       bytes = std::max(bytes, needed);
@@ -84,10 +84,16 @@ static LogicalResult allocate(gpu::GPUFuncOp kernel, const Target &target) {
   FailureOr<int64_t> threads = countThreads(kernel, target);
   if (failed(threads))
     return failure();
-  addExchangeBuffer(kernel, target);
-  assignSlots(kernel, /*reuses=*/false);
-  auto slots = measureLds(kernel, *threads / target.lanes);
-  if (llvm::sum_of(llvm::make_second_range(slots)) > target.mostLdsBytes())
+  int64_t waves = *threads / target.lanes;
+  auto countFreeBytes = [&](bool reuses) {
+    assignSlots(kernel, reuses);
+    auto slots = measureLds(kernel, waves);
+    return target.mostLdsBytes() - llvm::sum_of(llvm::make_second_range(slots));
+  };
+  addExchangeBuffer(kernel, target,
+                    std::min(exchangedBytesPerLane * target.lanes,
+                             countFreeBytes(/*reuses=*/true) / waves));
+  if (countFreeBytes(/*reuses=*/false) < 0)
     assignSlots(kernel, /*reuses=*/true);
   return success();
 }

@@ -4,9 +4,6 @@
 
 namespace mlir::kvq::tile {
 
-/// Larger tiles go through LDS in rounds, to leave room for the pair table.
-static constexpr int64_t preferredBytesPerLane = 32;
-
 namespace {
 /// How a tile lies in LDS on its way from one layout to the other.
 struct Staging : LdsPlacement {
@@ -17,10 +14,10 @@ struct Staging : LdsPlacement {
 };
 } // namespace
 
-/// `leader` gets wide accesses. The reader's lanes come next, so that its
-/// accesses meet in no bank.
-static Staging stageFor(const Layout &leader, const Layout &from,
-                        const Layout &to, int64_t width) {
+/// `leading` are the bits of one access. The reader's lanes come next, so that
+/// its accesses meet in no bank.
+static Staging stageFor(ArrayRef<Bit> leading, const Layout &from,
+                        const Layout &to, int64_t width, int64_t mostBytes) {
   Staging staging{{.width = width}};
   auto append = [&](ArrayRef<Bit> bits) {
     for (Bit bit : bits)
@@ -28,30 +25,39 @@ static Staging stageFor(const Layout &leader, const Layout &from,
           !llvm::is_contained(staging.address, bit))
         staging.address.push_back(bit);
   };
-  append(ArrayRef(leader.registers)
-             .take_front(llvm::Log2_64(widestAccess / width)));
+  append(leading);
   append(to.lanes);
   append(from.lanes);
   append(to.waves);
   size_t needed = staging.address.size();
   append(to.registers);
-  while (staging.bytes() > preferredBytesPerLane << to.lanes.size() &&
+  while (staging.bytes() > mostBytes &&
          staging.address.size() > needed)
     staging.rounds.insert(staging.rounds.begin(),
                           staging.address.pop_back_val());
   return staging;
 }
 
-static Staging chooseStaging(ConvertLayoutOp op) {
+static Staging chooseStaging(ConvertLayoutOp op, const Target &target, int64_t mostBytes) {
   const Layout &from = layoutOf(op.getSource());
   const Layout &to = layoutOf(op);
-  int64_t width = byteWidth(op.getType().getElementType());
+  Type element = op.getType().getElementType();
+  int64_t width = byteWidth(element);
+  if (auto read = TransposedRead::find(to, element, target);
+      read && target.transposesValues &&
+      read->suits(from))
+    return stageFor(read->orderFor(from, element), from, read->addressed, width, mostBytes);
   auto accesses = [&](const Staging &staging) {
     return from.registerCount() / staging.runLength(from) +
            to.registerCount() / staging.runLength(to);
   };
-  Staging wideWrites = stageFor(from, from, to, width);
-  Staging wideReads = stageFor(to, from, to, width);
+  auto ledBy = [&](const Layout &leader) {
+    return stageFor(ArrayRef(leader.registers)
+                        .take_front(llvm::Log2_64(widestAccess / width)),
+                    from, to, width, mostBytes);
+  };
+  Staging wideWrites = ledBy(from);
+  Staging wideReads = ledBy(to);
   return accesses(wideReads) < accesses(wideWrites) ? wideReads : wideWrites;
 }
 
@@ -72,16 +78,17 @@ static bool isLaneTransposition(ConvertLayoutOp op, const Target &target) {
          startsWith(layoutOf(op), target.transposition->to);
 }
 
-int64_t exchangeBytes(ConvertLayoutOp op, const Target &target) {
+int64_t exchangeBytes(ConvertLayoutOp op, const Target &target, int64_t mostBytes) {
   if (staysInLanes(op) || isLaneTransposition(op, target))
     return 0;
-  return chooseStaging(op).bytes();
+  return chooseStaging(op, target, mostBytes).bytes();
 }
 
 static Value convertThroughLds(LaneBuilder &b, ConvertLayoutOp op,
                                ConvertLayoutOp::Adaptor lane) {
-  Staging staging = chooseStaging(op);
-  staging.waveStride = op.getBuffer().getType().getBytes();
+  int64_t bytes = op.getBuffer().getType().getBytes();
+  Staging staging = chooseStaging(op, b.kernel.target, std::min(bytes, exchangedBytesPerLane * b.kernel.target.lanes));
+  staging.waveStride = bytes;
   // Each wave writes its own part of the buffer, and may read any.
   LdsPlacement read = staging;
   if (crossesWaves(op)) {
@@ -102,16 +109,10 @@ static Value convertThroughLds(LaneBuilder &b, ConvertLayoutOp op,
       return collect(staging.rounds, at) == round;
     };
     await();
-    forEachLdsRun(b, lane.getBuffer(), staging, layoutOf(op.getSource()),
-                  isInRound, [&](Value address, ArrayRef<int64_t> registers) {
-                    storeLdsRun(b, lane.getSource(), element, address,
-                                registers);
-                  });
+    storeToLds(b, lane.getBuffer(), staging, op.getSource(), isInRound,
+               lane.getSource());
     await();
-    forEachLdsRun(b, lane.getBuffer(), read, layoutOf(op), isInRound,
-                  [&](Value address, ArrayRef<int64_t> registers) {
-                    loadLdsRun(b, picks, element, address, registers);
-                  });
+    loadFromLds(b, lane.getBuffer(), read, op, isInRound, picks);
   }
   // A wave's next exchange may be its own alone.
   if (crossesWaves(op))

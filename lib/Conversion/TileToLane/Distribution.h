@@ -73,8 +73,11 @@ void addProductPatterns(Distribution &distribution);
 void branchOnRole(SpecializeOp op, const KernelContext &kernel);
 /// Names them in `kernel`. Fails if the LDS does not fit the chip.
 LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel);
-/// The LDS that one wave needs to carry out `op`.
-int64_t exchangeBytes(ConvertLayoutOp op, const Target &target);
+/// Larger tiles change lanes in rounds, to leave room for the pair table.
+inline constexpr int64_t exchangedBytesPerLane = 32;
+/// The LDS that one wave needs to carry out `op`. Rounds keep that within
+/// `mostBytes` as far as they can.
+int64_t exchangeBytes(ConvertLayoutOp op, const Target &target, int64_t mostBytes);
 /// The bytes of each slot.
 std::map<uint64_t, int64_t> measureLds(gpu::GPUFuncOp kernel, int64_t waves);
 
@@ -105,10 +108,16 @@ void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
                    const Layout &layout, function_ref<bool(Coordinate)> isTaken,
                    function_ref<void(Value, ArrayRef<int64_t>)> access);
 LdsPlacement placementOf(LdsType type);
-void storeLdsRun(LaneBuilder &b, Value source, Type element, Value address,
-                 ArrayRef<int64_t> registers);
-void loadLdsRun(LaneBuilder &b, MutableArrayRef<Pick> picks, Type element,
-                Value address, ArrayRef<int64_t> registers);
+/// Of the waves that hold copies, the first writes. Null if none do.
+Value isFirstHolder(LaneBuilder &b, Operation *op, const Layout &layout);
+/// `source` is the lane's part of `tile`.
+void storeToLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
+                Value tile, function_ref<bool(Coordinate)> isTaken,
+                Value source);
+/// Sets the picks of `tile`'s registers that are taken.
+void loadFromLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
+                 Value tile, function_ref<bool(Coordinate)> isTaken,
+                 MutableArrayRef<Pick> picks);
 
 } // namespace mlir::kvq::tile
 

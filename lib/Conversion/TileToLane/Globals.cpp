@@ -32,6 +32,13 @@ static LogicalResult declareLds(gpu::GPUFuncOp func, KernelContext &kernel) {
   func.walk([&](LdsAllocOp op) {
     int64_t &alignment = alignments[op.getSlot().value_or(0)];
     alignment = std::max(alignment, op.getType().getAlignment());
+    // LLVM places the most aligned first. An instruction's offset reaches only
+    // so far, and a pair table needs only its start within reach.
+    constexpr int64_t reach = 64 << 10, early = 128;
+    if (total > reach && total <= kernel.target.maxLdsBytesPerWorkgroup &&
+        !op.getType().getPerWave() &&
+        llvm::none_of(op->getUsers(), llvm::IsaPred<PairTableOp>))
+      alignment = std::max(alignment, early);
   });
   std::map<uint64_t, std::string> names;
   std::map<uint64_t, int64_t> offsets;

@@ -57,30 +57,73 @@ void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
   }
 }
 
-void storeLdsRun(LaneBuilder &b, Value source, Type element, Value address,
-                 ArrayRef<int64_t> registers) {
-  int64_t length = std::ssize(registers);
-  Value run = b.gather(source, element, length,
-                       [&](int64_t i) { return registers[i]; });
-  b.storeRun(run, address, length, element, widestAccess);
+void storeToLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
+                Value tile, function_ref<bool(Coordinate)> isTaken,
+                Value source) {
+  Type element = getElementTypeOrSelf(tile);
+  forEachLdsRun(b, buffer, placement, layoutOf(tile), isTaken,
+                [&](Value address, ArrayRef<int64_t> registers) {
+                  int64_t length = std::ssize(registers);
+                  Value run = b.gather(source, element, length,
+                                       [&](int64_t i) { return registers[i]; });
+                  b.storeRun(run, address, length, element, widestAccess);
+                });
 }
 
-void loadLdsRun(LaneBuilder &b, MutableArrayRef<Pick> picks, Type element,
-                Value address, ArrayRef<int64_t> registers) {
-  Value run = b.loadRun(address, std::ssize(registers), element, widestAccess);
-  for (auto [i, reg] : llvm::enumerate(registers))
-    picks[reg] = {run, static_cast<int64_t>(i)};
+/// Null unless the buffer suits one, and its elements are taken all or none.
+static std::optional<TransposedRead>
+findTransposedRead(const LdsPlacement &placement, Value tile,
+                   function_ref<bool(Coordinate)> isTaken,
+                   const Target &target) {
+  auto read =
+      TransposedRead::find(layoutOf(tile), getElementTypeOrSelf(tile), target);
+  if (!read ||
+      ArrayRef(placement.address).take_front(read->row.size()) !=
+          ArrayRef(read->row) ||
+      isTaken({}) != isTaken(spread(read->received, -1)))
+    return std::nullopt;
+  return read;
 }
 
-static void forEachRun(LaneBuilder &b, Value buffer, LdsType type, Value tile,
-                       function_ref<void(Value, ArrayRef<int64_t>)> access) {
-  // This orders the access after those of the wave's other lanes. It also keeps
-  // LLVM from moving loads out of their loop, and back into registers.
+void loadFromLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
+                 Value tile, function_ref<bool(Coordinate)> isTaken,
+                 MutableArrayRef<Pick> picks) {
+  const Layout &layout = layoutOf(tile);
+  auto read = findTransposedRead(placement, tile, isTaken, b.kernel.target);
+  if (!read)
+    return forEachLdsRun(
+        b, buffer, placement, layout, isTaken,
+        [&](Value address, ArrayRef<int64_t> registers) {
+          Value run = b.loadRun(address, std::ssize(registers),
+                                getElementTypeOrSelf(tile), widestAccess);
+          for (auto [i, reg] : llvm::enumerate(registers))
+            picks[reg] = {run, static_cast<int64_t>(i)};
+        });
+  int64_t length = int64_t{1} << read->row.size();
+  auto load = [&](Value address, ArrayRef<int64_t> registers) {
+    for (int64_t i = 0; i < std::ssize(registers); i += length) {
+      Value words = lane::LoadTransposedOp::create(
+          b, laneType(length, getElementTypeOrSelf(tile)),
+          b.addressOf(i == 0 ? address : b.offsetBy(address, i * placement.width)));
+      int64_t first =
+          layout.registerOf(read->addressed.coordinateOf(registers[i]));
+      for (int64_t index : llvm::seq(length))
+        picks[first | layout.registerOf(spread(read->received, index))] = {
+            words, index};
+    }
+  };
+  forEachLdsRun(b, buffer, placement, read->addressed, isTaken, load);
+}
+
+/// This orders an access after those of the wave's other lanes. It also keeps
+/// LLVM from moving loads out of their loop, and back into registers.
+static void syncLanes(LaneBuilder &b, LdsType type) {
   if (type.getPerWave())
     lane::SyncOp::create(b);
-  forEachLdsRun(
-      b, buffer, placementOf(type), layoutOf(tile),
-      [&](Coordinate at) { return at.column < type.getColumns(); }, access);
+}
+
+static auto isWithin(LdsType type) {
+  return [type](Coordinate at) { return at.column < type.getColumns(); };
 }
 
 static Values alloc(LaneBuilder &b, LdsAllocOp op, LdsAllocOp::Adaptor) {
@@ -98,27 +141,27 @@ static bool isMatrixOperand(Value buffer) {
   return llvm::any_of(findAllocation(buffer)->getUsers(), isRead);
 }
 
+Value isFirstHolder(LaneBuilder &b, Operation *op, const Layout &layout) {
+  int64_t copies =
+      ~collect(layout.waves, {-1, -1}) &
+      (static_cast<int64_t>(llvm::PowerOf2Ceil(countWaves(op, b.kernel))) - 1);
+  return copies != 0 ? b.equal(b.bitAnd(b.waveId(), copies), 0) : Value();
+}
+
 static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
   LdsType type = op.getBuffer().getType();
   auto write = [&] {
-    forEachRun(b, lane.getBuffer(), type, op.getValue(),
-               [&](Value address, ArrayRef<int64_t> registers) {
-                 storeLdsRun(b, lane.getValue(), type.getElement(), address,
-                             registers);
-               });
+    syncLanes(b, type);
+    storeToLds(b, lane.getBuffer(), placementOf(type), op.getValue(),
+               isWithin(type), lane.getValue());
   };
   const Layout &layout = layoutOf(op.getValue());
   int64_t waves = countWaves(op, b.kernel);
-  int64_t copies = ~collect(layout.waves, {-1, -1}) &
-                   (static_cast<int64_t>(llvm::PowerOf2Ceil(waves)) - 1);
-  Value writes;
-  // Of the waves that hold copies, the first writes.
-  if (!type.getPerWave() && copies != 0)
-    writes = b.equal(b.bitAnd(b.waveId(), copies), 0);
+  Value writes = type.getPerWave() ? Value() : isFirstHolder(b, op, layout);
   if (spread(layout.waves, waves - 1).column >= type.getColumns()) {
-    Value isWithin =
+    Value exists =
         b.less(b.laneCoordinate(layout, Axis::Column), type.getColumns());
-    writes = writes ? b.bitAnd(writes, isWithin) : isWithin;
+    writes = writes ? b.bitAnd(writes, exists) : exists;
   }
   if (writes)
     b.when(writes, write);
@@ -129,52 +172,13 @@ static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
   return {};
 }
 
-/// Loads four matrices at once, if each of their rows of 16 bytes goes to eight
-/// lanes. Null otherwise.
-static Value loadTransposed(LaneBuilder &b, LdsLoadOp op, Value buffer) {
-  constexpr size_t rowLanes = 2, matrixRegisters = 3;
-  LdsType type = op.getBuffer().getType();
-  const Layout &layout = layoutOf(op);
-  Bits address = type.getAddressBits();
-  Bits row = findTransposedRow(layout, type.getElement(), b.kernel.target);
-  Bits others = layout.registers;
-  llvm::erase_if(others, [&](Bit bit) { return llvm::is_contained(row, bit); });
-  if (row.empty() || type.getPerWave() || others.size() < matrixRegisters ||
-      type.getColumns() != layout.extent(Axis::Column) ||
-      ArrayRef(address).take_front(row.size()) != ArrayRef(row))
-    return {};
-  // A lane gives the address of one row, and gets two rows of each matrix.
-  Layout rows{
-      row,
-      {others[0], layout.lanes[0], layout.lanes[1], others[1], others[2]},
-      layout.waves};
-  rows.registers.append(others.begin() + matrixRegisters, others.end());
-  Bits received(ArrayRef(row).drop_back(layout.lanes.size() - rowLanes));
-  received.append(others.begin(), others.begin() + matrixRegisters);
-  SmallVector<Pick> picks(layout.registerCount());
-  forEachLdsRun(
-      b, buffer, placementOf(type), rows, [](Coordinate) { return true; },
-      [&](Value start, ArrayRef<int64_t> registers) {
-        Value words = lane::LoadTransposedOp::create(b, b.addressOf(start));
-        int64_t first = layout.registerOf(rows.coordinateOf(registers.front()));
-        for (int64_t index : llvm::seq(std::ssize(registers)))
-          picks[first | layout.registerOf(spread(received, index))] = {words,
-                                                                       index};
-      });
-  return b.gather(picks, type.getElement());
-}
-
 static Values load(LaneBuilder &b, LdsLoadOp op, LdsLoadOp::Adaptor lane) {
-  if (Value tile = loadTransposed(b, op, lane.getBuffer()))
-    return {tile};
   LdsType type = op.getBuffer().getType();
   SmallVector<Pick> picks(
       layoutOf(op).registerCount(),
       Pick{b.materialize(laneType(1, type.getElement()), 0)});
-  forEachRun(b, lane.getBuffer(), type, op,
-             [&](Value address, ArrayRef<int64_t> registers) {
-               loadLdsRun(b, picks, type.getElement(), address, registers);
-             });
+  syncLanes(b, type);
+  loadFromLds(b, lane.getBuffer(), placementOf(type), op, isWithin(type), picks);
   return {b.gather(picks, type.getElement())};
 }
 

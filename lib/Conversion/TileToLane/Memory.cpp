@@ -137,9 +137,15 @@ static Values copyToLds(LaneBuilder &b, CopyToLdsOp op,
         b, b.addressOf(destination),
         b.add(b.add(b.addressOf(lane.getPointer()), within), start), wanted);
   };
-  forEachLdsRun(
-      b, lane.getBuffer(), placementOf(type), runs.layout,
-      [](Coordinate) { return true; }, copy);
+  auto copyAll = [&] {
+    forEachLdsRun(
+        b, lane.getBuffer(), placementOf(type), runs.layout,
+        [](Coordinate) { return true; }, copy);
+  };
+  if (Value writes = isFirstHolder(b, op, runs.layout))
+    b.when(writes, copyAll);
+  else
+    copyAll();
   return {};
 }
 

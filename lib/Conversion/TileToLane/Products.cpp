@@ -174,6 +174,11 @@ static Values groupMatmul(LaneBuilder &b, GroupMatmulOp op,
   return {concatenate(b, sums)};
 }
 
+/// The E8M0 of a power of two.
+static Value exponentOf(LaneBuilder &b, Value scale) {
+  return b.shiftRight(b.reinterpret(scale, b.getI32Type()), 23);
+}
+
 static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
                            ScaledMatmulOp::Adaptor lane) {
   const MatrixInstruction &instruction =
@@ -187,8 +192,7 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
   while (terms.size() % termsAtOnce != 0)
     terms.push_back(b.materialize(terms.front().getType(), 0));
   auto exponentAt = [&](Value scales, Value tile, Coordinate at) {
-    Value scale = b.extract(scales, layoutOf(tile).registerOf(at));
-    return b.shiftRight(b.reinterpret(scale, b.getI32Type()), 23);
+    return exponentOf(b, b.extract(scales, layoutOf(tile).registerOf(at)));
   };
 
   int64_t sumCount = instruction.result.registerCount();
@@ -214,6 +218,37 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
                        {depth / 32, at.column})};
         sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, scales);
       }
+  return {concatenate(b, sums)};
+}
+
+static Values scaledSums(LaneBuilder &b, ScaledSumsOp op,
+                         ScaledSumsOp::Adaptor lane) {
+  const MatrixInstruction &instruction =
+      *findMatrixInstruction(op.getInstruction());
+  auto type = cast<LdsType>(op.getCodes().getType());
+  Layout addressed = op.getAddressed();
+  int64_t bytes = instruction.m() / 2;
+  std::map<int64_t, Values> codes;
+  lane::SyncOp::create(b);
+  forEachLdsRun(
+      b, lane.getCodes(), placementOf(type), addressed,
+      [](Coordinate) { return true; },
+      [&](Value address, ArrayRef<int64_t> registers) {
+        for (int64_t i = 0; i < std::ssize(registers); i += bytes)
+          codes[addressed.coordinateOf(registers[i]).column / bytes].push_back(
+              lane::LoadTransposedOp::create(
+                  b, laneType(bytes, b.getI8Type()),
+                  b.addressOf(b.offsetBy(address, i)), /*nibbles=*/true));
+      });
+  Values scales{exponentOf(b, b.f32(1)),
+                exponentOf(b, b.extract(lane.getUnits(), 0))};
+  int64_t sumCount = instruction.result.registerCount();
+  Values sums;
+  for (auto &[block, halves] : codes)
+    sums.push_back(lane::MmaOp::create(
+        b, instruction.name, concatenate(b, halves),
+        lane.getWeights()[block * lane.getWeights().size() / codes.size()],
+        b.slice(lane.getAddend(), block * sumCount, sumCount), scales));
   return {concatenate(b, sums)};
 }
 
@@ -248,7 +283,7 @@ static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
   // Between a group's products, fewer instructions matter more than copies.
   const MatrixInstruction &instruction =
       from.waves.empty() ? *b.kernel.target.normInstruction
-                         : *findMatrixInstruction(op.getInstruction());
+                         : *findMatrixInstruction(op.getInstructionAttr());
   const Layout &square = instruction.result;
   int64_t lhsRegisters = instruction.lhs.registerCount();
   Value laneRow = b.laneCoordinate(square, Axis::Row);
@@ -358,7 +393,7 @@ static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
 }
 
 void addProductPatterns(Distribution &distribution) {
-  distribution.add(matmul, ldsMatmul, groupMatmul, scaledMatmul, squaredNorm,
+  distribution.add(matmul, ldsMatmul, groupMatmul, scaledMatmul, scaledSums, squaredNorm,
                    accumulate, softmaxStep);
 }
 

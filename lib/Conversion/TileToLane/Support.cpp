@@ -92,7 +92,7 @@ static LogicalResult checkDecode(DecodeOp op, const Target &target) {
 }
 
 static LogicalResult checkExchange(ConvertLayoutOp op, const Target &target) {
-  int64_t needed = exchangeBytes(op, target);
+  int64_t needed = exchangeBytes(op, target, /*mostBytes=*/0);
   TypedValue<LdsType> buffer = op.getBuffer();
   if (needed == 0 ||
       (buffer && buffer.getType().getPerWave() &&
@@ -173,6 +173,31 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
       })
       .Case([&](LdsLoadOp load) {
         return checkColumns(op, load.getBuffer().getType(), load, target);
+      })
+      .Case([&](CopyToLdsOp copy) -> LogicalResult {
+        if (!target.loadsToLds || followsLanes(copy.getBuffer().getType(),
+                                               layoutOf(copy.getTile())))
+          return success();
+        return op->emitOpError() << "expected a buffer in the order of the "
+                                 << "lanes, but got " << copy.getBuffer().getType();
+      })
+      .Case([&](SquaredNormOp norm) -> LogicalResult {
+        if (norm.getInstruction() || target.hasHalfDot ||
+            getElementTypeOrSelf(norm.getSource()).isInteger())
+          return success();
+        return op->emitOpError() << "expected an instruction, as "
+                                 << target.chip << " has no dot product";
+      })
+      .Case([&](TransformOp transform) -> LogicalResult {
+        if (RowProduct(target).takes(layoutOf(transform)))
+          return success();
+        return op->emitOpError() << "expected a layout that the matrix unit "
+                                 << "takes, but got " << transform.getType();
+      })
+      .Case([&](ScaledSumsOp sums) -> LogicalResult {
+        if (isa<LdsType>(sums.getCodes().getType()))
+          return success();
+        return op->emitOpError("expected --kvq-stage-in-lds to have run");
       })
       .Case([&](MatmulOp product) -> LogicalResult {
         if (findMatrixInstruction(product.getInstruction())->readsLds)

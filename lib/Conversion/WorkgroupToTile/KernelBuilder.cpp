@@ -209,12 +209,11 @@ Value KernelBuilder::transform(TransformRowsOp op, Value head, int64_t heads) {
   auto tensor = op.getTensor();
   ArrayRef<int64_t> shape = tensor.getType().getShape();
   Value matrices = pointer(tensor, widestAccess);
-  Value offsets =
+  Value offset =
       wideMul(div(head, heads / shape[0]), sizeof(float) * shape[1] * shape[2]);
-  return TransformOp::create(*this, op.getSource(), matrices,
-                             isTile(offsets.getType())
-                                 ? offsets
-                                 : expand(offsets, perRow(layoutOf(op))),
+  Value matrix = LLVM::GEPOp::create(*this, matrices.getType(), getI8Type(),
+                                     matrices, ValueRange(offset));
+  return TransformOp::create(*this, op.getSource(), matrix,
                              getI64IntegerAttr(shape[2]), op.getTransposed());
 }
 

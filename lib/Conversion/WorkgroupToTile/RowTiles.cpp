@@ -35,7 +35,10 @@ class RowTileExpander {
 public:
   RowTileExpander(KernelBuilder &b, ForEachRowTileOp loop)
       : b(b), loop(loop), count(loop.getRows().getType().getCount()),
-        heads(loop.getHeadsAttr().getInt()) {}
+        heads(loop.getHeadsAttr().getInt()),
+        keepsToOneHead(loop.walk([](TransformRowsOp) {
+                             return WalkResult::interrupt();
+                           }).wasInterrupted()) {}
 
   void run();
 
@@ -54,13 +57,23 @@ private:
   KernelBuilder &b;
   ForEachRowTileOp loop;
   int64_t count, heads;
+  /// The rows of a matrix product must all have the same matrix.
+  bool keepsToOneHead;
   DenseMap<std::pair<Value, Type>, Slots> knownSlots;
 };
 } // namespace
 
 Rows RowTileExpander::findRows(const Layout &tile) {
   Layout column = perRow(tile);
-  Value first = b.mul(WaveIdOp::create(b), count);
+  Value wave = WaveIdOp::create(b);
+  if (keepsToOneHead) {
+    Value first = b.expand(b.mul(b.div(wave, heads), count), column);
+    Value token = b.add(b.iota(column, Axis::Row), first);
+    Value last = b.expand(b.sub(b.extent(loop.getTokens(), 0), 1), column);
+    return {b.min(token, last), b.expand(b.rem(wave, heads), column),
+            b.atMost(token, last)};
+  }
+  Value first = b.mul(wave, count);
   Value row = b.iota(column, Axis::Row);
   row = b.add(row, b.expand(first, column));
   Value lastRow =
@@ -186,7 +199,7 @@ void RowTileExpander::expand(Operation *op) {
       })
       .Case([&](TransformRowsOp transform) {
         transform.replaceAllUsesWith(
-            b.transform(transform, findRows(layoutOf(transform)).head, heads));
+            b.transform(transform, b.rem(WaveIdOp::create(b), heads), heads));
       })
       .Case([&](RowIndexOp index) {
         Rows rows = findRows(layoutOf(index).transposed());
@@ -212,7 +225,7 @@ void RowTileExpander::expand(Operation *op) {
 
 void RowTileExpander::run() {
   b.setGrid(wavesPerWorkgroup,
-            countOf(0, heads, loop.getTokens(), count * wavesPerWorkgroup));
+            countOf(keepsToOneHead ? (count - 1) * heads : 0, heads, loop.getTokens(), count * wavesPerWorkgroup));
   loop.getBody()->walk([&](Operation *op) { expand(op); });
   b.setInsertionPoint(loop);
   b.take(loop.getBody());

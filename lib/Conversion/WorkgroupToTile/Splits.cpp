@@ -93,7 +93,8 @@ void SplitExpander::beginStep(TokensOp op) {
     return;
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
-  else if (plan.sharesOutTokens())
+  else if (plan.sharesOutTokens() ||
+ (plan.stagesSteps() && plan.target->loadsToLds))
     loop->setAttr(looksAheadAttrName, b.getUnitAttr());
   if (plan.schedule.getWarmSteps() == 0)
     return;

@@ -152,7 +152,7 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   band = std::clamp(band, alignedTokens, plan.pageTokens());
   SmallVector<Value> bases;
   Value bandStarts;
-  if (plan.hasProducers() ||
+  if (plan.stagesSteps() ||
       (plan.multipliesAsGroup() && spread(layout.waves, -1).row != 0)) {
     bases = {b.i64(0)};
     bandStarts = findBands(step, section, perRow(layout), band);

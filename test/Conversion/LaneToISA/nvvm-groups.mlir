@@ -16,7 +16,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
   // CHECK: nvvm.ldmatrix {{.*}}layout = #nvvm.mma_layout<col>, num = 4
   // CHECK: llvm.inline_asm {{.*}}{low, 64}{{.*}}m64n8k16{{.*}} {$0, $1, $2, $3}, {{.*}} {$4, $5, $6, $7}, {{.*}}, b, 0, 1, 1, 1;
   gpu.func @blocks(%lhs: i32, %rhs: vector<8xi32>) {
-    %codes = kvq_lane.load_transposed %lhs
+    %codes = kvq_lane.load_transposed %lhs : vector<4xi32>
     %0 = kvq_lane.lds_mma %lhs * %rhs
         {blocks, transposed, stride = 1024 : i32, lhs_offsets = array<i32: 0>, rhs_offsets = array<i32>}
         : (i32, vector<8xi32>) -> vector<8xf32>

@@ -1,1 +1,2 @@
-kvq_add_mlir_library(KVQTileDialect Lds.cpp Rings.cpp TileBuilder.cpp TileDialect.cpp TileOps.cpp LINK KVQTarget)
+kvq_add_mlir_library(KVQTileDialect Lds.cpp Rings.cpp
+  ScaledSums.cpp TileBuilder.cpp TileDialect.cpp TileOps.cpp LINK KVQTarget)

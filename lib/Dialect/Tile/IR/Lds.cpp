@@ -88,18 +88,70 @@ LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,
                       element, order, /*perWave=*/false, /*swizzled=*/false);
 }
 
-Bits findTransposedRow(const Layout &reader, Type element,
-                       const Target &target) {
+bool followsLanes(LdsType buffer, const Layout &writer) {
+  Bits first = listBits(
+      1, 8 * widestAccess / buffer.getElement().getIntOrFloatBitWidth());
+  first.append(writer.lanes);
+  return !buffer.getSwizzled() &&
+         ArrayRef(buffer.getAddressBits()).take_front(first.size()) ==
+             ArrayRef(first);
+}
+
+std::optional<TransposedRead>
+TransposedRead::find(const Layout &reader, Type element, const Target &target) {
   unsigned bits = element.getIntOrFloatBitWidth();
-  if (!target.transposition || (bits != 8 && bits != 16) ||
+  if (!target.transposingLoad || (bits != 8 && bits != 16) ||
       reader.columnRun() < 16 / bits)
-    return {};
-  Bits row = listBits(1, 8 * widestAccess / bits);
-  constexpr size_t lanesOfRow = 3;
-  return ArrayRef(row).take_back(lanesOfRow) ==
-                 ArrayRef(reader.lanes).take_back(lanesOfRow)
-             ? row
-             : Bits();
+    return std::nullopt;
+  const Layout &from = target.transposingLoad->from;
+  const Layout &to = target.transposingLoad->to;
+  Bits unit = listBits(1, 16 / bits);
+  Bits others = reader.registers;
+  llvm::erase_if(others,
+                 [&](Bit bit) { return llvm::is_contained(unit, bit); });
+  if (others.size() < to.registers.size() ||
+      reader.lanes.size() != to.lanes.size())
+    return std::nullopt;
+  auto inTile = [&](Bit bit) {
+    return to.inRegisters(bit)
+               ? others[llvm::find(to.registers, bit) - to.registers.begin()]
+               : reader.lanes[llvm::find(to.lanes, bit) - to.lanes.begin()];
+  };
+  TransposedRead read{.row = unit, .received = unit};
+  llvm::append_range(read.row, llvm::map_range(from.registers, inTile));
+  for (auto [position, bit] : llvm::enumerate(read.row))
+    if (bit.axis == Axis::None ||
+        bit != Bit{read.row.front().axis, static_cast<unsigned>(position)})
+      return std::nullopt;
+  llvm::append_range(read.received, llvm::map_range(to.registers, inTile));
+  read.addressed = {read.row, Bits(llvm::map_range(from.lanes, inTile)),
+                    reader.waves};
+  llvm::append_range(read.addressed.registers,
+                     llvm::drop_begin(others, to.registers.size()));
+  return read;
+}
+
+Bits TransposedRead::orderFor(const Layout &writer, Type element) const {
+  // So many lanes' accesses fill the banks.
+  constexpr size_t writingLaneBits = 3, readingLaneBits = 5;
+  Bits order = row;
+  Bits read(ArrayRef(addressed.lanes).take_front(readingLaneBits));
+  auto take = [&](function_ref<bool(Bit)> isWanted) {
+    for (Bit bit : read)
+      if (isWanted(bit) && bit.axis != Axis::None &&
+          !llvm::is_contained(order, bit))
+        order.push_back(bit);
+  };
+  take([&](Bit bit) {
+    return writer.inRegisters(bit) &&
+           element.getIntOrFloatBitWidth() << order.size() < 8 * widestAccess;
+  });
+  take([&](Bit bit) {
+    return llvm::is_contained(
+        ArrayRef(writer.lanes).take_front(writingLaneBits), bit);
+  });
+  take([](Bit) { return true; });
+  return order;
 }
 
 int64_t LdsAllocOp::getBytes(int64_t waves) {

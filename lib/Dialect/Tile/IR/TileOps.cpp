@@ -233,13 +233,22 @@ LogicalResult InterleaveOp::verify() {
                                   : shape);
 }
 
-LogicalResult TransformOp::verify() {
-  if (uint64_t columns = getColumns().value_or(4); columns % 4 != 0)
-    return emitOpError() << "expected a multiple of 4 columns, but got "
-                         << columns;
-  return getOffsets()
-             ? expectOnePerRow(*this, "the offsets", getOffsets(), getSource())
-             : success();
+RowProduct::RowProduct(const Target &target)
+    : instruction(*target.matrixInstructions.back()),
+      rowsAreLhs(instruction.lhs.lanes == instruction.result.lanes),
+      rows(rowsAreLhs ? instruction.lhs : instruction.rhs.transposed()),
+      matrix(rowsAreLhs ? instruction.rhs.transposed() : instruction.lhs),
+      result(rowsAreLhs ? instruction.result
+                        : instruction.result.transposed()) {}
+
+bool RowProduct::takes(const Layout &tile) const {
+  auto countChannels = [](const Layout &layout) {
+ return layout.reducedTo(1, layout.extent(Axis::Column)).registerCount();};
+ return countChannels(tile) >= countChannels(rows) &&
+         llvm::all_of(llvm::zip(rows.lanes, tile.lanes), [](auto bits) {
+           auto [wanted, actual] = bits;
+           return wanted.axis != Axis::Column || actual.axis == Axis::Column;
+         });
 }
 
 LogicalResult BucketizeOp::verify() {
@@ -585,20 +594,23 @@ LogicalResult ScaledMatmulOp::verify() {
 
 LogicalResult SquaredNormOp::verify() {
   const MatrixInstruction *instruction =
-      findMatrixInstruction(getInstruction());
+      findMatrixInstruction(getInstruction().value_or(""));
   std::optional<Layout> layout = shapeOf(getSource()).layout;
   Renaming m;
   Renaming k;
-  if (getElementTypeOrSelf(getSource()).isInteger()) {
-    const Bits word{columnBit(0), columnBit(1)};
-    if (layout && ArrayRef(layout->registers).take_front(2) != ArrayRef(word))
-      return emitOpError() << "expected words of four neighbouring bytes, but "
-                           << "got " << getSource().getType();
+  if (Type element = getElementTypeOrSelf(getSource());
+      element.isInteger() || !getInstruction()) {
+    Bits word =
+        Layout::rowMajor(1, 32 / element.getIntOrFloatBitWidth(), 1, 1).registers;
+    if (layout &&
+        ArrayRef(layout->registers).take_front(word.size()) != ArrayRef(word))
+      return emitOpError() << "expected words of neighbouring columns, but got "
+                           << getSource().getType();
   } else if (!instruction || instruction->scaled || instruction->readsLds ||
              (layout && (!startsWith(*layout, instruction->lhs, m, k) ||
                          !k.sumsEachOnce())))
     return emitOpError() << "expected the left operand of the f16 instruction '"
-                         << getInstruction() << "', but got "
+                         << getInstruction().value_or("") << "', but got "
                          << getSource().getType();
   return expectOnePerRow(*this, "the result", getResult(), getSource());
 }

@@ -47,6 +47,15 @@ static Operation *findEndOfDecoding(Block *step) {
   return product ? product : barrier;
 }
 
+static bool changesLanesNext(Operation *op) {
+  return llvm::any_of(op->getUsers(), [](Operation *user) {
+    auto exchange = dyn_cast<ConvertLayoutOp>(user);
+    return exchange ? layoutOf(exchange).lanes !=
+                          layoutOf(exchange.getSource()).lanes
+                    : isa<TransposeOp>(user) && changesLanesNext(user);
+  });
+}
+
 /// By then the first load's old value, and the larger tile decoded from it, are
 /// dead, so the new ones find free registers. The loads stay together because
 /// they share cache lines.
@@ -64,6 +73,14 @@ static void moveAfterDecoding(ValueRange loads, scf::ForOp loop) {
       if (isa<ConvertLayoutOp>(user) && user->getBlock() == loop.getBody() &&
           end->isBeforeInBlock(user))
         user->moveAfter(end);
+  // So do codes that are decoded before they change lanes.
+  for (auto [value, old] :
+       llvm::zip(loads, loop.getRegionIterArgs().take_back(loads.size())))
+    for (Operation *user : old.getUsers())
+      if (isa<DecodeOp>(user) && value.hasOneUse() &&
+          value.getDefiningOp<LoadOp>() && changesLanesNext(user) &&
+          user->getBlock() == loop.getBody() && end->isBeforeInBlock(user))
+        value.getDefiningOp()->moveAfter(user);
 }
 
 /// A producer has few registers, and a load waits until its last value's are
@@ -93,6 +110,87 @@ static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
   }
 }
 
+static SmallVector<Operation *> listInOrder(scf::ForOp loop, const OpSet &ops) {
+  SmallVector<Operation *> list;
+  for (Operation &op : *loop.getBody())
+    if (ops.contains(&op))
+      list.push_back(&op);
+  return list;
+}
+
+static IRMapping cloneForStep(OpBuilder &b, scf::ForOp loop,
+                              ArrayRef<Operation *> slice, Value step) {
+  IRMapping mapping;
+  mapping.map(loop.getInductionVar(), step);
+  for (Operation *op : slice)
+    b.clone(*op, mapping);
+  return mapping;
+}
+
+static void eraseDead(ArrayRef<Operation *> slice) {
+  for (Operation *op : llvm::reverse(slice))
+    if (isOpTriviallyDead(op))
+      op->erase();
+}
+
+/// A barrier that only waited for the readers of a copy's buffer is then of no
+/// use, if the next follows with no access to LDS between.
+static void eraseRepeatedBarriers(Block *step) {
+  Operation *unused = nullptr;
+  for (Operation &op : *step) {
+    if (isa<gpu::BarrierOp>(op)) {
+      if (unused)
+        unused->erase();
+      unused = &op;
+    } else if (!isa<AwaitCopiesOp, LdsAllocOp, LoadOp, GatherOp, ReadOp>(op) &&
+               !isMemoryEffectFree(&op)) {
+      unused = nullptr;
+    }
+  }
+}
+
+/// The copy starts behind the step's last barrier, which would wait for it. By
+/// then no wave reads the other stage.
+static void copyOneStepEarly(scf::ForOp loop, CopyToLdsOp copy) {
+  auto buffer = copy.getBuffer().getDefiningOp<LdsAllocOp>();
+  auto barriers = llvm::to_vector(loop.getOps<gpu::BarrierOp>());
+  OpSet needed;
+  if (!buffer || buffer.getStages() != 2 || barriers.empty() ||
+      buffer->getBlock() != loop.getBody() ||
+      !collectSlice(copy, loop, needed))
+    return;
+  needed.erase(copy);
+  needed.erase(buffer);
+  buffer->moveBefore(loop);
+  SmallVector<Operation *> slice = listInOrder(loop, needed);
+  ArithBuilder b(loop.getLoc(), loop);
+  auto stageOf = [&](Value step) -> Value {
+    return StageOp::create(b, buffer, b.rem(b.div(step, loop.getStep()), 2));
+  };
+  b.setInsertionPointToStart(loop.getBody());
+  Value own = stageOf(loop.getInductionVar());
+  buffer.getResult().replaceAllUsesExcept(own, own.getDefiningOp());
+  auto copyFor = [&](Value step, Value exists) {
+    IRMapping mapping = cloneForStep(b, loop, slice, step);
+    mapping.map(own, stageOf(step));
+    b.when(exists, [&] { b.clone(*copy, mapping); });
+  };
+
+  b.setInsertionPoint(loop);
+  // The last split may still have readers.
+  if (loop->getBlock()->getOps<StageOp>().empty())
+    gpu::BarrierOp::create(b);
+  copyFor(loop.getLowerBound(),
+          b.less(loop.getLowerBound(), loop.getUpperBound()));
+  b.setInsertionPointAfter(barriers.back());
+  Value next = b.add(loop.getInductionVar(), loop.getStep());
+  Value exists = b.less(next, loop.getUpperBound());
+  copyFor(b.select(exists, next, loop.getInductionVar()), exists);
+  copy.erase();
+  eraseDead(slice);
+  eraseRepeatedBarriers(loop.getBody());
+}
+
 /// Makes the loop carry the result of each of these kinds of op from the step
 /// before.
 template <typename... Accesses>
@@ -106,17 +204,11 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
     }
   if (accessed.empty())
     return loop;
-  SmallVector<Operation *> slice;
-  for (Operation &op : *loop.getBody())
-    if (needed.contains(&op))
-      slice.push_back(&op);
+  SmallVector<Operation *> slice = listInOrder(loop, needed);
 
   ArithBuilder b(loop.getLoc(), loop);
   auto accessAt = [&](Value step) {
-    IRMapping mapping;
-    mapping.map(loop.getInductionVar(), step);
-    for (Operation *op : slice)
-      b.clone(*op, mapping);
+    IRMapping mapping = cloneForStep(b, loop, slice, step);
     return llvm::map_to_vector(
         accessed, [&](Value value) { return mapping.lookup(value); });
   };
@@ -138,9 +230,7 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
     moveAfterHandOver(ahead, longer);
   else
     moveAfterDecoding(ahead, longer);
-  for (Operation *op : llvm::reverse(slice))
-    if (isOpTriviallyDead(op))
-      op->erase();
+  eraseDead(slice);
   return longer;
 }
 
@@ -168,6 +258,9 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
       if (!(streams || loop->hasAttr(looksAheadAttrName)) || !onlyReads(loop))
         return;
       loop->removeAttr(streams ? streamingAttrName : looksAheadAttrName);
+      for (CopyToLdsOp copy : llvm::to_vector(loop.getOps<CopyToLdsOp>()))
+        if (!isProducer(copy))
+          copyOneStepEarly(loop, copy);
       if (streams)
         loop = runOneStepEarly<LoadOp>(loop);
       runOneStepEarly<ReadOp, GatherOp>(loop);

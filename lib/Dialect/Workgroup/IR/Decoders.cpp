@@ -46,7 +46,7 @@ bool DecodeJob::evensOutRows() const {
 
 std::optional<StringRef> DecodeJob::findByteObstacle() const {
   if (!target.groupByteInstruction)
-    return "sm_90";
+    return "sm_90 or gfx950";
   if (encoding.getBits() > 4 || groups > 1 || encoding.hasOffset() ||
       encoding.hasSketch() || encoding.learnsLevels())
     return "keys of a fixed codebook with one scale, and no sketch";
@@ -68,6 +68,11 @@ static bool levelsAre(ArrayRef<float> levels,
                      llvm::map_range(llvm::seq(levels.size()), levelOf));
 }
 
+bool DecodeJob::isMxfp4() const {
+  return encoding.getBits() == 4 && channels == groups * microscaledGroup &&
+         levelsAre(levels, fromE2M1);
+}
+
 std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
   auto needs = [&](StringRef what) {
     return llvm::formatv("it needs {0}, but the encoding is {1}", what,
@@ -78,13 +83,11 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
     return (target.chip + " has no " + what).str();
   };
   unsigned bits = encoding.getBits();
-  bool isMxfp4 = bits == 4 && channels == groups * microscaledGroup &&
-                 levelsAre(levels, fromE2M1);
   if (encoding.learnsLevels() && decoder != Decoder::BytePermute)
     return needs("the same levels for all heads");
   switch (decoder) {
   case Decoder::ScaledMfma:
-    if (!isMxfp4)
+    if (!isMxfp4())
       return needs("MXFP4");
     if (side == Side::Value)
       return "the values' scales do not run along the summed axis";
@@ -92,11 +95,11 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
       return lacks("scaled matrix instruction");
     break;
   case Decoder::HardwareConversion:
-    if (!isMxfp4 && !fp8Kind())
+    if (!isMxfp4() && !fp8Kind())
       return needs("MXFP4 or FP8");
     if (fp8Kind() && fp8Kind() != target.fp8)
       return lacks("conversion from this kind of FP8");
-    if (isMxfp4 && !target.convertsFp4)
+    if (isMxfp4() && !target.convertsFp4)
       return lacks("FP4 conversion");
     break;
   case Decoder::BitArithmetic:
@@ -240,7 +243,7 @@ DecodedLevels::DecodedLevels(ArrayRef<float> exact) {
 Decoding::Decoding(const DecodeJob &job, Decoder decoder,
                    const MatrixInstruction &instruction, Users users)
     : DecodeJob(job), decoder(decoder), instruction(instruction),
-      inBytes(users == Users::ByteProduct),
+      isStaged(users != Users::Wave), inBytes(users == Users::ByteProduct),
       decoded(inBytes ? DecodedLevels(job.levels)
                       : DecodedLevels(job, job.levels, decoder)),
       servesScores(users == Users::BothProducts && side == Side::Value),
@@ -261,7 +264,7 @@ Type Decoding::getFactorType(Factor factor, int64_t rows) const {
                   inBytes ? Type(IntegerType::get(encoding.getContext(), 8))
                           : operandType());
   case Factor::Scale:
-    return tileIf(!isScaled, 1, f32);
+    return tileIf(!isScaled || side == Side::Value, 1, f32);
   case Factor::Offset:
     return tileIf(hasOffset(), 1, f32);
   case Factor::SketchLevels:
@@ -283,7 +286,7 @@ double Decoding::unfoldedGain() const {
 
 /// The codes of a packet, or as many of them as one lane of the product takes.
 int64_t Decoding::gainPeriod() const {
-  if (instruction.readsLds)
+  if (isStaged)
     return Packing(encoding, channels).codes;
   int64_t inLanes = llvm::count_if(
       instruction.lhs.lanes, [](Bit bit) { return bit.axis == Axis::Row; });

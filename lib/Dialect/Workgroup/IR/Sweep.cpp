@@ -100,11 +100,35 @@ Decoding Sweep::decoding(Side side, size_t part) const {
   if (side == Side::Key && batch.lowering.getProductBits() == 8 && schedule &&
       hasProducers() && !batch.format().isLatent && !job.findByteObstacle())
     return {job, Decoder::BytePermute, *instruction, Users::ByteProduct};
+  if (side == Side::Value && sumsFp4())
+    return {job, Decoder::ScaledMfma, *instruction, users};
   Decoding result(job, decoder(side, part), *instruction,
                   decodesLatentOnce() ? Users::BothProducts : users);
   if (side == Side::Value && sharesOutTokens())
     result.channelWaves = channelWaves();
   return result;
+}
+
+const MatrixInstruction &Sweep::scaledInstruction() const {
+  const MatrixInstruction &scaled = *target->scaledMatrixInstruction;
+  return scaled.n() == instruction->n() ? scaled : *scaled.larger;
+}
+
+std::optional<StringRef> Sweep::findFp4Obstacle() const {
+  if (!target->scaledMatrixInstruction || !readsCache() ||
+      !DecodeJob(parts(Side::Value).front(), Side::Value, *target).isMxfp4())
+    return "MXFP4 values";
+  // With more, converting each group's weights costs more than decoding does.
+  if (cutsSequences() ||
+      queryTokens * group > target->scaledMatrixInstruction->n())
+    return "a decode of up to 16 queries for a KV head";
+  return std::nullopt;
+}
+
+bool Sweep::sumsFp4() const {
+  return batch.lowering.getProductBits() == 8 && schedule &&
+         !findFp4Obstacle() && teamWaves() == 1 &&
+         stepTokens == target->scaledMatrixInstruction->k();
 }
 
 bool Sweep::realigns() const {
@@ -151,6 +175,13 @@ void Sweep::adopt(ScheduleAttr chosen) {
   stepTokens = schedule.getStepTokens();
   if (hasProducers())
     instruction = target->groupInstruction;
+  else if (const MatrixInstruction *larger = target ? instruction->larger : nullptr;
+           larger && stagesSteps() && stepTokens >= larger->m() &&
+           schedule.getWaveQueries() > instruction->n() &&
+           llvm::all_of(bothSides, [&](Side side) {
+             return paddedChannels(parts(side).front().channels) >= larger->m();
+           }))
+    instruction = larger;
   if (cutsSequences())
     queryTokens = schedule.getSegmentTokens();
   // The teams that a KV head needs share its queries evenly.

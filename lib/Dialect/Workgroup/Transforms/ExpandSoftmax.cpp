@@ -137,7 +137,10 @@ Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
     multiply(sums.cancelling,
              b.expand(step.cancelling,
                       TileShape(sweep.stepTokens, sweep.instruction->m())));
-  multiply(sums.output, step.levels());
+  if (values.decoder == Decoder::ScaledMfma)
+    sums.output = step.sumFp4(weights, sums.output);
+  else
+    multiply(sums.output, step.levels());
   Value token = maskOp.getTokens().getDefiningOp<TokensOp>().getFirst();
   return sums.excess ? cancelOffsets(b, token, sums) : sums;
 }

@@ -51,7 +51,7 @@ private:
   bool takesWeights(Value rhs) const;
   void needsRhs(OpOperand &rhs, const Product &product);
   void visitHandOver(ConvertLayoutOp op);
-  void shareDecoding(MatmulOp op, const Product &product);
+  bool isDecodedInRows(LoadSectionOp load) const;
   Layout decodedLayout(LoadSectionOp load) const;
   Layout scalarLayout(const TileShape &shape) const;
   void exchangeValues(Value levels, Product &product);
@@ -59,6 +59,7 @@ private:
   void visitLdsMatmul(MatmulOp op, Product product);
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
+  void visitScaledSums(ScaledSumsOp op);
   void loadFor(OpOperand &packets, const Proposal &channels);
   LoadSectionOp findLoad(DecodeOp decode) const;
   int64_t findChannelRun(Value levels) const;
@@ -144,14 +145,29 @@ void RuleCollector::loadFor(OpOperand &packets, const Proposal &channels) {
           });
 }
 
-/// That of the rows which the producers decode from a step's section.
+bool RuleCollector::isDecodedInRows(LoadSectionOp load) const {
+  return load && isOfStep(load.getRows()) && sweep->stagesSteps();
+}
+
+/// That of the rows which a team decodes from a step's section.
 Layout RuleCollector::decodedLayout(LoadSectionOp load) const {
+  int64_t channels = paddedChannels(findPart(load).channels);
+  int64_t run = channelsPerAccess(packingOf(load));
+  if (!hasProducers) {
+    Layout layout =
+        teamLayout(shapeOf(load).rows, channels, run, queryWaves, target);
+    // A transposing read takes runs of channels from four tokens.
+    if (load.getSide() == Side::Value && target.transposesValues)
+      std::ranges::sort(layout.lanes, {}, [](Bit bit) {
+        return std::tuple(bit.axis == Axis::Row && bit.position >= 2, bit.axis,
+                          bit.position);
+      });
+    return layout;
+  }
   bool isBytes =
       sweep->decoding(load.getSide().value_or(Side::Key), load.getPart())
           .inBytes;
-  return producerLayout(
-      shapeOf(load).rows, paddedChannels(findPart(load).channels),
-      channelsPerAccess(packingOf(load)), isBytes ? 1 : 2, target);
+  return producerLayout(shapeOf(load).rows, channels, run, isBytes ? 1 : 2, target);
 }
 
 /// A step's scalars cost least with one token in each lane, unless a lane's
@@ -173,8 +189,7 @@ Layout RuleCollector::scalarLayout(const TileShape &shape) const {
 }
 
 void RuleCollector::visitDecode(DecodeOp op) {
-  if (auto load = findLoad(op);
-      load && hasProducers && isOfStep(load.getRows()))
+  if (auto load = findLoad(op); isDecodedInRows(load))
     suggest(LayoutRule::Anchor, op, fixed(decodedLayout(load)));
   loadFor(op.getCodesMutable(), reduced(op, op));
   Proposal packets = reduced(op, op.getCodes());
@@ -183,6 +198,17 @@ void RuleCollector::visitDecode(DecodeOp op) {
     packets = [packets] {
       std::optional<Layout> layout = packets();
       return layout ? layout->withRowMajorRegisters() : layout;
+    };
+  // Masks take two tokens from a word, as a transposing load leaves them.
+  if (op.getDecoder() == Decoder::BitArithmetic && target.transposesValues)
+    packets = [packets, element = getElementTypeOrSelf(op.getCodes()),
+               &target = target] {
+      std::optional<Layout> layout = packets();
+      if (layout && TransposedRead::find(*layout, element, target))
+        std::ranges::sort(layout->registers, {}, [](Bit bit) {
+          return std::tuple(bit != columnBit(0), bit.axis, bit.position);
+        });
+      return layout;
     };
   needs(op.getCodesMutable(), packets);
   for (OpOperand &scales : op.getScalesMutable())
@@ -231,21 +257,6 @@ void RuleCollector::visitHandOver(ConvertLayoutOp op) {
   suggest(LayoutRule::Anchor, op, layout);
 }
 
-/// Each wave of a team decodes some of a step's tokens, in the lanes where
-/// every wave's product wants them. So they pass through LDS with no bank
-/// conflict.
-void RuleCollector::shareDecoding(MatmulOp op, const Product &product) {
-  auto transpose = op.getLhs().getDefiningOp<TransposeOp>();
-  Value levels = transpose ? transpose.getSource() : op.getLhs();
-  if (product.waves == 1 || !classes.findProducer<DecodeOp>(levels))
-    return;
-  Layout operand = transpose ? product.lhs().transposed() : product.lhs();
-  size_t kept = std::min(product.instruction->lhs.registers.size(),
-                         operand.registers.size());
-  suggest(LayoutRule::Anchor, levels,
-          fixed(operand.sharedOverWaves(Axis::Row, product.waves, kept)));
-}
-
 /// Operands on their way to LDS may have any layout. The queries take one that
 /// loads and stores well.
 void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
@@ -258,11 +269,13 @@ void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
 }
 
 /// A wave loads whole rows of the tokens that it scores, just as it does their
-/// keys. A transposing load from LDS then gives it its channels of all tokens.
+/// keys. A transposing load from LDS then gives it its channels of all tokens,
+/// with two tokens in each register.
 void RuleCollector::exchangeValues(Value levels, Product &product) {
   auto decode = classes.findProducer<DecodeOp>(levels);
   auto load = decode ? findLoad(decode) : nullptr;
-  if (!load || tokenWaves == 1 || !target.transposition)
+  if (!load || !target.transposingLoad ||
+      (tokenWaves == 1 && !target.transposesValues))
     return;
   Packing packing = packingOf(load);
   Layout keys = Product{.instruction = product.instruction,
@@ -272,6 +285,20 @@ void RuleCollector::exchangeValues(Value levels, Product &product) {
                         .kRun = product.mRun,
                         .mWaves = tokenWaves}
                     .lhs();
+  if (!sweep->multipliesAsGroup() && target.transposesValues) {
+    if (tokenWaves > 1)
+      return;
+    // These give two channels in a register, so their results change lanes.
+    if (llvm::is_contained({Decoder::HardwareConversion, Decoder::BytePermute},
+                           decode.getDecoder()) &&
+        packing.codes > 1) {
+      suggest(LayoutRule::Anchor, levels, fixed(keys.withRowMajorRegisters()));
+      product.mRun = 0;
+      return;
+    }
+    if (decode.getDecoder() != Decoder::BitArithmetic || packing.bytes != 1)
+      return;
+  }
   suggest(LayoutRule::Anchor, load,
           fixed(chooseLoadLayout(*reduceTo(keys, load), keys.columnRun(),
                                  packing, target)));
@@ -308,18 +335,19 @@ void RuleCollector::visitMatmul(MatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getRhs());
   if (product.instruction->readsLds)
     return visitLdsMatmul(op, product);
-  if (auto values = op.getLhs().getDefiningOp<TransposeOp>()) {
+  auto values = op.getLhs().getDefiningOp<TransposeOp>();
+  if (!values) {
+    product.kRun = findChannelRun(op.getLhs());
+  } else if (product.waves == 1) {
     product.mRun = findChannelRun(values.getSource());
     exchangeValues(values.getSource(), product);
-  } else {
-    product.kRun = findChannelRun(op.getLhs());
   }
   // Where it can, a product takes its weights in the lanes that the product
   // before it left them in.
   if (takesWeights(op.getRhs())) {
     Layout scores =
         Product{product.instruction, product.k, product.n, product.k}.result();
-    product.kRun = perRow(product.instruction->result).registerCount();
+    product.kRun = product.instruction->result.transposed().columnRun();
     if (product.rhs().lanes != scores.lanes)
       product.kRun = 0;
   }
@@ -331,7 +359,6 @@ void RuleCollector::visitMatmul(MatmulOp op) {
   needs(op.getAddendMutable(), fixed(result));
   needs(op.getLhsMutable(), fixed(lhs));
   needsRhs(op.getRhsMutable(), product);
-  shareDecoding(op, product);
 }
 
 /// Its scales fix the order of its channels.
@@ -339,7 +366,9 @@ void RuleCollector::visitScaledMatmul(ScaledMatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getTerms().front());
   Layout codes = product.lhs();
   gives(LayoutRule::Anchor, op, fixed(product.result()));
-  loadFor(op.getCodesMutable(), fixed(codes));
+  auto load = classes.findProducer<LoadSectionOp>(op.getCodes());
+  loadFor(op.getCodesMutable(),
+          fixed(isDecodedInRows(load) ? decodedLayout(load) : codes));
   needs(
       op.getCodesMutable(),
       fixed(codes.reducedTo(product.m, product.k / 2).withRowMajorRegisters()));
@@ -352,6 +381,19 @@ void RuleCollector::visitScaledMatmul(ScaledMatmulOp op) {
                   ->rhsScales(shapeOf(op.getTermScales()).rows,
                               product.n / product.waves)
                   .repeatedOverWaves(Axis::Column, product.waves)));
+}
+
+/// It takes the weights as the scores left them, and the codes from LDS.
+void RuleCollector::visitScaledSums(ScaledSumsOp op) {
+  Product sums = describe(op.getInstruction(), op, op.getWeights().front());
+  Product scores{sweep->instruction, sums.k, sums.n, sums.m};
+  gives(LayoutRule::Anchor, op, fixed(sums.result()));
+  needs(op.getAddendMutable(), fixed(sums.result()));
+  for (OpOperand &weights : op.getWeightsMutable())
+    needs(weights, fixed(scores.result()));
+  needs(op.getUnitsMutable(), fixed(perColumn(scores.result())));
+  scores.kRun = sums.m / op.getWeights().size();
+  loadFor(op.getCodesMutable(), fixed(scores.lhs()));
 }
 
 void RuleCollector::visitMemoryOp(Operation *op) {
@@ -368,10 +410,10 @@ void RuleCollector::visitMemoryOp(Operation *op) {
   };
   TypeSwitch<Operation *>(op)
       .Case([&](LoadRowsOp load) { anchor(load, load.getRows(), false); })
-      .Case([&](LiveOp live) { anchor(live, live.getRows(), !hasProducers); })
+      .Case([&](LiveOp live) { anchor(live, live.getRows(), !sweep || !sweep->stagesSteps()); })
       .Case([&](LoadSectionOp load) {
-        // A producer loads the scalars of the rows that it decodes.
-        if (hasProducers && load.getSection() != 0)
+        // A lane loads the scalars of the rows that it decodes.
+        if (isDecodedInRows(load) && load.getSection() != 0)
           suggest(LayoutRule::Anchor, load,
                   [layout = decodedLayout(load), load] {
                     return reduceTo(layout, load->getResult(0));
@@ -408,7 +450,15 @@ void RuleCollector::visit(Operation *op) {
   TypeSwitch<Operation *>(op)
       .Case([&](MatmulOp matmul) { visitMatmul(matmul); })
       .Case([&](ScaledMatmulOp matmul) { visitScaledMatmul(matmul); })
+      .Case([&](ScaledSumsOp sums) { visitScaledSums(sums); })
       .Case([&](DecodeOp decode) { visitDecode(decode); })
+      .Case<TransformOp, TransformRowsOp>([&](auto dense) {
+        Proposal taken = follow(dense, [&target = target](const Layout &rows) {
+          return transformLayout(rows, target);
+        });
+        needs(dense.getSourceMutable(), taken);
+        gives(LayoutRule::LastResort, dense, taken);
+      })
       .Case([&](TransposeOp transpose) {
         Value source = transpose.getSource();
         gives(LayoutRule::Forward, transpose,

@@ -1,5 +1,7 @@
 #include "kvq/Dialect/Workgroup/Transforms/Layouts.h"
 
+#include "kvq/Dialect/Tile/IR/Tile.h"
+
 namespace mlir::kvq::wg {
 
 using llvm::Log2_64;
@@ -82,6 +84,29 @@ Layout Product::result() const {
       .repeatedOverWaves(Axis::Row, mWaves);
 }
 
+Layout transformLayout(const Layout &rows, const Target &target) {
+  tile::RowProduct product(target);
+  if (product.takes(rows))
+    return rows;
+  // Rows fill the lanes first, as each instruction serves all those.
+  Bits channels = Layout::rowMajor(1, rows.extent(Axis::Column), 1, 1).registers;
+  Bits spare = rows.lanes;
+  spare.append(rows.registers);
+  llvm::erase_if(spare, [](Bit bit) { return bit.axis != Axis::Row; });
+  Layout layout = product.rows.renamed(
+      [](Bit bit) { return bit.axis == Axis::Column ? bit : Bit{}; });
+  llvm::append_range(
+      spare, llvm::drop_begin(channels, Log2_64(layout.extent(Axis::Column))));
+  for (Bit &lane : layout.lanes)
+    if (lane.axis == Axis::None && !spare.empty()) {
+      lane = spare.front();
+      spare.erase(spare.begin());
+    }
+  layout.registers.append(spare);
+  layout.waves = rows.waves;
+  return layout.withRowMajorRegisters();
+}
+
 int64_t channelsPerAccess(const Packing &packing) {
   return packing.codes * packing.perAccess;
 }
@@ -130,6 +155,26 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
   });
   take(Log2_64(target.lanes), [](Bit) { return true; });
   return layout.repeatedOverWaves(Axis::Row, groupWaves);
+}
+
+Layout teamLayout(int64_t tokens, int64_t channels, int64_t run, int64_t waves,
+                  const Target &target) {
+  // With this many tokens in the lanes, no two reads of keys meet in a bank.
+  constexpr int64_t longestRun = 32, usualRows = 16;
+  run = std::min({run, longestRun, channels, tokens * channels / target.lanes});
+  int64_t rows = std::max(target.lanes * run / channels,
+                          std::min(usualRows, tokens / target.simdsPerUnit));
+  waves = std::min(waves, tokens / rows);
+  Layout layout;
+  for (unsigned position : llvm::seq(Log2_64(tokens / waves)))
+    (position < Log2_64(rows) ? layout.lanes : layout.registers)
+        .push_back(rowBit(position));
+  for (unsigned position : llvm::seq(Log2_64(channels)))
+    (position >= Log2_64(run) && layout.lanes.size() < Log2_64(target.lanes)
+         ? layout.lanes
+         : layout.registers)
+        .push_back(columnBit(position));
+  return layout.withRowMajorRegisters().repeatedOverWaves(Axis::Row, waves);
 }
 
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target) {

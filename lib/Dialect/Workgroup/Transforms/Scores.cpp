@@ -145,7 +145,7 @@ Value Queries::multiply(Value codes, Value start) const {
   if (keys.decoder == Decoder::ScaledMfma) {
     Value scales = factor(Factor::GroupScales);
     return ScaledMatmulOp::create(b, tileType(shape, b.getF32Type()),
-                                  sweep.target->scaledMatrixInstruction->name,
+                                  sweep.scaledInstruction().name,
                                   factor(Factor::Packets), scales, terms,
                                   termScales, sweep.usedQueries());
   }

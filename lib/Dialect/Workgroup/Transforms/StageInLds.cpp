@@ -183,13 +183,39 @@ static void keepQueriesInLds(ForEachSplitOp splits) {
   });
 }
 
+/// The codes leave their registers before the next step's arrive.
+static void stageFp4Codes(ScaledSumsOp op) {
+  Value codes = op.getCodes();
+  if (!hasLayout(codes.getType()))
+    return;
+  TileBuilder b(op.getLoc(), op.getContext());
+  b.setInsertionPointAfterValue(codes);
+  op.getCodesMutable().assign(stageRows(b, codes, op.getAddressed()));
+}
+
+/// A team's values then lie in LDS as they do in memory, by token.
+static void convertBeforeTransposing(ConvertLayoutOp op) {
+  auto transpose = op.getSource().getDefiningOp<TransposeOp>();
+  if (!transpose || !transpose.getSource().getDefiningOp<DecodeOp>())
+    return;
+  TileBuilder b(op.getLoc(), op);
+  op.replaceAllUsesWith(b.transpose(
+      b.convert(transpose.getSource(), layoutOf(op).transposed())));
+  op.erase();
+  if (transpose->use_empty())
+    transpose.erase();
+}
+
 static void stageSteps(ForEachSplitOp splits) {
   Sweep sweep = Sweep::around(splits);
   if (sweep.sharesOutTokens())
     combineWaves(splits, sweep);
   if (sweep.multipliesAsGroup())
     multiplyAsGroup(splits);
+  if (sweep.stagesSteps() && !sweep.hasProducers())
+    splits.walk(convertBeforeTransposing);
   moveBetweenWaves(splits);
+  splits.walk(stageFp4Codes);
   if (sweep.sharesOutTokens())
     splits.walk(exchangeCodesEarly);
   if (sweep.schedule.getQueryInLds())

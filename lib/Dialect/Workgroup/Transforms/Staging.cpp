@@ -4,12 +4,11 @@
 
 namespace mlir::kvq::wg {
 
-/// A lane reads a whole access at once, and neighbouring lanes read
-/// neighbouring bytes, which lie in different banks.
+/// After `order`, a lane reads a whole access at once, and neighbouring lanes
+/// read neighbouring bytes, which lie in different banks.
 static Bits orderFor(const Layout &reader, const Layout &writer, Type element,
-                     bool perWave) {
+                     bool perWave, Bits order = {}) {
   // Columns come last, so that a buffer may leave out the last ones.
-  Bits order;
   auto append = [&](ArrayRef<Bit> bits, function_ref<bool(Bit)> isWanted) {
     for (Bit bit : bits)
       if (bit.axis != Axis::None && !llvm::is_contained(order, bit) &&
@@ -47,6 +46,24 @@ Value stage(TileBuilder &b, Value tile, const Layout &reader, int64_t columns,
                    /*swizzled=*/false));
 }
 
+/// The buffer's order starts with `leading`.
+static Value stageInOrder(TileBuilder &b, Value tile, const Layout &reader,
+                          const Bits &leading, bool swizzled = false,
+                          bool perWave = false) {
+  Type element = getElementTypeOrSelf(tile);
+  TileShape shape = shapeOf(tile);
+  return store(b, tile,
+               LdsType::get(b.getContext(), shape.rows, shape.columns, element,
+                            orderFor(reader, layoutOf(tile), element,
+                                     /*perWave=*/false, leading),
+                            perWave, swizzled));
+}
+
+Value stageRows(TileBuilder &b, Value tile, const Layout &reader) {
+  return stageInOrder(b, tile, reader, {}, /*swizzled=*/false,
+                      /*perWave=*/true);
+}
+
 /// For a transposing load of `row`s. Eight rows are read at once and eight are
 /// written at once, so the swizzle must part both kinds of neighbour.
 static Value stageTransposed(TileBuilder &b, Value tile, const Layout &reader,
@@ -79,15 +96,51 @@ static Value stageTransposed(TileBuilder &b, Value tile, const Layout &reader,
                             /*perWave=*/false, /*swizzled=*/true));
 }
 
+/// Of the widest access to 16-bit elements.
+static constexpr size_t runBits = 3;
+
+/// Such a tile can go straight to LDS, in the order of its lanes.
+static bool isAsLoaded(Value tile) {
+  auto decode = tile.getDefiningOp<DecodeOp>();
+  return decode && decode.getDecoder() == Decoder::Passthrough &&
+         !llvm::is_contained(layoutOf(tile).lanes, Bit{});
+}
+
+/// With no transposing load, the writer scatters its elements one by one, to
+/// where the reader's runs have them. The swizzle parts its lanes' banks.
+static Value stageScattered(TileBuilder &b, Value tile, const Layout &reader) {
+  constexpr size_t readingLaneBits = 3;
+  Bits order(ArrayRef(reader.registers).take_front(runBits));
+  order.append(reader.lanes.begin(), reader.lanes.begin() + readingLaneBits);
+  for (Bit bit : layoutOf(tile).lanes)
+    if (bit.axis != Axis::None && !llvm::is_contained(order, bit))
+      order.push_back(bit);
+  return stageInOrder(b, tile, reader, order, /*swizzled=*/true);
+}
+
 Value stageForWaves(TileBuilder &b, ConvertLayoutOp op) {
+  Value tile = op.getSource();
   const Layout &reader = layoutOf(op);
-  Bits row =
-      findTransposedRow(reader, op.getType().getElementType(), *targetOf(op));
-  if (!row.empty() && reader.registers.size() >= row.size() &&
-      llvm::none_of(reader.lanes, [](Bit bit) { return bit == Bit{}; }))
-    return stageTransposed(b, op.getSource(), reader, row);
-  return stage(b, op.getSource(), reader, shapeOf(op).columns,
-               /*perWave=*/false);
+  const Layout &writer = layoutOf(tile);
+  const Target &target = *targetOf(op);
+  Type element = op.getType().getElementType();
+  if (target.loadsToLds && isAsLoaded(tile) &&
+      writer.registers.size() >= runBits) {
+    Bits order(ArrayRef(writer.registers).take_front(runBits));
+    order.append(writer.lanes);
+    return stageInOrder(b, tile, reader, order);
+  }
+  auto read = TransposedRead::find(reader, element, target);
+  if (read && read->suits(writer) && target.transposesValues)
+    return stageInOrder(b, tile, reader, read->orderFor(writer, element));
+  bool hasCopies = llvm::is_contained(reader.lanes, Bit{});
+  if (read && read->suits(writer) && !hasCopies)
+    return stageTransposed(b, tile, reader, read->row);
+  if (!target.transposingLoad && !hasCopies && !reader.registers.empty() &&
+      element.getIntOrFloatBitWidth() == 16 &&
+      !writer.inRegisters(reader.registers.front()))
+    return stageScattered(b, tile, reader);
+  return stageInOrder(b, tile, reader, {});
 }
 
 } // namespace mlir::kvq::wg

@@ -15,6 +15,9 @@ Value store(TileBuilder &b, Value tile, LdsType type);
 Value stage(TileBuilder &b, Value tile, const Layout &reader, int64_t columns,
             bool perWave);
 
+/// A wave's own buffer, from which `reader` reads runs of columns.
+Value stageRows(TileBuilder &b, Value tile, const Layout &reader);
+
 /// The buffer through which `op` moves its source between waves.
 Value stageForWaves(TileBuilder &b, ConvertLayoutOp op);
 

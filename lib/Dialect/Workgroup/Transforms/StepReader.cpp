@@ -115,11 +115,12 @@ Value StepReader::squaredLevels() const {
   TileRowBuilder rowBuilder(b, decoding.channels,
                             TileRowBuilder::Rounding::Any);
   Value halves = rowBuilder.clearPadding(operand);
-  if (decoding.inBytes ||
-      (decoding.side == Side::Key && !decoding.instruction.readsLds))
-    return SquaredNormOp::create(
-        b, tileType(perRow(shapeOf(halves)), b.getF32Type()), halves,
-        decoding.instruction.name);
+  Type perToken = tileType(perRow(shapeOf(halves)), b.getF32Type());
+  if (decoding.inBytes || (decoding.isStaged && decoding.target.hasHalfDot))
+    return SquaredNormOp::create(b, perToken, halves, StringAttr());
+  if (decoding.side == Side::Key && !decoding.isStaged)
+    return SquaredNormOp::create(b, perToken, halves,
+                                 b.getStringAttr(decoding.instruction.name));
   // Only in a left operand's layout can a dot product sum the rows.
   Value columns = b.transpose(b.resize(halves, b.getF32Type()));
   Value sums =
@@ -265,6 +266,9 @@ Value StepReader::build(Factor factor, bool finite) {
   case Factor::Packets:
     return packets;
   case Factor::GroupScales:
+    if (decoding.side == Side::Value)
+      return decoding.groups == 1 ? b.fill(shapeOf(perGroup(factors.scale)), 1)
+                                  : groupRatios(finite);
     return perGroup(factors.scale);
   }
   llvm_unreachable("unknown factor");

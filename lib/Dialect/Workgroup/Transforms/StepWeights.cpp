@@ -39,7 +39,7 @@ StepWeights::StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op,
         return factor && factor.getFactor() == Factor::Levels;
       });
   }
-  if (!sweep.hasProducers())
+  if (!values.isStaged)
     return;
   if (values.hasExactScale())
     bias = b.resize(bias, b.getF16Type());
@@ -84,7 +84,7 @@ Value StepWeights::maskedLogits() const {
 /// hidden from. The others have a NaN weight for it.
 Value StepWeights::inverseScale() const {
   constexpr double aboveAnyInverse = 0x1p100;
-  if (sweep.hasProducers())
+  if (values.isStaged)
     return b.min(b.exp2(b.mul(biasOfLogits(), -1)), aboveAnyInverse);
   Value inverse = b.reciprocal(scale);
   return hides ? b.max(inverse, 0) : inverse;
@@ -121,6 +121,34 @@ void StepWeights::addOffsets(Sums &sums, Value weights, Value rounded,
                     .front();
 }
 
+/// Rounds to E4M3's precision, at any exponent, by Veltkamp's splitting.
+static Value keepFourBits(TileBuilder &b, Value numbers) {
+  constexpr double droppedBits = 0x1p20;
+  return b.fma(numbers, -droppedBits, b.fma(numbers, droppedBits, numbers));
+}
+
+/// E4M3 spans too little for a whole split, so each step has its own units.
+Value StepWeights::sumFp4(Value weights, Value output) const {
+  constexpr double largestWeight = 0x1p7, smallestWeight = 0x1p-100;
+  Value largest = b.max(b.reduceColumns(Combiner::Max, weights), smallestWeight);
+  Value units = b.mul(b.powerOfTwoBelow(largest), 1 / largestWeight);
+  weights = b.mul(weights, b.expand(b.reciprocal(units), weights));
+  Value ratios = factorOf(b, Factor::GroupScales, codes, values, hides);
+  Value groups = b.expand(b.iota(perColumn(shapeOf(ratios)), Axis::Column), ratios);
+  SmallVector<Value> folded;
+  for (int64_t group : llvm::seq(shapeOf(ratios).columns)) {
+    Value ratio = b.reduceRows(Combiner::Sum,
+                               b.select(b.equal(groups, group), ratios, -0.0));
+    folded.push_back(
+        SplitFp8Op::create(b, tileType(shapeOf(weights), b.getI8Type()),
+                           b.mul(weights, b.expand(ratio, weights)))
+            .getResult(0));
+  }
+  return ScaledSumsOp::create(b, sweep.scaledInstruction().name,
+                              factorOf(b, Factor::Packets, codes, values),
+                              folded, units, output);
+}
+
 Value StepWeights::weighAnyStep(Sums &sums) {
   // Weights below this leave the next step's sum room, too.
   constexpr uint32_t largestLog2InTeam = 10;
@@ -134,7 +162,12 @@ Value StepWeights::weighAnyStep(Sums &sums) {
     softmax.setLargestLog2(largestLog2InTeam);
   sums = Sums::from(softmax.getResults().drop_front());
   Value weights = softmax.getWeights();
-  Value rounded = b.resize(weights, values.operandType());
+  Value rounded;
+  // The mass must see these too, or their errors would scale the whole output.
+  if (values.decoder == Decoder::ScaledMfma)
+    rounded = weights = keepFourBits(b, weights);
+  else
+    rounded = b.resize(weights, values.operandType());
 
   Value inverse = inverseScale();
   sums.mass = accumulate(b, sums.mass, weights, inverse);

@@ -29,10 +29,12 @@ public:
   StepWeights(TileBuilder &b, const Sweep &sweep, MaskOp op, bool isPlain,
               Value codes);
 
-  /// Gives the weights in 16 bits. It moves the shift if need be, and adds to
+  /// Gives the rounded weights. It moves the shift if need be, and adds to
   /// the sums all that takes no matrix product.
   Value weigh(Sums &sums);
   Value levels() const;
+  /// `output` plus the values' FP4 codes times what `weigh` gave.
+  Value sumFp4(Value weights, Value output) const;
 
   /// Set by `weigh`: the part of each offset that must see the rounded weights.
   Value cancelling;

@@ -115,7 +115,7 @@ Value TileRowBuilder::multiply(Value rows, ArrayRef<float> matrix) {
   for (int64_t row : llvm::seq(channels))
     llvm::copy(matrix.slice(row * channels, channels), &padded[row * size]);
   rows = fillPadding(rows, 0);
-  return TransformOp::create(b, rows, constants(padded), /*offsets=*/Value(),
+  return TransformOp::create(b, rows, constants(padded),
                              /*columns=*/IntegerAttr());
 }
 

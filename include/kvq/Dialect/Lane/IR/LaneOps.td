@@ -13,6 +13,7 @@ def Lane_Dialect : Dialect {
     This dialect is internal and may change in any release.
 
     Elements narrower than 32 bits travel packed in `i32` words, low bits first.
+    An address in LDS is an `i32`.
   }];
 }
 
@@ -32,9 +33,6 @@ class Floats<int length> : Type<
     "vector<" # length # "xf32>", "::mlir::VectorType">;
 def FloatPair : Floats<2>,
     BuildableType<"::mlir::VectorType::get(2, $_builder.getF32Type())">;
-def FourWords : Type<And<[Words.predicate, IsVectorOfLengthPred<[4]>]>,
-                     "vector<4xi32>", "::mlir::VectorType">,
-    BuildableType<"::mlir::VectorType::get(4, $_builder.getI32Type())">;
 class IndexBelow<int limit>
     : ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<!sub(limit, 1)>]>;
 
@@ -118,10 +116,13 @@ def Lane_TransposeOp : Lane_WaveOp<"transpose"> {
 }
 
 def Lane_LoadTransposedOp : Lane_Op<"load_transposed"> {
-  let summary = "Loads four matrices from LDS, and gives each its `transpose`";
-  let description = "Each eight lanes have the addresses of one's rows of 16 bytes.";
-  let arguments = (ins I32:$address);
-  let results = (outs FourWords:$result);
+  let summary = "The transposing load from LDS of the target table";
+  let description = [{
+    With `nibbles`, each 16 lanes address a square of 16 by 16, and transpose it.
+  }];
+  let arguments = (ins I32:$address, UnitAttr:$nibbles);
+  let results = (outs Words:$result);
+  let assemblyFormat = "$address attr-dict `:` type($result)";
 }
 
 def Lane_SyncOp : Lane_Op<"sync"> {
@@ -140,10 +141,9 @@ def Lane_WarmOp : Lane_Op<"warm"> {
   let arguments = (ins I64:$address, I32:$bytes);
 }
 
-// These are for a chip with a group instruction. An address in LDS is an `i32`.
-
 def Lane_CopyOp : Lane_Op<"copy"> {
   let summary = "Starts to copy 16 bytes to LDS, or zeros unless `wanted`";
+  let description = "On CDNA, the lanes' destinations must follow each other.";
   let arguments = (ins I32:$destination, I64:$source, I1:$wanted);
 }
 
@@ -151,6 +151,8 @@ def Lane_AwaitCopiesOp : Lane_Op<"await_copies"> {
   let summary = "Waits for the lane's copies";
   let assemblyFormat = "attr-dict";
 }
+
+// These are for a chip with a group instruction.
 
 def Lane_PublishOp : Lane_Op<"publish"> {
   let summary = "Lets the matrix unit see what the lane has written to LDS";

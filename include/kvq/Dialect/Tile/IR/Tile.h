@@ -141,10 +141,45 @@ LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
 /// blocks of 8 by 8, whose neighbours along `inner` lie together.
 LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,
                        Axis inner);
-/// The bits of the 16 bytes that must lie together in LDS, for a transposing
-/// load to give `reader`. Empty if none can.
-Bits findTransposedRow(const Layout &reader, Type element,
-                       const Target &target);
+
+/// Whether the widest accesses of `writer`'s lanes follow each other.
+bool followsLanes(LdsType buffer, const Layout &writer);
+
+/// How a transposing load from LDS gives a layout.
+struct TransposedRead {
+  /// Null if none can. Bytes travel in pairs of neighbouring columns.
+  static std::optional<TransposedRead> find(const Layout &reader, Type element,
+                                            const Target &target);
+  bool suits(const Layout &writer) const {
+    return writer.leadingInRegisters(row) == row.size();
+  }
+  /// The first bits of a buffer that `writer` fills in its widest accesses.
+  /// Few accesses of either side then meet in a bank.
+  Bits orderFor(const Layout &writer, Type element) const;
+
+  /// The bits that must come first in the buffer: the lowest of one axis.
+  Bits row;
+  /// The rows whose addresses each lane gives.
+  Layout addressed;
+  /// What the index of an element in one load's result stands for.
+  Bits received;
+};
+
+/// How `kvq_tile.transform` uses a chip's instruction: its rows are the operand
+/// whose lanes the result has too. Each layout has the rows' channels as its
+/// columns, and the matrix's rows are the result's channels.
+struct RowProduct {
+  explicit RowProduct(const Target &target);
+
+  /// Whether the instruction finds channels in all lanes that it sums over, and
+  /// enough of them in registers.
+  bool takes(const Layout &tile) const;
+
+  const MatrixInstruction &instruction;
+  bool rowsAreLhs;
+  Layout rows, matrix, result;
+};
+
 /// Whether `op` is in the producers' region of a `specialize`.
 bool isProducer(Operation *op);
 /// Whether some wave needs elements that only others hold.

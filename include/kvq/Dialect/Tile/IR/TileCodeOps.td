@@ -33,20 +33,17 @@ def Tile_TransformOp : Tile_Op<"transform",
                                [AllTypesMatch<["source", "result"]>]> {
   let summary = "Multiplies the rows by a square f32 matrix in memory";
   let description = [{
-    The matrix is in row-major order, and aligned to 16 bytes. With `offsets`,
-    each row has its own, that many bytes on. With `columns`, which is a multiple
-    of 4, it has only that size, and the source's later columns must be zeros.
+    The matrix is in row-major order. With `columns` it has only that size, and
+    the source's later columns must be zeros. The matrix unit takes each number
+    as two f16 terms, so the matrix's must lie within 128 of zero.
   }];
   let arguments = (ins TileOf<[F32]>:$source,
                        Arg<GlobalPointer, "", [MemRead]>:$matrix,
-                       Optional<TileOf<[I64]>>:$offsets, Columns:$columns,
-                       UnitAttr:$transposed);
+                       Columns:$columns, UnitAttr:$transposed);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = [{
-    $source `by` $matrix (`+` $offsets^ `:` type($offsets))?
-    (`transposed` $transposed^)? attr-dict `:` type($source)
+    $source `by` $matrix (`transposed` $transposed^)? attr-dict `:` type($source)
   }];
-  let hasVerifier = 1;
 }
 
 def Tile_BucketizeOp : Tile_ReshapingOp<"bucketize", TileOf<[F32]>,

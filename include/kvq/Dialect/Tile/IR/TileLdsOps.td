@@ -15,8 +15,8 @@ def Stages : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<16>]>;
 def Tile_LdsAllocOp : Tile_Op<"lds_alloc"> {
   let summary = "A buffer that holds nothing yet";
   let description = [{
-    Buffers with one `slot` share their bytes. One that producers fill for
-    consumers has `stages` copies.
+    Buffers with one `slot` share their bytes. One that is filled ahead of its
+    readers has `stages` copies.
   }];
   let arguments = (ins OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$slot,
                        OptionalAttr<Stages>:$stages);

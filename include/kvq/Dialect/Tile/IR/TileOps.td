@@ -299,6 +299,30 @@ def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]
   let hasVerifier = 1;
 }
 
+def Tile_ScaledSumsOp : Tile_Op<"scaled_sums",
+    [AllTypesMatch<["addend", "result"]>]> {
+  let summary = "`addend` plus the FP4 codes, transposed, times E4M3 weights";
+  let description = [{
+    Each 32 channels have weights of their own, and `units` holds a power of two
+    for each column of those. The tiles are one instruction deep and wide.
+    `--kvq-stage-in-lds` puts the codes in LDS, whose loads transpose them.
+  }];
+  let arguments = (ins StrAttr:$instruction,
+                       Arg<AnyTypeOf<[TileOf<[I8]>, Tile_LdsType]>, "", [MemRead<Lds>]>:$codes,
+                       Variadic<TileOf<[I8]>>:$weights, TileOf<[F32]>:$units,
+                       TileOf<[F32]>:$addend);
+  let results = (outs TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $instruction $codes `*` `(` $weights `)` `units` $units `+` $addend attr-dict
+    `:` type($codes) `,` `(` type($weights) `)` `,` type($units) `,` type($addend)
+  }];
+  let extraClassDeclaration = [{
+    /// The codes whose addresses each lane gives, once the tiles have layouts.
+    Layout getAddressed();
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_GroupMatmulOp : Tile_Op<"group_matmul", [AllTypesMatch<["addend", "result"]>]> {
   let summary = "`matmul` by one group of waves, whose right operand is a buffer";
   let description = [{
@@ -340,7 +364,8 @@ def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
 def Tile_SquaredNormOp : Tile_ReshapingOp<"squared_norm", TileOf<[F16, I8]>,
                                           TileOf<[F32]>> {
   let summary = "The sum of squares of each row of a matrix operand";
-  let arguments = (ins TileOf<[F16, I8]>:$source, StrAttr:$instruction);
+  let description = "With no `instruction`, it needs a chip with a dot product.";
+  let arguments = (ins TileOf<[F16, I8]>:$source, OptionalAttr<StrAttr>:$instruction);
 }
 
 def Tile_AccumulateOp : Tile_Op<"accumulate",

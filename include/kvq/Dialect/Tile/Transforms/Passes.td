@@ -6,9 +6,10 @@ include "mlir/Pass/PassBase.td"
 def CopyToLdsPass : Pass<"kvq-copy-to-lds", "::mlir::gpu::GPUModuleOp"> {
   let summary = "Load floats straight into LDS";
   let description = [{
-    Rows that would pass unchanged from a load to a buffer with stages are copied
-    in the background, and take no registers. A branch that changes them reads
-    them back.
+    Rows that would pass unchanged from a load to a team's buffer are copied in
+    the background, and take no registers. A branch that changes them reads them
+    back. On `sm_90` the producers do that. On `gfx950` the buffer gets a second
+    stage, which `--kvq-prefetch` fills a step early.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect"];
 }
@@ -50,6 +51,7 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
   let description = [{
     In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
     their use, and the block-table reads that they depend on one step further.
+    So do copies to LDS, which then fill two stages in turn.
     A loop marked `kvq_tile.looks_ahead` moves only those reads.
 
     The loads are issued together, after the scores' product or a team's

@@ -29,6 +29,7 @@ struct DecodeJob {
   bool multipliesOut() const {
     return groups > 1 && (encoding.hasOffset() || encoding.getCodeType());
   }
+  bool isMxfp4() const;
   /// Plain floats have none.
   bool hasScale() const { return !encoding.getFields(channels).empty(); }
   /// Whether each row of levels is scaled to a like norm before its product.
@@ -91,6 +92,8 @@ struct Decoding : DecodeJob {
   Decoder decoder;
   /// The f16 instruction.
   const MatrixInstruction &instruction;
+  /// Whether the levels pass through LDS. A lane then decodes a run of one row.
+  bool isStaged;
   /// Whether the levels are signed bytes, and not f16.
   bool inBytes;
   DecodedLevels decoded;

@@ -146,6 +146,12 @@ struct Sweep {
   }
   /// Whether further waves do a team's loading and decoding.
   bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
+  /// The scaled instruction whose results are laid out as `instruction`'s.
+  const MatrixInstruction &scaledInstruction() const;
+  /// Whether the values' FP4 codes go to it, against weights of 8 bits.
+  bool sumsFp4() const;
+  /// Why no schedule can do that, if none can.
+  std::optional<StringRef> findFp4Obstacle() const;
   int64_t workgroupWaves() const {
     return schedule.getWaves() + (hasProducers() ? groupWaves : 0);
   }
@@ -170,7 +176,7 @@ struct Sweep {
   SweepKind kind = SweepKind::Only;
   /// This and the instruction are null on the cpu.
   const Target *target = nullptr;
-  /// The f16 matrix instruction: the lowering's, or with producers the group's.
+  /// The f16 matrix instruction: the lowering's, or the one that suits a team.
   const MatrixInstruction *instruction = nullptr;
   int64_t queryHeads = 0;
   /// The query heads of a KV head.

@@ -27,6 +27,9 @@ struct Product {
   int64_t mWaves = 1;
 };
 
+/// The nearest to `rows` that `kvq_tile.transform` can take.
+Layout transformLayout(const Layout &rows, const Target &target);
+
 /// The neighbouring channels that a lane should take, to load their codes in
 /// the widest accesses.
 int64_t channelsPerAccess(const Packing &packing);
@@ -41,6 +44,11 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
 /// buffer.
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
                       int64_t elementBytes, const Target &target);
+
+/// The same for a team of `waves` with no producers. Only as many waves decode
+/// as get runs that long, as each repeats the work on addresses and scalars.
+Layout teamLayout(int64_t tokens, int64_t channels, int64_t run, int64_t waves,
+                  const Target &target);
 
 /// One token in each lane, with its `count` scalars.
 Layout tokenPerLane(int64_t tokens, int64_t count, const Target &target);

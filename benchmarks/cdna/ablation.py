@@ -18,8 +18,11 @@ VARIANTS = [
     for options in ("", *(f"{change}=false" for change in changes))
 ]
 
-PRECISION_CASE = _ULTRAQUANT
-PRECISION_OPTIONS = ("query-terms=1", "query-terms=2", "query-terms=3", "scaled-mfma=false")
+PRECISION_CASE = Case("gfx950", ULTRAQUANT, "aos")
+PRECISION_OPTIONS = (
+    *("query-terms=1", "query-terms=2", "query-terms=3", "scaled-mfma=false"),
+    *("product-bits=8", "product-bits=8 query-terms=1"),
+)
 LARGEST_LOGITS = (10, 40)
 
 

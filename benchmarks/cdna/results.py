@@ -73,6 +73,11 @@ class Results:
     def verdicts(self) -> list[targets.Verdict]:
         decodes = self.decodes.items()
         verdicts = [targets.issue_load(*pair) for pair in decodes]
+        verdicts += [
+            targets.lean_issue_load(case, decode)
+            for case, decode in decodes
+            if (case.chip, case.layout) == ("gfx950", "soa")
+        ]
         verdicts += [targets.lds_load(*pair) for pair in decodes]
         for case, decode in decodes:
             if flydsl := self.peer_decode("flydsl", case):

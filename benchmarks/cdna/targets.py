@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cdna.cases import FP8, ULTRAQUANT, Case
+from cdna.cases import FP8, PRESET_NAMES, ULTRAQUANT, Case
 from cdna.cost_model import CHIPS, load, matrix_share, modelled_time
 from cdna.count_kvq import Decode, Launch, Report
 
@@ -27,6 +27,11 @@ def issue_load(case: Case, decode: Decode) -> Verdict:
     else:
         group, limit = f"TurboQuant `{case.layout}`", {"soa": 0.9, "aos": 1.1}[case.layout]
     return Verdict(f"Issue load, {group}", case, load(case, decode.token.slots), limit)
+
+
+def lean_issue_load(case: Case, decode: Decode) -> Verdict:
+    name = f"Issue load on gfx950, {PRESET_NAMES[case.preset]} `soa`"
+    return Verdict(name, case, load(case, decode.token.slots), 0.55)
 
 
 def lds_load(case: Case, decode: Decode) -> Verdict:

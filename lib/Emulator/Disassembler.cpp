@@ -4,6 +4,7 @@
 
 #include "llvm-c/Disassembler.h"
 #include "llvm-c/Target.h"
+#include "llvm/ADT/StringExtras.h"
 
 #include <cstring>
 #include <mutex>
@@ -12,6 +13,7 @@ namespace kvq::emulator {
 namespace {
 
 constexpr uint32_t kLiteral = 0xff;
+constexpr uint32_t kScalePrefix = 0xd3ac;
 
 uint32_t bitsAt(uint32_t word, unsigned first, unsigned count) {
   return word >> first & ((1U << count) - 1);
@@ -57,7 +59,6 @@ bool isMalformedProduct(uint32_t first, uint32_t second) {
 
 /// LLVM 22 crashes on these.
 bool crashesLlvm(const std::array<uint32_t, 4> &words) {
-  constexpr uint32_t kScalePrefix = 0xd3ac;
   constexpr uint32_t kMadmkF16 = 0x24;
   constexpr uint32_t kMadakF16 = 0x25;
   // It takes their constant for the code of a second literal.
@@ -69,6 +70,32 @@ bool crashesLlvm(const std::array<uint32_t, 4> &words) {
     return true;
   return misplacesLiteral(words[0], words[1]) ||
          hasReservedSdwaSelector(words[0], words[1]);
+}
+
+/// LLVM 22 first reads a scaled MFMA's factor as eight registers, and gives up
+/// if those pass the last. So an FP4 factor in the last four is moved down.
+/// Returns the numbers of the operands that were.
+llvm::SmallVector<unsigned, 2> lowerLastFactors(std::array<uint32_t, 4> &words) {
+  constexpr uint32_t kFp4 = 4;
+  constexpr uint32_t kLastFour = 252;
+  llvm::SmallVector<unsigned, 2> moved;
+  if (bitsAt(words[0], 16, 16) != kScalePrefix)
+    return moved;
+  std::array formats{bitsAt(words[2], 8, 3), bitsAt(words[3], 29, 3)};
+  for (unsigned factor : {0, 1})
+    if (formats[factor] == kFp4 && bitsAt(words[3], 9 * factor, 8) == kLastFour) {
+      words[3] -= kLastFour << 9 * factor;
+      moved.push_back(factor + 1);
+    }
+  return moved;
+}
+
+std::string restoreFactors(llvm::StringRef text, llvm::ArrayRef<unsigned> moved) {
+  llvm::SmallVector<std::string> operands(llvm::split(text, ", "));
+  for (unsigned index : moved)
+    if (index < operands.size())
+      operands[index].replace(1, std::string::npos, "[252:255]");
+  return llvm::join(operands, ", ");
 }
 
 void *createContext(const Chip &chip) {
@@ -97,13 +124,14 @@ Disassembler::decode(llvm::ArrayRef<uint8_t> code, uint64_t address) const {
   std::memcpy(words.data(), code.data(), std::min(code.size(), sizeof words));
   if (crashesLlvm(words))
     return std::nullopt;
+  auto moved = lowerLastFactors(words);
   std::array<char, 512> text{};
   unsigned bytes = LLVMDisasmInstruction(
       context.get(), reinterpret_cast<uint8_t *>(words.data()), sizeof words,
       address, text.data(), text.size());
   if (bytes == 0 || bytes > code.size())
     return std::nullopt;
-  return Decoded{bytes, llvm::StringRef(text.data()).trim().str()};
+  return Decoded{bytes, restoreFactors(llvm::StringRef(text.data()).trim(), moved)};
 }
 
 } // namespace kvq::emulator

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from peers import vllm_kernels
 # Matrix, conversion and lane-move instructions, whose layouts are the easiest to misread.
 DELICATE = re.compile(
     r"v_(mfma|smfmac|dot|cvt|perm|(read|readfirst|write)lane)|ds_(b?permute|swizzle|read.*_tr)"
+    r"|global_load_lds"
 )
 DPP_CONTROL = re.compile(r"_dpp .*? (quad_perm|row_(?!mask)\w+|wave_\w+)")
 FORMATS = (("turboquant_4bit_nc", "aos"), ("turboquant_4bit_nc", "soa"), ("ultraquant_4bit", "aos"))
@@ -49,9 +51,13 @@ def listed_as_uncovered(chip):
 def used_by_kvq(chip, folder):
     used = set()
     shapes = ((64, 3, 1, 16, "f16"), (256, 32, 2, 32, "bf16"))
-    for cache_format, shape in itertools.product(FORMATS, shapes):
-        config = Config(*cache_format, *shape)
-        compile_bundle(config, chip, folder / str(config))
+    layers = [(Config(*each, *shape), "") for each, shape in itertools.product(FORMATS, shapes)]
+    ultraquant = Config("ultraquant_4bit", "soa", 128, 8, 2, 16)
+    layers.append((replace(ultraquant, max_query_len=128, raw_chunk=True), ""))
+    if chip == "gfx950":
+        layers.append((ultraquant, "product-bits=8"))
+    for config, options in layers:
+        compile_bundle(config, chip, folder / str(config), pipeline_options=options)
         listing = tool("llvm-objdump", "-d", *(folder / str(config)).glob("*.hsaco")).decode()
         mnemonics = re.findall(r"^\t(\w+?)(?:_e32|_e64|_sdwa|_dpp)?\s", listing, re.M)
         used |= {*filter(DELICATE.match, mnemonics), *DPP_CONTROL.findall(listing)}

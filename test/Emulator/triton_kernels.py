@@ -21,6 +21,16 @@ def dot(out, a, b, M: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
+def pipelined_dot(out, a, b, M: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr):
+    """Each step's tiles are loaded straight to LDS, while the last step's are multiplied."""
+    total = tl.zeros((M, M), tl.float32)
+    for step in range(STEPS):
+        left, right = tile(a + step * M * K, M, K), tile(b + step * M * K, K, M)
+        total = tl.dot(tl.load(left), tl.load(right), total)
+    tl.store(tile(out, M, M), total)
+
+
+@triton.jit
 def scaled_dot(
     out,
     a,
@@ -37,6 +47,18 @@ def scaled_dot(
     left_scales = tl.load(tile(a_scales, M, K // 32))
     right_scales = tl.load(tile(b_scales, M, K // 32))
     tl.store(tile(out, M, M), tl.dot_scaled(left, left_scales, A, right, right_scales, B))
+
+
+@triton.jit
+def transposed_fp4_dot(out, a, a_scales, b, b_scales, M: tl.constexpr, K: tl.constexpr):
+    """A's bytes pair two rows, so its nibbles are transposed on their way from LDS."""
+    left, right = tl.load(tile(a, M // 2, K)), tl.load(tile(b, K, M))
+    left_scales = tl.load(tile(a_scales, M, K // 32))
+    right_scales = tl.load(tile(b_scales, M, K // 32))
+    product = tl.dot_scaled(
+        left, left_scales, "e2m1", right, right_scales, "e4m3", lhs_k_pack=False
+    )
+    tl.store(tile(out, M, M), product)
 
 
 @triton.jit
@@ -85,7 +107,10 @@ def run_all(launches):
     results = {}
     for name, (kernel, out, inputs, options) in launches.items():
         launch = globals()[kernel][(1,)]
-        compiled = launch(tensor(out), *map(tensor, inputs), **({"num_warps": 1} | options))
+        with triton.knobs.amd.scope():
+            if kernel == "pipelined_dot":
+                triton.knobs.amd.use_async_copy, triton.knobs.amd.use_buffer_ops = True, False
+            compiled = launch(tensor(out), *map(tensor, inputs), **({"num_warps": 1} | options))
         executed = set(device.stats()["launches"][-1]["instructions"])
         results[name] = out, executed, compiled.asm["amdgcn"]
     return results

@@ -39,6 +39,12 @@ def dot(side, depth, dtype, unit=1.0):
     return Probe("dot", (a, b), options, product(a, b))
 
 
+def pipelined_dot():
+    a, b = integers((4, 64, 64), F16), integers((4, 64, 64), F16, 1)
+    options = {"M": 64, "K": 64, "STEPS": 4, "num_warps": 4, "num_stages": 2}
+    return Probe("pipelined_dot", (a, b), options, product(a, b).sum(0))
+
+
 def block_scaled(rows, depth, element, seed):
     """Codes, E8M0 scales, and the values that they stand for."""
     rng = np.random.default_rng(seed)
@@ -59,6 +65,15 @@ def scaled_dot(side, depth, a_format, b_format):
     options["num_warps"] = 2
     inputs = (a, a_scales, b.T.copy(), b_scales)
     return Probe("scaled_dot", inputs, options, product(a_values, b_values.T))
+
+
+def transposed_fp4_dot(side):
+    probe = scaled_dot(64, 128, "e2m1", "e4m3")
+    pairs, *others = probe.inputs
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(64, 128)
+    options = {"M": 64, "K": 128, "matrix_instr_nonkdim": side, "num_warps": 2}
+    inputs = (codes[0::2] | codes[1::2] << 4, *others)
+    return Probe("transposed_fp4_dot", inputs, options, probe.expected)
 
 
 def upcast_dot(b_format, dtype):
@@ -135,6 +150,9 @@ def probes(chip):
         for shape in ((16, 512), (32, 128)):
             for formats in (("e2m1", "e4m3"), ("e4m3", "e2m1"), ("e2m1", "e2m1")):
                 found[f"scaled dot {shape} {formats}"] = scaled_dot(*shape, *formats)
+        found["pipelined dot"] = pipelined_dot()
+        for side in (16, 32):
+            found[f"transposed fp4 dot {side}"] = transposed_fp4_dot(side)
     return found
 
 

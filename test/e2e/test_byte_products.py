@@ -57,7 +57,10 @@ def test_a_query_that_is_not_finite_makes_its_own_head_nan(attend, config, numbe
 @pytest.mark.parametrize(
     ("layer", "gpu", "need"),
     [
-        (PREFILL, "gfx942", "sm_90"),
+        (PREFILL, "gfx942", "sm_90 or gfx950"),
+        (PREFILL, "gfx950", "MXFP4 values"),
+        (replace(PREFILL, preset="ultraquant_4bit", q_heads=64), "gfx950", "a decode of up to 16"),
+        (Config("ultraquant_4bit", "soa", 512, 8, 2, 16), "gfx950", "the registers"),
         (replace(PREFILL, preset="ultraquant_4bit"), "sm_90", "keys of a fixed codebook"),
         (replace(PREFILL, head_dim=64), "sm_90", "keys of more than 64 channels"),
         (replace(PREFILL, max_query_len=None), "sm_90", "a prefill with producers"),

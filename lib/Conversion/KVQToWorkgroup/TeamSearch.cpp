@@ -45,6 +45,12 @@ static FailureOr<Fit> judge(const Sweep &sweep, const ScheduleDraft &draft) {
     return failure();
   if (footprint->ldsBytes > target.mostLdsBytes())
     return Fit::LacksLds;
+  // The footprint leaves out a lane's decoding, which is in one piece.
+  constexpr int64_t mostDecodedPerLane = 64;
+  if (draft.stepTokens > sweep.shortestStep() &&
+      draft.stepTokens * paddedChannels(sweep.valueChannels()) >
+          mostDecodedPerLane * target.lanes * target.simdsPerUnit)
+    return Fit::Spills;
   int64_t registers =
       std::min(target.maxRegistersPerLane,
                target.simdsPerUnit * target.registersPerSimd / draft.waves);

@@ -202,7 +202,7 @@ private:
   }
 
   Value build(ToFp8Op op) {
-    Value word = i32(0);
+    Value word = LLVM::UndefOp::create(*this, getI32Type());
     for (int64_t half : {0, 1}) {
       Value low = element(op.getSource(), 2 * half);
       Value high = element(op.getSource(), 2 * half + 1);

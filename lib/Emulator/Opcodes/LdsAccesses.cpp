@@ -5,6 +5,8 @@
 #include "Opcodes/Transfer.h"
 #include "Wave.h"
 
+#include <bit>
+
 namespace kvq::emulator {
 namespace {
 
@@ -92,22 +94,26 @@ void addWrite(OpcodeTable &table, const std::string &mnemonic,
 /// Each lane fetches 8 bytes. Every 16 lanes then deal their elements out in
 /// turn, like cards.
 void transpose(State &state, const LdsAccess &access, unsigned destination,
-               size_t elementBytes) {
-  size_t perLane = 8 / elementBytes;
+               size_t elementBits) {
+  size_t perLane = 64 / elementBits;
+  uint64_t mask = (uint64_t{1} << elementBits) - 1;
   for (unsigned lane = 0; lane < kLanes; ++lane) {
-    std::array<uint8_t, 8> result{};
+    uint64_t elements = 0;
     for (size_t element = 0; element < perLane; ++element) {
       size_t dealt = 16 * element + lane % 16;
-      uint32_t address = access.addresses[(lane & ~15U) + dealt / perLane];
-      std::memcpy(&result[element * elementBytes],
-                  state.lds + address + dealt % perLane * elementBytes,
-                  elementBytes);
+      uint64_t fetched = 0;
+      std::memcpy(&fetched,
+                  state.lds + access.addresses[(lane & ~15U) + dealt / perLane],
+                  sizeof fetched);
+      elements |= (fetched >> dealt % perLane * elementBits & mask)
+                  << element * elementBits;
     }
+    auto result = std::bit_cast<std::array<uint8_t, 8>>(elements);
     Transfer{8}.load(result.data(), state, destination, lane);
   }
 }
 
-template <unsigned ElementBytes>
+template <unsigned ElementBits>
 void bindTransposedRead(Syntax &syntax, Instruction &instruction) {
   Operand destination = syntax.operand(0);
   Operand address = syntax.operand(1);
@@ -128,7 +134,7 @@ void bindTransposedRead(Syntax &syntax, Instruction &instruction) {
              laneAddress);
     wave.readLds(access);
     wave.registers.apply([&](State &state) {
-      transpose(state, access, destination.id, ElementBytes);
+      transpose(state, access, destination.id, ElementBits);
     });
   };
 }
@@ -159,8 +165,9 @@ void addLdsAccesses(OpcodeTable &table) {
     addWrite(table, "ds_write2_b" + bits, {bytes}, bytes);
     addWrite(table, "ds_write2st64_b" + bits, {bytes}, 64 * bytes);
   }
-  table.add("ds_read_b64_tr_b16", Unit::Lds, bindTransposedRead<2>);
-  table.add("ds_read_b64_tr_b8", Unit::Lds, bindTransposedRead<1>);
+  table.add("ds_read_b64_tr_b16", Unit::Lds, bindTransposedRead<16>);
+  table.add("ds_read_b64_tr_b8", Unit::Lds, bindTransposedRead<8>);
+  table.add("ds_read_b64_tr_b4", Unit::Lds, bindTransposedRead<4>);
 }
 
 } // namespace kvq::emulator

@@ -20,6 +20,11 @@ def byte_product_bound(spread: float) -> float:
     return attention_bound() + 2e-2 * spread
 
 
+def fp4_value_bound() -> float:
+    """The same where `product-bits=8` rounds the weights to E4M3, which moves each by 2⁻⁴."""
+    return attention_bound() + 2**-4
+
+
 def cancellation_allowance(value: Array, group: int = 1) -> float:
     """The absolute error that f16 weights may add to a query token over values [tokens, Hk, D].
 

@@ -21,9 +21,13 @@ static void moveToFirstUse(Operation *op) {
 
 static void interleaveWithProducts(Block *block) {
   DenseSet<Value> decoded;
+  // Decoded rows may pass through LDS on their way, a few at a time.
+  bool transposes = !block->getOps<LoadTransposedOp>().empty() && block->getOps<LdsMmaOp>().empty();
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*block))) {
     if (auto mma = dyn_cast<MmaOp>(op))
       decoded.insert(mma.getLhs());
+    if (auto store = dyn_cast<LLVM::StoreOp>(op); store && transposes)
+      decoded.insert(store.getValue());
     if (op.getNumResults() != 1 || !decoded.contains(op.getResult(0)) ||
         op.getNumRegions() != 0 || !isPure(&op))
       continue;

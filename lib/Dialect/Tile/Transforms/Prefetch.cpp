@@ -47,13 +47,18 @@ static Operation *findEndOfDecoding(Block *step) {
   return product ? product : barrier;
 }
 
-static bool changesLanesNext(Operation *op) {
-  return llvm::any_of(op->getUsers(), [](Operation *user) {
-    auto exchange = dyn_cast<ConvertLayoutOp>(user);
-    return exchange ? layoutOf(exchange).lanes !=
-                          layoutOf(exchange.getSource()).lanes
-                    : isa<TransposeOp>(user) && changesLanesNext(user);
-  });
+/// The op by which `op`'s result changes lanes at once. Null if it does not.
+static Operation *findExchange(Operation *op) {
+  if (!op->hasOneUse())
+    return nullptr;
+  Operation *user = *op->user_begin();
+  if (isa<TransposeOp>(user))
+    return findExchange(user);
+  auto exchange = dyn_cast<ConvertLayoutOp>(user);
+  return exchange &&
+                 layoutOf(exchange).lanes != layoutOf(exchange.getSource()).lanes
+             ? user
+             : nullptr;
 }
 
 /// By then the first load's old value, and the larger tile decoded from it, are
@@ -77,10 +82,12 @@ static void moveAfterDecoding(ValueRange loads, scf::ForOp loop) {
   for (auto [value, old] :
        llvm::zip(loads, loop.getRegionIterArgs().take_back(loads.size())))
     for (Operation *user : old.getUsers())
-      if (isa<DecodeOp>(user) && value.hasOneUse() &&
-          value.getDefiningOp<LoadOp>() && changesLanesNext(user) &&
-          user->getBlock() == loop.getBody() && end->isBeforeInBlock(user))
-        value.getDefiningOp()->moveAfter(user);
+      if (Operation *exchange = findExchange(user);
+          exchange && isa<DecodeOp>(user) && value.hasOneUse() &&
+          value.getDefiningOp<LoadOp>() &&
+          exchange->getBlock() == loop.getBody() &&
+          end->isBeforeInBlock(exchange))
+        value.getDefiningOp()->moveAfter(exchange);
 }
 
 /// A producer has few registers, and a load waits until its last value's are

@@ -115,9 +115,9 @@ const MatrixInstruction &Sweep::scaledInstruction() const {
 }
 
 std::optional<StringRef> Sweep::findFp4Obstacle() const {
-  if (!target->scaledMatrixInstruction || !readsCache() ||
-      !DecodeJob(parts(Side::Value).front(), Side::Value, *target).isMxfp4())
-    return "MXFP4 values";
+  DecodeJob values(parts(Side::Value).front(), Side::Value, *target);
+  if (!target->scaledMatrixInstruction || !values.isMxfp4() || values.groups == 1)
+    return "MXFP4 values of 64 channels or more";
   // With more, converting each group's weights costs more than decoding does.
   if (cutsSequences() ||
       queryTokens * group > target->scaledMatrixInstruction->n())

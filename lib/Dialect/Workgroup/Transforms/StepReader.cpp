@@ -266,10 +266,7 @@ Value StepReader::build(Factor factor, bool finite) {
   case Factor::Packets:
     return packets;
   case Factor::GroupScales:
-    if (decoding.side == Side::Value)
-      return decoding.groups == 1 ? b.fill(shapeOf(perGroup(factors.scale)), 1)
-                                  : groupRatios(finite);
-    return perGroup(factors.scale);
+    return decoding.side == Side::Value ? groupRatios(finite) : perGroup(factors.scale);
   }
   llvm_unreachable("unknown factor");
 }

@@ -130,7 +130,7 @@ static Value keepFourBits(TileBuilder &b, Value numbers) {
 /// E4M3 spans too little for a whole split, so each step has its own units.
 Value StepWeights::sumFp4(Value weights, Value output) const {
   constexpr double largestWeight = 0x1p7, smallestWeight = 0x1p-100;
-  Value largest = b.max(b.reduceColumns(Combiner::Max, weights), smallestWeight);
+  Value largest = b.max(largestWeights, smallestWeight);
   Value units = b.mul(b.powerOfTwoBelow(largest), 1 / largestWeight);
   weights = b.mul(weights, b.expand(b.reciprocal(units), weights));
   Value ratios = factorOf(b, Factor::GroupScales, codes, values, hides);
@@ -146,7 +146,7 @@ Value StepWeights::sumFp4(Value weights, Value output) const {
   }
   return ScaledSumsOp::create(b, sweep.scaledInstruction().name,
                               factorOf(b, Factor::Packets, codes, values),
-                              folded, units, output);
+                              units, output, folded);
 }
 
 Value StepWeights::weighAnyStep(Sums &sums) {
@@ -164,10 +164,13 @@ Value StepWeights::weighAnyStep(Sums &sums) {
   Value weights = softmax.getWeights();
   Value rounded;
   // The mass must see these too, or their errors would scale the whole output.
-  if (values.decoder == Decoder::ScaledMfma)
+  if (values.decoder == Decoder::ScaledMfma) {
     rounded = weights = keepFourBits(b, weights);
-  else
+    largestWeights =
+        b.exp2(b.sub(b.reduceColumns(Combiner::Max, logits), sums.shift));
+  } else {
     rounded = b.resize(weights, values.operandType());
+  }
 
   Value inverse = inverseScale();
   sums.mass = accumulate(b, sums.mass, weights, inverse);

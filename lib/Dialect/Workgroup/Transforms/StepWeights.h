@@ -56,6 +56,8 @@ private:
   Value codes, scale;
   /// log2 of each token's scale, or -inf for a dead one.
   Value bias;
+  /// For each query, in this step. Only FP4 values need them.
+  Value largestWeights;
   /// Whether the rows' bounds differ in this step. Null if they never do.
   Value differs;
   /// Whether some query may not see a token that another does.

@@ -23,7 +23,8 @@ def RecomputeIndicesPass
     only the start and the end of a split use. So the ops up to a loop of matrix
     instructions, and those after it, each start from a `kvq_lane.pin` of the
     thread's number. So does a branch of plain arithmetic in the loop, such as
-    a mask's, which few steps take.
+    a mask's, which few steps take. On CDNA, a merge of many sweeps works out
+    its scalars again for each row.
   }];
 }
 

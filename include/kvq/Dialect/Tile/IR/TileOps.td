@@ -309,8 +309,8 @@ def Tile_ScaledSumsOp : Tile_Op<"scaled_sums",
   }];
   let arguments = (ins StrAttr:$instruction,
                        Arg<AnyTypeOf<[TileOf<[I8]>, Tile_LdsType]>, "", [MemRead<Lds>]>:$codes,
-                       Variadic<TileOf<[I8]>>:$weights, TileOf<[F32]>:$units,
-                       TileOf<[F32]>:$addend);
+                       TileOf<[F32]>:$units, TileOf<[F32]>:$addend,
+                       Variadic<TileOf<[I8]>>:$weights);
   let results = (outs TileOf<[F32]>:$result);
   let assemblyFormat = [{
     $instruction $codes `*` `(` $weights `)` `units` $units `+` $addend attr-dict

@@ -75,7 +75,8 @@ bool crashesLlvm(const std::array<uint32_t, 4> &words) {
 /// LLVM 22 first reads a scaled MFMA's factor as eight registers, and gives up
 /// if those pass the last. So an FP4 factor in the last four is moved down.
 /// Returns the numbers of the operands that were.
-llvm::SmallVector<unsigned, 2> lowerLastFactors(std::array<uint32_t, 4> &words) {
+llvm::SmallVector<unsigned, 2>
+lowerLastFactors(std::array<uint32_t, 4> &words) {
   constexpr uint32_t kFp4 = 4;
   constexpr uint32_t kLastFour = 252;
   llvm::SmallVector<unsigned, 2> moved;
@@ -83,14 +84,16 @@ llvm::SmallVector<unsigned, 2> lowerLastFactors(std::array<uint32_t, 4> &words) 
     return moved;
   std::array formats{bitsAt(words[2], 8, 3), bitsAt(words[3], 29, 3)};
   for (unsigned factor : {0, 1})
-    if (formats[factor] == kFp4 && bitsAt(words[3], 9 * factor, 8) == kLastFour) {
+    if (formats[factor] == kFp4 &&
+        bitsAt(words[3], 9 * factor, 8) == kLastFour) {
       words[3] -= kLastFour << 9 * factor;
       moved.push_back(factor + 1);
     }
   return moved;
 }
 
-std::string restoreFactors(llvm::StringRef text, llvm::ArrayRef<unsigned> moved) {
+std::string restoreFactors(llvm::StringRef text,
+                           llvm::ArrayRef<unsigned> moved) {
   llvm::SmallVector<std::string> operands(llvm::split(text, ", "));
   for (unsigned index : moved)
     if (index < operands.size())
@@ -131,7 +134,8 @@ Disassembler::decode(llvm::ArrayRef<uint8_t> code, uint64_t address) const {
       address, text.data(), text.size());
   if (bytes == 0 || bytes > code.size())
     return std::nullopt;
-  return Decoded{bytes, restoreFactors(llvm::StringRef(text.data()).trim(), moved)};
+  return Decoded{bytes,
+                 restoreFactors(llvm::StringRef(text.data()).trim(), moved)};
 }
 
 } // namespace kvq::emulator

@@ -175,7 +175,8 @@ Layout MatrixInstruction::rhsScales(int64_t groups, int64_t columns) const {
 
 static SmallVector<const MatrixInstruction *>
 listInstructions(const Target &target) {
-  SmallVector<const MatrixInstruction *> all(ArrayRef(target.matrixInstructions));
+  SmallVector<const MatrixInstruction *> all(
+      ArrayRef(target.matrixInstructions));
   all.append({target.scaledMatrixInstruction, target.normInstruction,
               target.groupInstruction, target.groupByteInstruction});
   llvm::erase(all, nullptr);

@@ -229,7 +229,8 @@ FailureOr<ScheduleAttr> chooseSchedule(const Sweep &sweep,
   // A sequence has too few raw tokens to share out.
   if (sweep.kind == SweepKind::Raw)
     options.splits = 1;
-  for (auto chooseTeam : {chooseChannelSchedule, chooseProducerSchedule, chooseTeamSchedule})
+  for (auto chooseTeam :
+       {chooseChannelSchedule, chooseProducerSchedule, chooseTeamSchedule})
     if (FailureOr<ScheduleAttr> ofTeam = chooseTeam(sweep, options);
         failed(ofTeam) || *ofTeam)
       return ofTeam;

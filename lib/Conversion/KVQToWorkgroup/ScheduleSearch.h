@@ -22,7 +22,8 @@ chooseChannelSchedule(const Sweep &sweep,
                       const SelectSchedulePassOptions &options);
 /// The same for a team whose waves all decode, and share out the queries.
 FailureOr<ScheduleAttr>
-chooseTeamSchedule(const Sweep &sweep, const SelectSchedulePassOptions &options);
+chooseTeamSchedule(const Sweep &sweep,
+                   const SelectSchedulePassOptions &options);
 
 inline constexpr int64_t usualRegisters = 256;
 /// Whether a lane's `registers` hold `ofTiles` and what the back end needs.

@@ -84,9 +84,11 @@ static ScheduleAttr withOptions(ScheduleAttr given,
 static void warnOfUnusedBytes(ArrayRef<Sweep> sweeps) {
   const Sweep &first = sweeps.front();
   auto usesBytes = [](const Sweep &sweep) {
-    return sweep.sumsFp4() || llvm::any_of(
-        llvm::seq(sweep.parts(Side::Key).size()),
-        [&](size_t part) { return sweep.decoding(Side::Key, part).inBytes; });
+    return sweep.sumsFp4() ||
+           llvm::any_of(llvm::seq(sweep.parts(Side::Key).size()),
+                        [&](size_t part) {
+                          return sweep.decoding(Side::Key, part).inBytes;
+                        });
   };
   if (first.batch.lowering.getProductBits() != 8 ||
       llvm::any_of(sweeps, usesBytes))

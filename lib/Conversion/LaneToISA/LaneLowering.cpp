@@ -49,11 +49,10 @@ bool LaneLowering::targetHas(Operation *op) const {
       .Case([&](FromFp4Op) { return target->convertsFp4; })
       .Case<ToFp8Op, FromFp8Op>(
           [&](auto) { return target->scaledMatrixInstruction != nullptr; })
-      .Case<CopyOp, AwaitCopiesOp>([&](auto) {
-        return target->groupInstruction || target->loadsToLds;
-      })
-      .Case<LdsMmaOp, PublishOp, InitBarrierOp, ArriveOp,
-            AwaitPhaseOp, GroupBarrierOp, SetRegistersOp>(
+      .Case<CopyOp, AwaitCopiesOp>(
+          [&](auto) { return target->groupInstruction || target->loadsToLds; })
+      .Case<LdsMmaOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
+            GroupBarrierOp, SetRegistersOp>(
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
       .Case([&](WarmOp) { return target->warmsRanges; })

@@ -26,7 +26,8 @@ private:
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, SyncOp,
               PermuteBytesOp, ByteDotOp, HalfDotOp, FromFp4Op, ToFp8Op,
-              FromFp8Op, Fp8ToHalfOp, LoadTransposedOp, CopyOp, AwaitCopiesOp>([&](auto known) { return build(known); });
+              FromFp8Op, Fp8ToHalfOp, LoadTransposedOp, CopyOp, AwaitCopiesOp>(
+            [&](auto known) { return build(known); });
   }
 
   Value build(Approximation function, Value operand) override {
@@ -132,21 +133,24 @@ private:
     if (op.getNibbles())
       return ROCDL::ds_read_tr4_b64::create(*this, op.getType(),
                                             toPointer(op.getAddress()));
-    return viewAs(ROCDL::ds_read_tr16_b64::create(
-                      *this, VectorType::get(4, getI16Type()), toPointer(op.getAddress())),
-                  getI32Type());
+    return viewAs(
+        ROCDL::ds_read_tr16_b64::create(*this, VectorType::get(4, getI16Type()),
+                                        toPointer(op.getAddress())),
+        getI32Type());
   }
 
   /// The instruction gives no zeros, and is known to take only aligned bytes.
   /// Other lanes go through their registers.
   Value build(CopyOp op) {
     constexpr int64_t bytes = tile::widestAccess;
-    Value lane = rem(ROCDL::ThreadIdXOp::create(*this, getI32Type()), target->lanes);
+    Value lane =
+        rem(ROCDL::ThreadIdXOp::create(*this, getI32Type()), target->lanes);
     Value first = ROCDL::ReadfirstlaneOp::create(
         *this, getI32Type(), sub(op.getDestination(), mul(lane, bytes)));
     Value source = toPointer(op.getSource());
-    Value isDirect = bitAnd(
-        op.getWanted(), equal(rem(resize(op.getSource(), getI32Type()), bytes), 0));
+    Value isDirect =
+        bitAnd(op.getWanted(),
+               equal(rem(resize(op.getSource(), getI32Type()), bytes), 0));
     when(isDirect, [&] {
       ROCDL::GlobalLoadLDSOp::create(*this, source, toPointer(first), bytes,
                                      /*offset=*/0, /*aux=*/0, ArrayAttr(),
@@ -155,10 +159,10 @@ private:
     when(isNot(isDirect), [&] {
       auto words = VectorType::get(bytes / 4, getI32Type());
       Value run = LLVM::LoadOp::create(*this, words, source, /*alignment=*/1);
-      LLVM::StoreOp::create(
-          *this,
-          arith::SelectOp::create(*this, op.getWanted(), run, materialize(words, 0)),
-          toPointer(op.getDestination()), bytes);
+      LLVM::StoreOp::create(*this,
+                            arith::SelectOp::create(*this, op.getWanted(), run,
+                                                    materialize(words, 0)),
+                            toPointer(op.getDestination()), bytes);
     });
     return {};
   }

@@ -22,7 +22,8 @@ std::map<uint64_t, int64_t> tile::measureLds(gpu::GPUFuncOp kernel,
 }
 
 /// An exchange ends within its op, so one buffer serves all of a wave's.
-static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target, int64_t mostBytes) {
+static void addExchangeBuffer(gpu::GPUFuncOp kernel, const Target &target,
+                              int64_t mostBytes) {
   SmallVector<ConvertLayoutOp> exchanges;
   int64_t bytes = 0;
   kernel.walk([&](ConvertLayoutOp op) {

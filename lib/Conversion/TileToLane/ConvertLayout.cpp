@@ -31,22 +31,22 @@ static Staging stageFor(ArrayRef<Bit> leading, const Layout &from,
   append(to.waves);
   size_t needed = staging.address.size();
   append(to.registers);
-  while (staging.bytes() > mostBytes &&
-         staging.address.size() > needed)
+  while (staging.bytes() > mostBytes && staging.address.size() > needed)
     staging.rounds.insert(staging.rounds.begin(),
                           staging.address.pop_back_val());
   return staging;
 }
 
-static Staging chooseStaging(ConvertLayoutOp op, const Target &target, int64_t mostBytes) {
+static Staging chooseStaging(ConvertLayoutOp op, const Target &target,
+                             int64_t mostBytes) {
   const Layout &from = layoutOf(op.getSource());
   const Layout &to = layoutOf(op);
   Type element = op.getType().getElementType();
   int64_t width = byteWidth(element);
   if (auto read = TransposedRead::find(to, element, target);
-      read && target.transposesValues &&
-      read->suits(from))
-    return stageFor(read->orderFor(from, element), from, read->addressed, width, mostBytes);
+      read && target.transposesValues && read->suits(from))
+    return stageFor(read->orderFor(from, element), from, read->addressed, width,
+                    mostBytes);
   auto accesses = [&](const Staging &staging) {
     return from.registerCount() / staging.runLength(from) +
            to.registerCount() / staging.runLength(to);
@@ -78,7 +78,8 @@ static bool isLaneTransposition(ConvertLayoutOp op, const Target &target) {
          startsWith(layoutOf(op), target.transposition->to);
 }
 
-int64_t exchangeBytes(ConvertLayoutOp op, const Target &target, int64_t mostBytes) {
+int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,
+                      int64_t mostBytes) {
   if (staysInLanes(op) || isLaneTransposition(op, target))
     return 0;
   return chooseStaging(op, target, mostBytes).bytes();
@@ -87,7 +88,9 @@ int64_t exchangeBytes(ConvertLayoutOp op, const Target &target, int64_t mostByte
 static Value convertThroughLds(LaneBuilder &b, ConvertLayoutOp op,
                                ConvertLayoutOp::Adaptor lane) {
   int64_t bytes = op.getBuffer().getType().getBytes();
-  Staging staging = chooseStaging(op, b.kernel.target, std::min(bytes, exchangedBytesPerLane * b.kernel.target.lanes));
+  Staging staging = chooseStaging(
+      op, b.kernel.target,
+      std::min(bytes, exchangedBytesPerLane * b.kernel.target.lanes));
   staging.waveStride = bytes;
   // Each wave writes its own part of the buffer, and may read any.
   LdsPlacement read = staging;

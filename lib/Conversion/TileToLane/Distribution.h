@@ -77,7 +77,8 @@ LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel);
 inline constexpr int64_t exchangedBytesPerLane = 32;
 /// The LDS that one wave needs to carry out `op`. Rounds keep that within
 /// `mostBytes` as far as they can.
-int64_t exchangeBytes(ConvertLayoutOp op, const Target &target, int64_t mostBytes);
+int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,
+                      int64_t mostBytes);
 /// The bytes of each slot.
 std::map<uint64_t, int64_t> measureLds(gpu::GPUFuncOp kernel, int64_t waves);
 

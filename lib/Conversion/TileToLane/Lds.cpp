@@ -91,20 +91,21 @@ void loadFromLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
   const Layout &layout = layoutOf(tile);
   auto read = findTransposedRead(placement, tile, isTaken, b.kernel.target);
   if (!read)
-    return forEachLdsRun(
-        b, buffer, placement, layout, isTaken,
-        [&](Value address, ArrayRef<int64_t> registers) {
-          Value run = b.loadRun(address, std::ssize(registers),
-                                getElementTypeOrSelf(tile), widestAccess);
-          for (auto [i, reg] : llvm::enumerate(registers))
-            picks[reg] = {run, static_cast<int64_t>(i)};
-        });
+    return forEachLdsRun(b, buffer, placement, layout, isTaken,
+                         [&](Value address, ArrayRef<int64_t> registers) {
+                           Value run = b.loadRun(address, std::ssize(registers),
+                                                 getElementTypeOrSelf(tile),
+                                                 widestAccess);
+                           for (auto [i, reg] : llvm::enumerate(registers))
+                             picks[reg] = {run, static_cast<int64_t>(i)};
+                         });
   int64_t length = int64_t{1} << read->row.size();
   auto load = [&](Value address, ArrayRef<int64_t> registers) {
     for (int64_t i = 0; i < std::ssize(registers); i += length) {
       Value words = lane::LoadTransposedOp::create(
           b, laneType(length, getElementTypeOrSelf(tile)),
-          b.addressOf(i == 0 ? address : b.offsetBy(address, i * placement.width)));
+          b.addressOf(i == 0 ? address
+                             : b.offsetBy(address, i * placement.width)));
       int64_t first =
           layout.registerOf(read->addressed.coordinateOf(registers[i]));
       for (int64_t index : llvm::seq(length))
@@ -178,7 +179,8 @@ static Values load(LaneBuilder &b, LdsLoadOp op, LdsLoadOp::Adaptor lane) {
       layoutOf(op).registerCount(),
       Pick{b.materialize(laneType(1, type.getElement()), 0)});
   syncLanes(b, type);
-  loadFromLds(b, lane.getBuffer(), placementOf(type), op, isWithin(type), picks);
+  loadFromLds(b, lane.getBuffer(), placementOf(type), op, isWithin(type),
+              picks);
   return {b.gather(picks, type.getElement())};
 }
 

@@ -393,8 +393,8 @@ static Values softmaxStep(LaneBuilder &b, SoftmaxStepOp op,
 }
 
 void addProductPatterns(Distribution &distribution) {
-  distribution.add(matmul, ldsMatmul, groupMatmul, scaledMatmul, scaledSums, squaredNorm,
-                   accumulate, softmaxStep);
+  distribution.add(matmul, ldsMatmul, groupMatmul, scaledMatmul, scaledSums,
+                   squaredNorm, accumulate, softmaxStep);
 }
 
 } // namespace mlir::kvq::tile

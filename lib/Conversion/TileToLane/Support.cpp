@@ -175,11 +175,12 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
         return checkColumns(op, load.getBuffer().getType(), load, target);
       })
       .Case([&](CopyToLdsOp copy) -> LogicalResult {
-        if (!target.loadsToLds || followsLanes(copy.getBuffer().getType(),
-                                               layoutOf(copy.getTile())))
+        if (!target.loadsToLds ||
+            followsLanes(copy.getBuffer().getType(), layoutOf(copy.getTile())))
           return success();
-        return op->emitOpError() << "expected a buffer in the order of the "
-                                 << "lanes, but got " << copy.getBuffer().getType();
+        return op->emitOpError()
+               << "expected a buffer in the order of the "
+               << "lanes, but got " << copy.getBuffer().getType();
       })
       .Case([&](SquaredNormOp norm) -> LogicalResult {
         if (norm.getInstruction() || target.hasHalfDot ||

@@ -71,8 +71,9 @@ static SmallVector<int64_t> listOrigins(const Layout &tile, Axis axis,
 static Value findChannel(LaneBuilder &b, Value index, ArrayRef<Bit> bits) {
   Value channel = b.i32(0);
   for (auto [from, to] : llvm::enumerate(bits))
-    channel = b.bitOr(channel, b.shiftLeft(b.bitAnd(b.shiftRight(index, from), 1),
-                                           to.position));
+    channel =
+        b.bitOr(channel, b.shiftLeft(b.bitAnd(b.shiftRight(index, from), 1),
+                                     to.position));
   return channel;
 }
 
@@ -88,7 +89,8 @@ Transformer::Transformer(LaneBuilder &b, TransformOp op, Value matrix)
 Layout Transformer::place(const Layout &operand) const {
   Layout placed;
   for (Bit bit : operand.registers) {
-    Bits free = listOthers(tile.withRowMajorRegisters().registers, bit.axis, placed);
+    Bits free =
+        listOthers(tile.withRowMajorRegisters().registers, bit.axis, placed);
     placed.registers.push_back(free.empty() ? Bit{} : free.front());
   }
   for (auto [own, bit] : llvm::zip(operand.lanes, tile.lanes))
@@ -189,8 +191,8 @@ Values Transformer::sumBlock(ArrayRef<Terms> fragments,
     };
     const Terms *next = fragments.begin();
     for (int64_t origin : inputOrigins) {
-      Terms piece = loadMatrix(
-          firstOutput, b.add(findChannel(b, turn, inRowLanes), origin));
+      Terms piece = loadMatrix(firstOutput,
+                               b.add(findChannel(b, turn, inRowLanes), origin));
       for (Value &sum : sums) {
         sum = multiply({inTurn(next->high), inTurn(next->low)}, piece, sum);
         ++next;
@@ -225,8 +227,8 @@ Value Transformer::run(Value source) {
 
   Bits blocks = listOthers(tile.registers, Axis::Column, outputs);
   blocks.append(inRowLanes);
-  Value laneBlock = b.laneSum(
-      tile, [&](Bit bit) { return collect(blocks, spread(bit, 1)); });
+  Value laneBlock =
+      b.laneSum(tile, [&](Bit bit) { return collect(blocks, spread(bit, 1)); });
   Bits otherRows = listOthers(tile.registers, Axis::Row, outputs);
   auto addBlock = [&](Value block, ValueRange before) -> Values {
     Values sums = sumBlock(fragments, findChannel(b, block, blocks));

@@ -36,9 +36,9 @@ public:
   RowTileExpander(KernelBuilder &b, ForEachRowTileOp loop)
       : b(b), loop(loop), count(loop.getRows().getType().getCount()),
         heads(loop.getHeadsAttr().getInt()),
-        keepsToOneHead(loop.walk([](TransformRowsOp) {
-                             return WalkResult::interrupt();
-                           }).wasInterrupted()) {}
+        keepsToOneHead(
+            loop.walk([](TransformRowsOp) { return WalkResult::interrupt(); })
+                .wasInterrupted()) {}
 
   void run();
 
@@ -225,7 +225,8 @@ void RowTileExpander::expand(Operation *op) {
 
 void RowTileExpander::run() {
   b.setGrid(wavesPerWorkgroup,
-            countOf(keepsToOneHead ? (count - 1) * heads : 0, heads, loop.getTokens(), count * wavesPerWorkgroup));
+            countOf(keepsToOneHead ? (count - 1) * heads : 0, heads,
+                    loop.getTokens(), count * wavesPerWorkgroup));
   loop.getBody()->walk([&](Operation *op) { expand(op); });
   b.setInsertionPoint(loop);
   b.take(loop.getBody());

@@ -94,7 +94,7 @@ void SplitExpander::beginStep(TokensOp op) {
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
   else if (plan.sharesOutTokens() ||
- (plan.stagesSteps() && plan.target->loadsToLds))
+           (plan.stagesSteps() && plan.target->loadsToLds))
     loop->setAttr(looksAheadAttrName, b.getUnitAttr());
   if (plan.schedule.getWarmSteps() == 0)
     return;

@@ -22,7 +22,8 @@ static void moveToFirstUse(Operation *op) {
 static void interleaveWithProducts(Block *block) {
   DenseSet<Value> decoded;
   // Decoded rows may pass through LDS on their way, a few at a time.
-  bool transposes = !block->getOps<LoadTransposedOp>().empty() && block->getOps<LdsMmaOp>().empty();
+  bool transposes = !block->getOps<LoadTransposedOp>().empty() &&
+                    block->getOps<LdsMmaOp>().empty();
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*block))) {
     if (auto mma = dyn_cast<MmaOp>(op))
       decoded.insert(mma.getLhs());

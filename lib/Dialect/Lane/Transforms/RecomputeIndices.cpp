@@ -108,13 +108,14 @@ static SmallVector<Block *> findArithmeticBranches(scf::ForOp loop) {
   return found;
 }
 
-/// A merge's loop over rows has the scratch's offsets for every sweep, which are
-/// more than CDNA has scalar registers for.
+/// A merge's loop over rows has the scratch's offsets for every sweep, which
+/// are more than CDNA has scalar registers for.
 static void recomputeScalars(scf::WhileOp loop, gpu::GPUFuncOp kernel) {
   OpBuilder b = OpBuilder::atBlockBegin(loop.getAfterBody());
   IRMapping copies;
   std::function<Value(Value)> copy = [&](Value value) -> Value {
-    if (copies.contains(value) || loop->isAncestor(value.getParentBlock()->getParentOp()))
+    if (copies.contains(value) ||
+        loop->isAncestor(value.getParentBlock()->getParentOp()))
       return copies.lookupOrDefault(value);
     Value result = value;
     Operation *op = value.getDefiningOp();
@@ -173,7 +174,8 @@ struct RecomputeIndicesPass
           Stretch(branch->begin(), branch->end(), indices).recompute();
       }
       kernel.walk([&](scf::WhileOp loop) {
-        if (loops.empty() && mergesManySweeps(loop) && hasScalarRegisters(kernel))
+        if (loops.empty() && mergesManySweeps(loop) &&
+            hasScalarRegisters(kernel))
           recomputeScalars(loop, kernel);
       });
     }

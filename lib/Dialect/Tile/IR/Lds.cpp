@@ -89,8 +89,8 @@ LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,
 }
 
 bool followsLanes(LdsType buffer, const Layout &writer) {
-  Bits first = listBits(
-      1, 8 * widestAccess / buffer.getElement().getIntOrFloatBitWidth());
+  Bits first = listBits(1, 8 * widestAccess /
+                               buffer.getElement().getIntOrFloatBitWidth());
   first.append(writer.lanes);
   return !buffer.getSwizzled() &&
          ArrayRef(buffer.getAddressBits()).take_front(first.size()) ==

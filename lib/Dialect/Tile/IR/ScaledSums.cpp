@@ -33,12 +33,13 @@ LogicalResult ScaledSumsOp::verify() {
   auto buffer = dyn_cast<LdsType>(getCodes().getType());
   // A lane addresses one instruction's rows.
   Bits run = Layout::rowMajor(1, known->m() / 2, 1, 1).registers;
-  bool fits = std::ssize(getWeights()) * groupChannels == sums.rows &&
-              llvm::all_equal(getWeights().getTypes()) &&
-              shapeOfCodes(*this) == TileShape(known->k(), sums.rows / 2) &&
-              (!buffer || (buffer.getElement().isInteger(8) && sums.layout &&
-                           ArrayRef(buffer.getAddressBits())
-                                   .take_front(run.size()) == ArrayRef(run)));
+  bool fits =
+      std::ssize(getWeights()) * groupChannels == sums.rows &&
+      llvm::all_equal(getWeights().getTypes()) &&
+      shapeOfCodes(*this) == TileShape(known->k(), sums.rows / 2) &&
+      (!buffer || (buffer.getElement().isInteger(8) && sums.layout &&
+                   ArrayRef(buffer.getAddressBits()).take_front(run.size()) ==
+                       ArrayRef(run)));
   if (fits) {
     TileShape weights = shapeOf(getWeights().front());
     fits = weights.rows == known->k() && weights.columns == known->n() &&

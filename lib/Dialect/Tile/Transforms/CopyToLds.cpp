@@ -28,7 +28,8 @@ static bool isInWholeRuns(LoadOp load, LdsType buffer, const Target &target) {
 /// exchanges get what is left.
 static bool hasRoomForStage(LdsAllocOp buffer, const Target &target) {
   auto kernel = buffer->getParentOfType<gpu::GPUFuncOp>();
-  int64_t waves = kernel.getKnownBlockSize().value_or(ArrayRef(0)).front() / target.lanes;
+  int64_t waves =
+      kernel.getKnownBlockSize().value_or(ArrayRef(0)).front() / target.lanes;
   int64_t bytes = buffer.getType().getBytes();
   kernel.walk([&](LdsAllocOp op) { bytes += op.getBytes(waves); });
   return bytes + waves * target.lanes * widestAccess <= target.mostLdsBytes();

@@ -55,8 +55,8 @@ static Operation *findExchange(Operation *op) {
   if (isa<TransposeOp>(user))
     return findExchange(user);
   auto exchange = dyn_cast<ConvertLayoutOp>(user);
-  return exchange &&
-                 layoutOf(exchange).lanes != layoutOf(exchange.getSource()).lanes
+  return exchange && layoutOf(exchange).lanes !=
+                         layoutOf(exchange.getSource()).lanes
              ? user
              : nullptr;
 }
@@ -134,6 +134,13 @@ static IRMapping cloneForStep(OpBuilder &b, scf::ForOp loop,
   return mapping;
 }
 
+/// The step after this one, and whether there is one. The last repeats itself.
+static std::pair<Value, Value> findNextStep(ArithBuilder &b, scf::ForOp loop) {
+  Value next = b.add(loop.getInductionVar(), loop.getStep());
+  Value exists = b.less(next, loop.getUpperBound());
+  return {b.select(exists, next, loop.getInductionVar()), exists};
+}
+
 static void eraseDead(ArrayRef<Operation *> slice) {
   for (Operation *op : llvm::reverse(slice))
     if (isOpTriviallyDead(op))
@@ -163,8 +170,7 @@ static void copyOneStepEarly(scf::ForOp loop, CopyToLdsOp copy) {
   auto barriers = llvm::to_vector(loop.getOps<gpu::BarrierOp>());
   OpSet needed;
   if (!buffer || buffer.getStages() != 2 || barriers.empty() ||
-      buffer->getBlock() != loop.getBody() ||
-      !collectSlice(copy, loop, needed))
+      buffer->getBlock() != loop.getBody() || !collectSlice(copy, loop, needed))
     return;
   needed.erase(copy);
   needed.erase(buffer);
@@ -190,9 +196,8 @@ static void copyOneStepEarly(scf::ForOp loop, CopyToLdsOp copy) {
   copyFor(loop.getLowerBound(),
           b.less(loop.getLowerBound(), loop.getUpperBound()));
   b.setInsertionPointAfter(barriers.back());
-  Value next = b.add(loop.getInductionVar(), loop.getStep());
-  Value exists = b.less(next, loop.getUpperBound());
-  copyFor(b.select(exists, next, loop.getInductionVar()), exists);
+  auto [next, exists] = findNextStep(b, loop);
+  copyFor(next, exists);
   copy.erase();
   eraseDead(slice);
   eraseRepeatedBarriers(loop.getBody());
@@ -221,9 +226,7 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
   };
   SmallVector<Value> first = accessAt(loop.getLowerBound());
   b.setInsertionPointToStart(loop.getBody());
-  Value next = b.add(loop.getInductionVar(), loop.getStep());
-  SmallVector<Value> ahead = accessAt(b.select(
-      b.less(next, loop.getUpperBound()), next, loop.getInductionVar()));
+  SmallVector<Value> ahead = accessAt(findNextStep(b, loop).first);
 
   IRRewriter rewriter(loop);
   auto longer = cast<scf::ForOp>(*loop.replaceWithAdditionalYields(

@@ -116,7 +116,8 @@ const MatrixInstruction &Sweep::scaledInstruction() const {
 
 std::optional<StringRef> Sweep::findFp4Obstacle() const {
   DecodeJob values(parts(Side::Value).front(), Side::Value, *target);
-  if (!target->scaledMatrixInstruction || !values.isMxfp4() || values.groups == 1)
+  if (!target->scaledMatrixInstruction || !values.isMxfp4() ||
+      values.groups == 1)
     return "MXFP4 values of 64 channels or more";
   // With more, converting each group's weights costs more than decoding does.
   if (cutsSequences() ||
@@ -175,7 +176,8 @@ void Sweep::adopt(ScheduleAttr chosen) {
   stepTokens = schedule.getStepTokens();
   if (hasProducers())
     instruction = target->groupInstruction;
-  else if (const MatrixInstruction *larger = target ? instruction->larger : nullptr;
+  else if (const MatrixInstruction *larger =
+               target ? instruction->larger : nullptr;
            larger && stagesSteps() && stepTokens >= larger->m() &&
            schedule.getWaveQueries() > instruction->n() &&
            llvm::all_of(bothSides, [&](Side side) {

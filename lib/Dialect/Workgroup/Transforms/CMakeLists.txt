@@ -7,8 +7,10 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   ExpandVariants.cpp
   LayoutRules.cpp
   Layouts.cpp
+  LoadRules.cpp
   Logits.cpp
   OpChecks.cpp
+  ProductRules.cpp
   Scores.cpp
   StageInLds.cpp
   Staging.cpp

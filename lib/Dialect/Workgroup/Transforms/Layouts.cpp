@@ -89,7 +89,8 @@ Layout transformLayout(const Layout &rows, const Target &target) {
   if (product.takes(rows))
     return rows;
   // Rows fill the lanes first, as each instruction serves all those.
-  Bits channels = Layout::rowMajor(1, rows.extent(Axis::Column), 1, 1).registers;
+  Bits channels =
+      Layout::rowMajor(1, rows.extent(Axis::Column), 1, 1).registers;
   Bits spare = rows.lanes;
   spare.append(rows.registers);
   llvm::erase_if(spare, [](Bit bit) { return bit.axis != Axis::Row; });

@@ -199,8 +199,8 @@ static void convertBeforeTransposing(ConvertLayoutOp op) {
   if (!transpose || !transpose.getSource().getDefiningOp<DecodeOp>())
     return;
   TileBuilder b(op.getLoc(), op);
-  op.replaceAllUsesWith(b.transpose(
-      b.convert(transpose.getSource(), layoutOf(op).transposed())));
+  op.replaceAllUsesWith(
+      b.transpose(b.convert(transpose.getSource(), layoutOf(op).transposed())));
   op.erase();
   if (transpose->use_empty())
     transpose.erase();

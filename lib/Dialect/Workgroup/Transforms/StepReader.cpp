@@ -266,7 +266,8 @@ Value StepReader::build(Factor factor, bool finite) {
   case Factor::Packets:
     return packets;
   case Factor::GroupScales:
-    return decoding.side == Side::Value ? groupRatios(finite) : perGroup(factors.scale);
+    return decoding.side == Side::Value ? groupRatios(finite)
+                                        : perGroup(factors.scale);
   }
   llvm_unreachable("unknown factor");
 }

@@ -134,7 +134,8 @@ Value StepWeights::sumFp4(Value weights, Value output) const {
   Value units = b.mul(b.powerOfTwoBelow(largest), 1 / largestWeight);
   weights = b.mul(weights, b.expand(b.reciprocal(units), weights));
   Value ratios = factorOf(b, Factor::GroupScales, codes, values, hides);
-  Value groups = b.expand(b.iota(perColumn(shapeOf(ratios)), Axis::Column), ratios);
+  Value groups =
+      b.expand(b.iota(perColumn(shapeOf(ratios)), Axis::Column), ratios);
   SmallVector<Value> folded;
   for (int64_t group : llvm::seq(shapeOf(ratios).columns)) {
     Value ratio = b.reduceRows(Combiner::Sum,

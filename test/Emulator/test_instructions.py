@@ -171,3 +171,19 @@ def test_every_finite_bf16_value_rounds_as_in_ml_dtypes(chip, convert, dtype):
 def test_scc_of_a_minimum_and_a_maximum(name, flags, kind):
     body = f"s_{name}_{kind} s8, {{}}, 5\n s_cselect_b32 s8, 1, 0\n v_mov_b32 v2, s8"
     assert [result_of(body.format(first))[0] for first in (4, 5, 6)] == flags
+
+
+@pytest.mark.parametrize("factors", ["v[252:255], v[8:11]", "v[8:11], v[252:255]"])
+def test_an_fp4_factor_in_the_last_registers(factors):
+    """LLVM's disassembler refuses it. Each of 128 products is 1.5 times 2."""
+    fill = "".join(
+        f"v_mov_b32 v{252 + i}, 0x33333333\n v_mov_b32 v{8 + i}, 0x44444444\n" for i in range(4)
+    )
+    body = f"""
+        {fill} v_mov_b32 v3, 127
+        s_nop 7
+        v_mfma_scale_f32_16x16x128_f8f6f4 v[4:7], {factors}, 0, v3, v3 cbsz:4 blgp:4
+        s_nop 15
+        v_cvt_u32_f32 v2, v4
+    """
+    assert set(result_of(body, next_free_vgpr=256, accum_offset=256)) == {384}

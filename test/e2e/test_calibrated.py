@@ -67,6 +67,14 @@ def test_store_and_decode(target, name):
     check_attention(target, config, filled_batch(config, LENGTHS))
 
 
+@pytest.mark.parametrize("heads", [1, 3, 8])
+def test_each_head_has_its_own_learned_rotation(target, heads):
+    """The rows of one product share a matrix. The last product has few."""
+    config = replace(CONFIGS["matrices"], q_heads=heads, kv_heads=heads)
+    check_store(target, config, random_batch(config, [35]))
+    check_attention(target, config, filled_batch(config, [35]))
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_load(target, name):
     check_load(target, CONFIGS[name], filled_batch(CONFIGS[name], LENGTHS))

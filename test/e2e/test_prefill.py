@@ -264,6 +264,17 @@ def test_slices_of_a_fused_tensor(target, config):
     assert (gap.copy().view(np.uint8) == 0xFF).all()
 
 
+@pytest.mark.configs([RAW], on_every_chip=True)
+@pytest.mark.parametrize("gap", [2, 4])
+def test_chunk_rows_that_are_not_16_bytes_apart(target, config, gap):
+    """A load straight to LDS takes only the aligned ones."""
+    batch = prefill_batch(config, [(3, 100)])
+    expected = check_attention(target, config, batch)
+    for name in ("chunk_key", "chunk_value"):
+        batch[name], _ = padded(batch[name], 2, gap)
+    assert_same_bits(target.attend(config, batch), expected)
+
+
 @each_basic
 def test_one_launch_shape_serves_decodes_and_prefills(target, config):
     batch = filled_batch(config, [120, 120, 120], 0, [20, 20, 20])

@@ -107,6 +107,7 @@ struct Table {
                                   .bytesInFlight = 64 << 10,
                                   .narrowestCodeLoad = 16,
                                   .matrixInstructions = {&mfma16},
+                                  .cutsPairs = true,
                                   .fp8 = Fp8Kind::FNUZ,
                                   .hasHalfDot = true,
                                   .unalignedAccess = true},

@@ -76,6 +76,12 @@ def convert(out, x, N: tl.constexpr):
 
 
 @triton.jit
+def cut(out, x, N: tl.constexpr):
+    index = tl.arange(0, N)
+    tl.store(out + index, tl.load(x + index).to(tl.float16, fp_downcast_rounding="rtz"))
+
+
+@triton.jit
 def row_sums(out, x, M: tl.constexpr, N: tl.constexpr):
     tl.store(out + tl.arange(0, M), tl.sum(tl.load(tile(x, M, N)), 1))
 

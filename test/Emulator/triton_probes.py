@@ -94,6 +94,13 @@ def convert(source, target):
     return Probe("convert", (x,), {"N": x.size}, x.astype(target))
 
 
+def cut():
+    (x,) = convert(F32, F16).inputs
+    nearest = x.astype(F16)
+    toward_zero = np.where(abs(nearest) > abs(x), np.nextafter(nearest, F16(0)), nearest)
+    return Probe("cut", (x,), {"N": x.size}, toward_zero)
+
+
 def lane_probes():
     a, b = integers((32, 32), F16), integers((32, 32), F16, 1)
     for side in (16, 32):
@@ -141,6 +148,7 @@ def probes(chip):
     found["small dot"] = dot(8, 32, F16)._replace(options={"M": 8, "K": 32})
     x = integers(64, F32) / 7
     found["to f16, one a lane"] = Probe("convert", (x,), {"N": 64}, x.astype(F16))
+    found["to f16, toward zero"] = cut()
     x = integers((64, 64), F32)
     found["four waves"] = Probe("row_sums", (x,), {"M": 64, "N": 64, "num_warps": 4}, x.sum(1))
     found["fp4 to f16"] = upcast_dot("fp16", F16)

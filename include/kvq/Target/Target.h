@@ -112,6 +112,8 @@ struct Target {
   /// Trades rows of 16 or 32 lanes without passing through LDS.
   bool swapsRows = false;
   bool convertsFp4 = false;
+  /// Only toward zero does one instruction round two floats to f16.
+  bool cutsPairs = false;
   /// Its permutation of bytes is steered by nibbles, and not by bytes.
   bool permutesByNibbles = false;
   /// What its FP8 conversions read.

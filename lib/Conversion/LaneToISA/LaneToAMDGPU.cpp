@@ -113,7 +113,8 @@ private:
     for (auto [distance, lowBanks] : {std::pair{8, 0b0011U}, {4, 0b0101U}})
       if (mask & distance) {
         Attribute how = getI32IntegerAttr(distance);
-        Value low = move(word, DPPPerm::row_shl, how, lowBanks);
+        Value unset = LLVM::UndefOp::create(*this, word.getType());
+        Value low = move(unset, DPPPerm::row_shl, how, lowBanks);
         word = move(low, DPPPerm::row_shr, how, all ^ lowBanks);
       }
     if (int32_t lane = mask & 3)
@@ -273,10 +274,34 @@ void separateCopies(gpu::GPUFuncOp kernel) {
   });
 }
 
+/// Upstream would ask for a rounding mode, which LLVM cannot set here.
+void cutPairsToHalves(arith::TruncFOp op) {
+  auto type = dyn_cast<VectorType>(op.getType());
+  if (op.getRoundingmode() != arith::RoundingMode::toward_zero || !type ||
+      type.getRank() != 1 || type.getNumElements() % 2 != 0 ||
+      !type.getElementType().isF16() ||
+      !getElementTypeOrSelf(op.getIn()).isF32())
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  SmallVector<Value> halves;
+  for (int64_t first = 0; first < type.getNumElements(); first += 2) {
+    Value pair = ROCDL::CvtPkRtz::create(
+        b, VectorType::get(2, b.getF16Type()),
+        vector::ExtractOp::create(b, op.getIn(), first),
+        vector::ExtractOp::create(b, op.getIn(), first + 1));
+    for (int64_t half : {0, 1})
+      halves.push_back(vector::ExtractOp::create(b, pair, half));
+  }
+  op.replaceAllUsesWith(
+      vector::FromElementsOp::create(b, type, halves).getResult());
+  op.erase();
+}
+
 struct ConvertKVQToAMDGPUPass
     : impl::ConvertKVQToAMDGPUPassBase<ConvertKVQToAMDGPUPass> {
   void runOnOperation() override {
     getOperation().walk(limitRegisters);
+    getOperation().walk(cutPairsToHalves);
     if (failed(AMDGPULowering(getOperation()).run(Isa::AMDGPU)))
       signalPassFailure();
     getOperation().walk(separateCopies);

@@ -188,6 +188,9 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
   constexpr double largestHalf = 65504;
   // Beyond it, a logit's rounding would tell the two kinds of step apart.
   constexpr double largestShift = 0x1p12;
+  // Rounding toward zero takes half an ulp on average, and so must the mass
+  // lose.
+  constexpr double shareLeftByCut = 1 - 0x1p-12 * std::numbers::log2e;
   auto anyInWave = [&](Value tile) -> Value {
     return AnyOp::create(b, tile, /*per_wave=*/true);
   };
@@ -212,9 +215,14 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
                               b.expand(b.mul(sums.shift, -1), shape)));
         Value mass = AccumulateOp::create(b, b.fill(shape, -0.0), weights,
                                           b.fill(shape, 1));
-        return {anyInWave(b.less(b.fill(shape, largestHalf), mass)),
-                b.resize(weights, values.operandType()),
-                b.add(sums.mass, mass)};
+        Value overflows = anyInWave(b.less(b.fill(shape, largestHalf), mass));
+        if (!sweep.target->cutsPairs || !values.operandType().isF16())
+          return {overflows, b.resize(weights, values.operandType()),
+                  b.add(sums.mass, mass)};
+        auto cut = arith::TruncFOp::create(b, tileType(shape, b.getF16Type()),
+                                           weights);
+        cut.setRoundingmode(arith::RoundingMode::toward_zero);
+        return {overflows, cut, b.fma(mass, shareLeftByCut, sums.mass)};
       });
   SmallVector<Value> results = b.changeIf(
       tried[0], {tried[1], sums.shift, sums.output, tried[2]},

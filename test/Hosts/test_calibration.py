@@ -22,8 +22,8 @@ from kvq.accuracy import cases
 from kvq.accuracy.cases import Case
 from kvq.accuracy.measure import measure
 from kvq.accuracy.scores import wilson_interval
-from kvq.calibrate import calibrate
-from kvq.calibration import Calibration
+from kvq.calibrate import calibrate, means
+from kvq.calibration import Calibration, SideStatistics
 from kvq.formats import Format
 from kvq.transformers import PagedCache
 
@@ -58,6 +58,31 @@ def test_it_finds_how_keys_turn(kind, changes, pairs, channels):
         assert layer.key.mean is not None
         found = (layer.rope.pairs, 2 * len(layer.rope.frequencies)) if layer.rope else (None, 0)
         assert found == (pairs, channels)
+
+
+def test_the_values_centre_stays_among_the_rows_that_cluster():
+    rows = np.random.default_rng(0).standard_normal((1000, 1, 64))
+    rows[:300] *= 0.01
+    rows[300:] += 1
+    shares = np.full((1000, 1, 1), 1e-3)
+    for bias in (0, 900):
+        assert np.abs(means.densest_centre(rows + bias, shares) - bias).max() < 0.1
+
+
+def test_only_a_mean_that_stands_out_is_trusted():
+    ones = np.ones((3, 64))
+    mean = np.array([[0.1], [1], [900]]) * ones
+    kept = means.trusted_mean(mean, SideStatistics(mean, ones, ones))
+    np.testing.assert_allclose(kept[:, 0], [0.001, 0.5, 900], atol=2e-3)
+
+
+def test_a_key_counts_only_if_its_value_differs_from_the_output():
+    query, key, value = torch.zeros(3, 1, 64, 8)
+    value[0, 10] = 1
+    of_keys, of_values = (each.ravel() for each in means.importances(query, key, value, 0))
+    assert of_keys[10] > 50 * of_keys[9]
+    assert of_values[10] == pytest.approx(of_values[9], rel=0.2)
+    assert np.isfinite(means.importances(query, key, 0 * value, 0)).all()
 
 
 def test_a_model_that_passes_its_mask_by_name():

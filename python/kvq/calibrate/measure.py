@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from kvq.calibrate.means import densest_centre, importances, trusted_mean
 from kvq.calibrate.turning import find_ropes, turn
 from kvq.calibration import Calibration, LayerStatistics, Rope, SideStatistics
 from kvq.calibration.tuning import channel_scales
@@ -20,7 +21,7 @@ from kvq.transformers.support import check_model
 
 # A sequence's first tokens are attention sinks, which are like no others and are kept raw.
 _SKIPPED_TOKENS = 4
-_RECENT_TOKENS, _SHORTEST_PASSAGE = 32, 32
+_SHORTEST_PASSAGE = 32
 # The elements of each head that its centroids are fitted to, and the rounds of that.
 _FITTED_ELEMENTS, _LLOYD_ROUNDS = 1 << 16, 20
 
@@ -33,7 +34,7 @@ class _Rows:
     keys: list[Array] = field(default_factory=list)
     values: list[Array] = field(default_factory=list)
     query_squares: list[Array] = field(default_factory=list)
-    importances: list[Array] = field(default_factory=list)
+    importances: list[tuple[Array, Array]] = field(default_factory=list)
 
     def add(self, module: torch.nn.Module, *rows: torch.Tensor) -> None:
         query, key, value = (
@@ -41,36 +42,15 @@ class _Rows:
         )
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
         self.weights = AttentionWeights(module, *sizes)
+        scale = getattr(module, "scaling", None) or key.shape[2] ** -0.5
         self.importances.append(
-            _importance(rows[0][0], rows[1][0], getattr(module, "scaling", None))
+            importances(rows[0][0].float() * scale, rows[1][0], rows[2][0], _SKIPPED_TOKENS)
         )
         self.keys.append(key.copy())
         self.values.append(value.copy())
         self.query_squares.append(
             (query**2).mean(0).reshape(key.shape[1], -1, key.shape[2]).mean(1)
         )
-
-
-def _importance(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> Array:
-    """How much each token's error counts, as [tokens, Hk, 1]: its squared weight in later rows.
-
-    Tokens that draw attention from afar, such as line ends, lie far from the plain mean. Removing
-    that would lengthen just those rows, and their error with them.
-    """
-    kv_heads, count, head_dim = key.shape
-    tokens = torch.arange(_SKIPPED_TOKENS, count, device=key.device)
-    rows = torch.arange(count // 4, count, 4, device=key.device)
-    groups = query[:, rows].float().unflatten(0, (kv_heads, -1))
-    logits = groups @ key[:, None, tokens].float().mT * (scale or head_dim**-0.5)
-
-    def shares_from(distance: int) -> torch.Tensor:
-        weights = logits.masked_fill(tokens > rows[:, None] - distance, -torch.inf).softmax(-1)
-        squares = weights.square().sum((1, 2))
-        return squares / squares.sum(-1, keepdim=True)
-
-    # Near tokens count less, as they may be raw, and a long context has more far ones.
-    shares = 2 * shares_from(min(_RECENT_TOKENS, count // 8)) + shares_from(0)
-    return np.array(shares.T[..., None].cpu().numpy())
 
 
 def _fit_centroids(elements: Array, start: Array) -> Array:
@@ -84,9 +64,11 @@ def _fit_centroids(elements: Array, start: Array) -> Array:
     return centroids
 
 
-def _summarize(unturned: Array, cached: Array, shares: Array, weight: Array) -> SideStatistics:
+def _summarize(
+    unturned: Array, mean: Array, cached: Array, shares: Array, weight: Array
+) -> SideStatistics:
     """`cached` are the rows as they are cached, less their mean. A head's `shares` sum to 1."""
-    heads, mean = cached.swapaxes(0, 1), (shares * unturned).sum(0)
+    heads = cached.swapaxes(0, 1)
     covariance = heads.swapaxes(1, 2) @ (shares * cached).swapaxes(0, 1)
     side = SideStatistics(mean, (shares * (unturned - mean) ** 2).sum(0), weight, covariance)
     size = cached.shape[2]
@@ -106,15 +88,19 @@ def _layer(rows: _Rows, rope: Rope | None, knows_turn: bool) -> LayerStatistics:
     keys, values = (np.concatenate(each, dtype=np.float64) for each in (rows.keys, rows.values))
     positions = np.concatenate([np.arange(len(each)) for each in rows.keys]) + _SKIPPED_TOKENS
     unturned = turn(keys, rope, -positions) if rope else keys
-    shares = np.concatenate(rows.importances, dtype=np.float64)
-    shares /= shares.sum(0)
-    cached = unturned - (shares * unturned).sum(0)
-    cached = turn(cached, rope, positions) if rope else cached
-    key = _summarize(unturned, cached, shares, np.mean(rows.query_squares, axis=0))
-    if not knows_turn:
+    counts = (
+        np.concatenate(each, dtype=np.float64) for each in zip(*rows.importances, strict=True)
+    )
+    shares, value_shares = (each / each.sum(0) for each in counts)
+    mean = (shares * unturned).sum(0)
+    cached = turn(unturned - mean, rope, positions) if rope else unturned - mean
+    key = _summarize(unturned, mean, cached, shares, np.mean(rows.query_squares, axis=0))
+    if knows_turn:
+        key = replace(key, mean=trusted_mean(mean, key))
+    else:
         key = replace(key, mean=None, variance=(shares * keys**2).sum(0))
-    cached = values - (shares * values).sum(0)
-    value = _summarize(values, cached, shares, rows.weights.output_weight())
+    centre = densest_centre(values, value_shares)
+    value = _summarize(values, centre, values - centre, value_shares, rows.weights.output_weight())
     return LayerStatistics(key, value, rope, rows.weights.sample())
 
 

@@ -38,6 +38,8 @@ def test_costs_of_a_token(case):
         targets.in_flight(case, decode, report),
         targets.spills(case, report),
     )
+    if (case.chip, case.preset, case.layout) == ("gfx950", ULTRAQUANT, "soa"):
+        assert_met(targets.lean_issue_load(case, decode))
 
 
 @pytest.mark.parametrize("case", EACH_CHIP, ids=str)

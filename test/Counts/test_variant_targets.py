@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 
 from cdna import count_kvq, targets
-from cdna.cases import AGAINST_FP8, FP8, LATENTS, SPECULATIVE_TOKENS, TURBOQUANT, ULTRAQUANT, Case
+from cdna.cases import (
+    AGAINST_FP8,
+    FP8,
+    LATENTS,
+    PREFILLS,
+    SPECULATIVE_TOKENS,
+    TURBOQUANT,
+    ULTRAQUANT,
+    Case,
+)
 from Counts.test_targets import assert_met
 
 
@@ -49,6 +58,19 @@ def test_a_latent_can_be_memory_bound(case):
 )
 def test_the_widest_rows_do_not_spill(case):
     assert_met(targets.spills(case, count_kvq.report(case)))
+
+
+@pytest.mark.parametrize("case", [PREFILLS[2], PREFILLS[4]], ids=str)
+def test_a_prefill_is_mostly_matrix_work(case):
+    assert_met(targets.prefill_on_matrix_cores(case, count_kvq.decode(case)))
+
+
+def test_fp4_values_cost_less_than_decoded_ones():
+    case = Case("gfx950", ULTRAQUANT, "soa")
+    in_fp4 = count_kvq.decode(case, "product-bits=8", checked=False).token
+    decoded = count_kvq.decode(case).token
+    assert in_fp4.slots < decoded.slots
+    assert in_fp4.lds_clocks < decoded.lds_clocks
 
 
 def test_ultraquant_against_fp8():

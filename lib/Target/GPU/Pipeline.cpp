@@ -65,6 +65,7 @@ static void addDistribution(OpPassManager &passes) {
   OpPassManager &kernels = onKernels(passes);
   kernels.addPass(createDistributeToLanesPass());
   kernels.addPass(createCSEPass());
+  kernels.addPass(lane::createSinkToWavesPass());
   kernels.addPass(lane::createRecomputeIndicesPass());
   kernels.addPass(lane::createInterleaveDecodePass());
 }

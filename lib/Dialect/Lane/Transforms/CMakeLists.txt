@@ -1,2 +1,2 @@
 kvq_add_mlir_library(KVQLaneTransforms InterleaveDecode.cpp RecomputeIndices.cpp
-  LINK KVQLaneDialect KVQTileDialect)
+  SinkToWaves.cpp LINK KVQLaneDialect KVQTileDialect)

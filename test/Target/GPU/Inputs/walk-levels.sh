@@ -17,7 +17,7 @@ expand=kvq-expand-variants,kvq-expand-softmax,kvq-expand-codes,kvq-assign-layout
 clean=loop-invariant-code-motion,cse
 step tile "gpu.module($expand,$clean,kvq-stage-in-lds),kvq-expand-paging,gpu.module($clean,kvq-allocate-lds,kvq-insert-barriers)"
 step scheduled "gpu.module(kvq-divide-work,kvq-prefetch,cse)"
-step lane "gpu.module(kvq-distribute-to-lanes,cse,kvq-recompute-indices,kvq-interleave-decode)"
+step lane "gpu.module(kvq-distribute-to-lanes,cse,kvq-sink-to-waves,kvq-recompute-indices,kvq-interleave-decode)"
 step target "gpu.module(convert-kvq-to-amdgpu)"
 
 # The whole pipeline picks up from any level.

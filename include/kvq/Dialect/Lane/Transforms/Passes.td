@@ -28,4 +28,14 @@ def RecomputeIndicesPass
   }];
 }
 
+def SinkToWavesPass : Pass<"kvq-sink-to-waves", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Decode a step only in the waves that store it";
+  let description = [{
+    Of the waves that hold the same tile, only the first writes it to LDS. LLVM
+    would move the tile's arithmetic into that branch, but not past an exchange
+    between lanes. In a loop, this moves all that only such a branch uses into
+    it, and joins the branches of the same waves.
+  }];
+}
+
 #endif // KVQ_DIALECT_LANE_TRANSFORMS_PASSES_TD

@@ -141,8 +141,7 @@ Matrix TokenSource::decode(LoadCodesOp load, const Step &step) {
     };
     auto read = [&] {
       EncodedRows codes = loadCodes(b, locate(load, slot, token), type);
-      auto [row, sketch] =
-          decodeTerms(rowBuilder, encoding, codes, type.getChannels());
+      auto [row, sketch] = rowBuilder.decode(encoding, codes);
       if (isValue && hidesTokens(load, sweep))
         row = dropNonFinite(row, step, index);
       b.store(row, rows.at(b, index, 0));

@@ -84,6 +84,22 @@ Value VectorRowBuilder::lookupLearned(Value indices) {
   return permute(b.concatenate(learnedLevels), indices);
 }
 
+/// Where a code's value is the same throughout the row, each possible code is
+/// decoded once, into one register, and the row only picks from that.
+DecodedTerms VectorRowBuilder::decode(EncodingAttrInterface encoding,
+                                      const EncodedRows &row) {
+  const int64_t channels = widthOf(row.codes);
+  const int64_t levels = int64_t{1} << encoding.getBits();
+  if (levels > b.unit.lanes || encoding.normalizesLevels() ||
+      llvm::any_of(row.fields, [](Value field) { return widthOf(field) > 1; }))
+    return decodeTerms(*this, encoding, row, channels);
+  Value each = b.integers(levels, [](int64_t code) { return code; });
+  auto [table, sketch] =
+      decodeTerms(*this, encoding, {each, row.fields}, channels);
+  return {permute(table, row.codes),
+          sketch ? permute(sketch, row.codes) : Value()};
+}
+
 Value VectorRowBuilder::butterfly(Value row, int64_t size) {
   for (int64_t stride = 1; stride < size; stride *= 2) {
     Value partner =

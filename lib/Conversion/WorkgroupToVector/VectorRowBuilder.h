@@ -28,6 +28,8 @@ public:
 
   /// By a square matrix in memory, whose rows lie `stride` bytes apart.
   Value multiply(Value row, Value matrix, Value stride, bool transposed);
+  /// Gives the same bits as `decodeTerms`, in fewer instructions.
+  DecodedTerms decode(EncodingAttrInterface encoding, const EncodedRows &row);
 
 private:
   /// `table[index]` for each index, by the unit's permutation.

@@ -23,7 +23,7 @@ from kvq.accuracy.cases import Case
 from kvq.accuracy.measure import measure
 from kvq.accuracy.scores import wilson_interval
 from kvq.calibrate import calibrate, means
-from kvq.calibration import Calibration, SideStatistics
+from kvq.calibration import Calibration
 from kvq.formats import Format
 from kvq.transformers import PagedCache
 
@@ -67,13 +67,6 @@ def test_the_values_centre_stays_among_the_rows_that_cluster():
     shares = np.full((1000, 1, 1), 1e-3)
     for bias in (0, 900):
         assert np.abs(means.densest_centre(rows + bias, shares) - bias).max() < 0.1
-
-
-def test_only_a_mean_that_stands_out_is_trusted():
-    ones = np.ones((3, 64))
-    mean = np.array([[0.1], [1], [900]]) * ones
-    kept = means.trusted_mean(mean, SideStatistics(mean, ones, ones))
-    np.testing.assert_allclose(kept[:, 0], [0.001, 0.5, 900], atol=2e-3)
 
 
 def test_a_key_counts_only_if_its_value_differs_from_the_output():

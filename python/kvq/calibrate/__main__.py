@@ -14,7 +14,8 @@ from kvq.calibrate import calibrate
 from kvq.calibration import Calibration
 from kvq.transformers import commands
 
-_PASSAGE_TOKENS = 512
+# Shorter passages show too little of which tokens draw attention from afar.
+_PASSAGE_TOKENS = 2048
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -51,9 +52,10 @@ def _run(options: argparse.Namespace) -> None:
             "--tokens asks for fewer"
         )
     model = commands.load_model(options.model, options.device)
-    length = min(_PASSAGE_TOKENS, options.tokens, models.context_of(model.config.get_text_config()))
+    longest = min(_PASSAGE_TOKENS, models.context_of(model.config.get_text_config()))
+    count = -(-options.tokens // longest)
     first = commands.first_tokens(tokenizer)
-    passages = commands.spread_windows(tokens, options.tokens // length, length - 1, first)
+    passages = commands.spread_windows(tokens, count, options.tokens // count - 1, first)
     calibration = calibrate(model, tqdm(passages, unit="passage"))
     calibration.save(options.output)
     if unknown := [i for i, layer in calibration.layers.items() if layer.key.mean is None]:

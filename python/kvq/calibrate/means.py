@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 
-from kvq.calibration import SideStatistics
-from kvq.calibration.tuning import channel_scales
 from kvq.tensors import Array
 
 _RECENT_TOKENS = 32
@@ -52,15 +50,3 @@ def densest_centre(rows: Array, shares: Array) -> Array:
         pulls = shares / (squares + _FLOOR * (shares * squares).sum(0) + 1e-30)
         centre = (pulls * rows).sum(0) / pulls.sum(0)
     return np.asarray(centre)
-
-
-def trusted_mean(mean: Array, side: SideStatistics) -> Array:
-    """Each head's mean, times its share of the rows' squares once their channels are scaled.
-
-    A mean that is small beside the rows' spread is largely one of this text alone.
-    """
-    of_mean, of_spread = (
-        (squares / channel_scales(side) ** 2).sum(-1, keepdims=True)
-        for squares in (mean**2, side.variance)
-    )
-    return np.asarray(mean * of_mean / (of_mean + of_spread + 1e-30))

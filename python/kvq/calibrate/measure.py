@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from kvq.calibrate.means import densest_centre, importances, trusted_mean
+from kvq.calibrate.means import densest_centre, importances
 from kvq.calibrate.turning import find_ropes, turn
 from kvq.calibration import Calibration, LayerStatistics, Rope, SideStatistics
 from kvq.calibration.tuning import channel_scales
@@ -95,9 +95,7 @@ def _layer(rows: _Rows, rope: Rope | None, knows_turn: bool) -> LayerStatistics:
     mean = (shares * unturned).sum(0)
     cached = turn(unturned - mean, rope, positions) if rope else unturned - mean
     key = _summarize(unturned, mean, cached, shares, np.mean(rows.query_squares, axis=0))
-    if knows_turn:
-        key = replace(key, mean=trusted_mean(mean, key))
-    else:
+    if not knows_turn:
         key = replace(key, mean=None, variance=(shares * keys**2).sum(0))
     centre = densest_centre(values, value_shares)
     value = _summarize(values, centre, values - centre, value_shares, rows.weights.output_weight())

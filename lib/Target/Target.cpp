@@ -20,7 +20,6 @@ static Layout layout(StringRef registers, StringRef lanes) {
 
 namespace {
 struct Table {
-  Layout mfmaResult = layout("r0 r1", "c0 c1 c2 c3 r2 r3");
   Layout largeResult = layout("r0 r1 r3 r4", "c0 c1 c2 c3 c4 r2");
   MatrixInstruction large8{.name = "mfma_32x32x8_f16",
                            .lhs = layout("c0 c1", "r0 r1 r2 r3 r4 c2"),
@@ -39,6 +38,7 @@ struct Table {
       .result = largeResult,
       .slots = 16,
       .scaled = true};
+  Layout mfmaResult = layout("r0 r1", "c0 c1 c2 c3 r2 r3");
   MatrixInstruction mfma16{.name = "mfma_16x16x16_f16",
                            .lhs = layout("c0 c1", "r0 r1 r2 r3 c2 c3"),
                            .rhs = layout("r0 r1", "c0 c1 c2 c3 r2 r3"),

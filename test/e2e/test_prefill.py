@@ -118,9 +118,10 @@ def test_a_long_prefix(target, config):
 
 
 @pytest.mark.parametrize("cdna", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(("head_dim", "options"), [(512, {}), (64, {"spans": True, "window": 12})])
 @pytest.mark.usefixtures("compiler")
-def test_the_largest_head_spills_nothing(cdna, tmp_path):
-    config = Config("turboquant_4bit_nc", "soa", 512, 16, 2, 16, max_query_len=128)
+def test_the_largest_tiles_spill_nothing(cdna, head_dim, options, tmp_path):
+    config = Config("turboquant_4bit_nc", "soa", head_dim, 16, 2, 16, max_query_len=128, **options)
     entry = kvq.Bundle(kvq.compile(config, cdna, cache=tmp_path), emulate=True)["attention"]
     assert {launch["resources"]["spills"] for launch in entry.manifest["launches"]} == {0}
 

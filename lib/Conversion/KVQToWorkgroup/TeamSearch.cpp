@@ -51,6 +51,13 @@ static FailureOr<Fit> judge(const Sweep &sweep, const ScheduleDraft &draft) {
       draft.stepTokens * paddedChannels(sweep.valueChannels()) >
           mostDecodedPerLane * target.lanes * target.simdsPerUnit)
     return Fit::Spills;
+  // Beside a score region, LLVM keeps a copy of a longer run of logits' biases
+  // for each pair that it uses.
+  constexpr int64_t mostMappedPerLane = 16;
+  if (auto op = dyn_cast<PagedAttentionOp>(sweep.batch.op);
+      target.isa == Isa::AMDGPU && op && op.getScore() &&
+      draft.stepTokens * draft.waveQueries > mostMappedPerLane * target.lanes)
+    return Fit::Spills;
   int64_t registers =
       std::min(target.maxRegistersPerLane,
                target.simdsPerUnit * target.registersPerSimd / draft.waves);

@@ -86,15 +86,15 @@ static LogicalResult allocate(gpu::GPUFuncOp kernel, const Target &target) {
   if (failed(threads))
     return failure();
   int64_t waves = *threads / target.lanes;
-  auto countFreeBytes = [&](bool reuses) {
-    assignSlots(kernel, reuses);
+  auto countFreeBytes = [&] {
     auto slots = measureLds(kernel, waves);
     return target.mostLdsBytes() - llvm::sum_of(llvm::make_second_range(slots));
   };
-  addExchangeBuffer(kernel, target,
-                    std::min(exchangedBytesPerLane * target.lanes,
-                             countFreeBytes(/*reuses=*/true) / waves));
-  if (countFreeBytes(/*reuses=*/false) < 0)
+  // The exchanges may take what is left when the other buffers share slots.
+  assignSlots(kernel, /*reuses=*/true);
+  addExchangeBuffer(kernel, target, countFreeBytes() / waves);
+  assignSlots(kernel, /*reuses=*/false);
+  if (countFreeBytes() < 0)
     assignSlots(kernel, /*reuses=*/true);
   return success();
 }

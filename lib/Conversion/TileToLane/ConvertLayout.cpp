@@ -4,6 +4,9 @@
 
 namespace mlir::kvq::tile {
 
+/// Larger tiles change lanes in rounds, to leave room for the pair table.
+static constexpr int64_t exchangedBytesPerLane = 32;
+
 namespace {
 /// How a tile lies in LDS on its way from one layout to the other.
 struct Staging : LdsPlacement {
@@ -43,6 +46,7 @@ static Staging chooseStaging(ConvertLayoutOp op, const Target &target,
   const Layout &to = layoutOf(op);
   Type element = op.getType().getElementType();
   int64_t width = byteWidth(element);
+  mostBytes = std::min(mostBytes, exchangedBytesPerLane * target.lanes);
   if (auto read = TransposedRead::find(to, element, target);
       read && target.transposesValues && read->suits(from))
     return stageFor(read->orderFor(from, element), from, read->addressed, width,
@@ -88,9 +92,7 @@ int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,
 static Value convertThroughLds(LaneBuilder &b, ConvertLayoutOp op,
                                ConvertLayoutOp::Adaptor lane) {
   int64_t bytes = op.getBuffer().getType().getBytes();
-  Staging staging = chooseStaging(
-      op, b.kernel.target,
-      std::min(bytes, exchangedBytesPerLane * b.kernel.target.lanes));
+  Staging staging = chooseStaging(op, b.kernel.target, bytes);
   staging.waveStride = bytes;
   // Each wave writes its own part of the buffer, and may read any.
   LdsPlacement read = staging;

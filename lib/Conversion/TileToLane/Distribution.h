@@ -73,8 +73,6 @@ void addProductPatterns(Distribution &distribution);
 void branchOnRole(SpecializeOp op, const KernelContext &kernel);
 /// Names them in `kernel`. Fails if the LDS does not fit the chip.
 LogicalResult declareGlobals(gpu::GPUFuncOp func, KernelContext &kernel);
-/// Larger tiles change lanes in rounds, to leave room for the pair table.
-inline constexpr int64_t exchangedBytesPerLane = 32;
 /// The LDS that one wave needs to carry out `op`. Rounds keep that within
 /// `mostBytes` as far as they can.
 int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,

@@ -30,6 +30,8 @@ from kvq.workload import random_batch
 from kvq_testing import assert_refused, kvq_run
 
 LAYER = Config("turboquant_4bit_nc", "soa", 64, 6, 2, 16)
+# A token fills a page of memory, so a task takes several heads.
+MANY_HEADS = Config("kvq_4bit", "aos", 128, 72, 36, 24, max_query_len=2, soft_cap=5.0)
 CONFIGS = [
     *STANDARD_CONFIGS[1::2],
     STANDARD_CONFIGS[4],
@@ -37,6 +39,7 @@ CONFIGS = [
     Config("octave_k3v3", "aos", 128, 2, 2, 16),
     replace(LAYER, max_query_len=4, window=20, soft_cap=5.0, sinks=True, alibi=True),
     Config("kvq_4bit", "soa", 64, 6, 2, 5, max_query_len=100, raw_chunk=True),
+    MANY_HEADS,
 ]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs x86-64")
 
@@ -70,6 +73,7 @@ def test_store_and_attention(unit_for, vectors, layer):
     [
         replace(LAYER, head_dim=80, max_query_len=150, raw_chunk=True),
         replace(LAYER, head_dim=48, q_heads=80, key=QJL(3), max_query_len=3, window=50, soft_cap=5),
+        replace(LAYER, head_dim=128, max_query_len=70, dtype="f16"),
     ],
     ids=str,
 )

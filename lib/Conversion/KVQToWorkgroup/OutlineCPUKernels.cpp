@@ -37,7 +37,9 @@ chooseSchedule(const Sweep &sweep,
                       .waves = 1,
                       .splits = options.splits};
   bool hasFew = sweep.queryTokens * sweep.group <= fewQueries;
-  draft.stepTokens = hasFew ? fit(floatsInL1, 16, 64) : 64;
+  // Tiles load and store all of the output in each step.
+  int64_t ofMany = options.tiles && sweep.valueChannels() >= 128 ? 128 : 64;
+  draft.stepTokens = hasFew ? fit(floatsInL1, 16, 64) : ofMany;
   if (sweep.cutsSequences())
     draft.segmentTokens = std::clamp<int64_t>(draft.waveQueries / sweep.group,
                                               1, sweep.queryTokens);

@@ -2,15 +2,17 @@
 
 #include "kvq/Dialect/KVQ/IR/CacheGeometry.h"
 
+#include <numeric>
+
 namespace mlir::kvq::cpu {
 
 Values locateInCache(TaskBuilder &b, Value cache, Side side, size_t part,
-                     Value slot, Value head) {
+                     Value slot, Value head, VectorBuilder::Operand further) {
   auto type = cast<CacheType>(cache.getType());
   const View &view = b.view(cache);
   CacheGeometry geometry(type);
   Value block = b.div(slot, type.getBlockSize());
-  Value token = b.rem(slot, type.getBlockSize());
+  Value token = b.add(b.rem(slot, type.getBlockSize()), further);
   bool isStrided = geometry.hasRuntimeSlotStrides();
   Value start =
       isStrided ? view.at(b, {block, token, head}) : view.at(b, block);
@@ -115,11 +117,62 @@ static Value unpack(VectorBuilder &b, Value section, const Plane &plane,
   return b.concatenate(registers);
 }
 
-EncodedRows loadCodes(VectorBuilder &b, ValueRange sections,
-                      wg::CodesType type) {
+WordOrder::WordOrder(const VectorUnit &unit, wg::CodesType type)
+    : lanes(unit.lanes), codesPerWord(32 / type.getEncoding().getBits()) {
+  unsigned bits = type.getEncoding().getBits();
+  int64_t together = std::gcd(type.getChannels() / codesPerWord, lanes);
+  if (bits < 8 && 32 % bits == 0 && type.getChannels() % codesPerWord == 0 &&
+      together * codesPerWord % lanes == 0)
+    words = together;
+}
+
+int64_t WordOrder::channelAt(int64_t place) const {
+  if (words == 0)
+    return place;
+  int64_t within = place % (words * codesPerWord);
+  return place - within + within % words * codesPerWord + within / words;
+}
+
+Value WordOrder::arrange(VectorBuilder &b, Value row) const {
+  return b.shuffle(row, widthOf(row), [&](int64_t i) { return channelAt(i); });
+}
+
+Value WordOrder::restore(VectorBuilder &b, Value row) const {
+  SmallVector<int64_t> places(widthOf(row));
+  for (int64_t place : llvm::seq(widthOf(row)))
+    places[channelAt(place)] = place;
+  return b.shuffle(row, widthOf(row), [&](int64_t i) { return places[i]; });
+}
+
+static Value unpackByWord(VectorBuilder &b, Value section, int64_t channels,
+                          const WordOrder &order) {
+  const int64_t bits = 32 / order.codesPerWord;
+  const int64_t together = order.words * order.codesPerWord;
+  Values registers;
+  for (int64_t first = 0; first < channels; first += together) {
+    Value words = b.load(VectorType::get(order.words, b.getI32Type()),
+                         b.offset(section, first * bits / 8));
+    words = b.shuffle(words, order.lanes,
+                      [&](int64_t i) { return i % order.words; });
+    for (int64_t place = 0; place < together; place += order.lanes) {
+      Value shifts = b.integers(order.lanes, [&](int64_t i) {
+        return (place + i) / order.words * bits;
+      });
+      registers.push_back(
+          b.bitAnd(b.shiftRight(words, shifts), (1 << bits) - 1));
+    }
+  }
+  return b.concatenate(registers);
+}
+
+EncodedRows loadCodes(VectorBuilder &b, ValueRange sections, wg::CodesType type,
+                      const WordOrder *order) {
   EncodedRows row;
   for (const Plane &plane : listPlanes(type)) {
-    Value bits = unpack(b, sections[plane.section], plane, type.getChannels());
+    Value section = sections[plane.section];
+    Value bits = order && order->words != 0
+                     ? unpackByWord(b, section, type.getChannels(), *order)
+                     : unpack(b, section, plane, type.getChannels());
     row.codes = row.codes ? b.bitOr(row.codes, bits) : bits;
   }
   for (auto [index, field] : llvm::enumerate(listScalarFields(type)))

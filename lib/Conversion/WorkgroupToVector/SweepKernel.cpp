@@ -1,5 +1,5 @@
 // A task of split-KV attention: the online softmax of some queries of one KV
-// head, over one split. Its tiles are buffers, and all of it is f32.
+// head or a few, over one split. Its tiles are buffers, and all of it is f32.
 
 #include "LogitEvaluator.h"
 #include "RowEvaluator.h"
@@ -8,6 +8,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "llvm/ADT/MapVector.h"
 
 #include <numbers>
 
@@ -28,10 +29,22 @@ struct Skeleton {
   WritePartialOp write;
 };
 
+/// The buffers that a KV head keeps from step to step.
+struct HeadState {
+  /// The same buffers, so many bytes on.
+  HeadState further(VectorBuilder &b, Value bytes) const;
+
+  /// The queries of each product, and columns with a number for each query.
+  llvm::MapVector<Value, Matrix> staged, columns;
+  /// The first three have a lane for each query, repeated to fill a register.
+  /// Each repetition has a mass of its own.
+  Matrix maxima, masses, decays, weights, output;
+};
+
 class SweepLowering {
 public:
-  SweepLowering(TaskBuilder &b, const Team &team, Skeleton ops)
-      : b(b), team(team), ops(ops), source(b, team),
+  SweepLowering(TaskBuilder &b, const Team &first, Skeleton ops)
+      : b(b), team(first), ops(ops), source(b, team),
         products(b, team.sweep, team.queries) {}
 
   void run(const Plan &plan);
@@ -40,23 +53,33 @@ private:
   RowEvaluator evaluatorOf(Value query);
   void stageQueries();
   void startSoftmax();
-  void addStep(Value first);
+  void addStep(const Step &step);
   /// Turns the logits into weights, for one register's worth of queries.
-  void weigh(const Step &step, Value query);
+  void weigh(const Step &step, const DenseMap<Value, Matrix> &buffers,
+             Value query);
   void writeRecord(const Plan &plan, Value query);
 
   TaskBuilder &b;
-  const Team &team;
+  /// These two are of the head whose turn it is.
+  Team team;
+  HeadState state;
   Skeleton ops;
   TokenSource source;
   Products products;
-  DenseMap<Operation *, Matrix> staged;
-  DenseMap<Value, Matrix> buffers;
-  /// The first three have a lane for each query, repeated to fill a register.
-  /// Each repetition has a mass of its own.
-  Matrix maxima, masses, decays, weights, output;
 };
 } // namespace
+
+HeadState HeadState::further(VectorBuilder &b, Value bytes) const {
+  HeadState other = *this;
+  SmallVector<Matrix *> all{&other.maxima, &other.masses, &other.decays,
+                            &other.weights, &other.output};
+  for (auto *named : {&other.staged, &other.columns})
+    for (Matrix &matrix : llvm::make_second_range(*named))
+      all.push_back(&matrix);
+  for (Matrix *matrix : all)
+    matrix->address = b.offset(matrix->address, bytes);
+  return other;
+}
 
 template <typename Op>
 static Op findOnly(Block *block) {
@@ -106,21 +129,24 @@ void SweepLowering::stageQueries() {
   for (auto scores : ops.loop.getOps<ScoresOp>()) {
     const int64_t channels = scores.getKeys().getType().getChannels();
     EncodingAttrInterface encoding = scores.getKeys().getType().getEncoding();
+    const WordOrder order(b.unit, scores.getKeys().getType());
     auto build = [&](Value query) {
       Value row =
           b.slice(evaluatorOf(query).rowOf(scores.getQueries()), 0, channels);
       if (!encoding.hasSketch())
-        return row;
+        return order.arrange(b, row);
       VectorRowBuilder rowBuilder(b);
-      return b.concatenate({row, encoding.getSketch(channels).projection.apply(
-                                     rowBuilder, row, /*transposed=*/false)});
+      Value sketch = encoding.getSketch(channels).projection.apply(
+          rowBuilder, row, /*transposed=*/false);
+      return b.concatenate({order.arrange(b, row), order.arrange(b, sketch)});
     };
-    staged[scores] =
+    state.staged[scores] =
         products.stageQueries(channels * (encoding.hasSketch() ? 2 : 1), build);
   }
   for (Operation &op : ops.loop.getOps())
     if (Value column = findQueryColumn(&op)) {
-      Matrix row = buffers[column] = Matrix(b, 1, team.sweep.tileQueries());
+      Matrix row = state.columns[column] =
+          Matrix(b, 1, team.sweep.tileQueries());
       b.forEach(0, row.columns, 1, [&](Value query) {
         Value element = evaluatorOf(query).rowOf(column);
         b.store(element, row.at(b, 0, query));
@@ -136,20 +162,21 @@ void SweepLowering::startSoftmax() {
   };
   Value zero = b.f32(0);
   // From a finite start, the difference to a hidden token's -inf is no NaN.
-  maxima = start(b.f32(std::numeric_limits<float>::lowest()));
-  masses = start(ops.start.getNanIf()
-                     ? b.select(b.isNot(source.hasBadPage()), zero, NAN)
-                     : zero);
-  decays = start(zero);
-  weights = products.allocateLogits();
-  output = products.allocateOutput(team.sweep.valueChannels());
+  state.maxima = start(b.f32(std::numeric_limits<float>::lowest()));
+  state.masses = start(ops.start.getNanIf()
+                           ? b.select(b.isNot(source.hasBadPage()), zero, NAN)
+                           : zero);
+  state.decays = start(zero);
+  state.weights = products.allocateLogits();
+  state.output = products.allocateOutput(team.sweep.valueChannels());
   // A block's spare rows read weights that nothing writes, and subnormals there
   // would slow it.
-  weights.fill(b, zero);
-  output.fill(b, zero);
+  state.weights.fill(b, zero);
+  state.output.fill(b, zero);
 }
 
-void SweepLowering::weigh(const Step &step, Value query) {
+void SweepLowering::weigh(const Step &step,
+                          const DenseMap<Value, Matrix> &buffers, Value query) {
   const int64_t lanes = b.unit.lanes, queries = products.queriesPerRegister();
   Type type = b.floats(lanes);
   // This passes over a NaN, which then reaches the mass through its weight.
@@ -160,44 +187,45 @@ void SweepLowering::weigh(const Step &step, Value query) {
                           return {body(token, carried.front())};
                         })[0];
   };
-  Value before = b.load(type, maxima.at(b, 0, query));
+  Value before = b.load(type, state.maxima.at(b, 0, query));
   Value maximum = overTokens(before, [&](Value token, Value largest) {
     Value logits = LogitEvaluator(b, team, step, buffers, queries, token, query)
                        .evaluate(ops.attend.getLogits());
-    b.store(logits, weights.at(b, token, query));
+    b.store(logits, state.weights.at(b, token, query));
     return larger(largest, logits);
   });
   maximum = b.shuffle(b.fold(maximum, queries, larger), lanes,
                       [&](int64_t i) { return i % queries; });
   Value added = overTokens(b.zeros(type), [&](Value token, Value sum) {
-    Value address = weights.at(b, token, query);
+    Value address = state.weights.at(b, token, query);
     Value weight = b.decay(b.sub(b.load(type, address), maximum));
     b.store(weight, address);
     return b.add(sum, weight);
   });
   Value decay = b.decay(b.sub(before, maximum));
-  Value mass = masses.at(b, 0, query);
+  Value mass = state.masses.at(b, 0, query);
   b.store(b.fma(b.load(type, mass), decay, added), mass);
-  b.store(maximum, maxima.at(b, 0, query));
-  b.store(decay, decays.at(b, 0, query));
+  b.store(maximum, state.maxima.at(b, 0, query));
+  b.store(decay, state.decays.at(b, 0, query));
 }
 
-void SweepLowering::addStep(Value first) {
-  Step step = source.findStep(first);
+void SweepLowering::addStep(const Step &step) {
+  DenseMap<Value, Matrix> buffers(state.columns.begin(), state.columns.end());
   auto decoded = [&](Value codes) {
     if (!buffers.contains(codes))
       buffers[codes] = source.decode(findLoad(codes), step);
     return buffers[codes];
   };
   for (auto scores : ops.loop.getOps<ScoresOp>()) {
-    Matrix logits =
-        products.score(decoded(scores.getKeys()), staged[scores], step.tokens);
+    Matrix logits = products.score(decoded(scores.getKeys()),
+                                   state.staged[scores], step.tokens);
     buffers[scores] = logits;
   }
   Matrix values = decoded(ops.attend.getValues());
   b.forEach(0, team.queries, b.unit.lanes,
-            [&](Value query) { weigh(step, query); });
-  products.addValues(output, decays, weights, values, step.tokens);
+            [&](Value query) { weigh(step, buffers, query); });
+  products.addValues(state.output, state.decays, state.weights, values,
+                     step.tokens);
 }
 
 void SweepLowering::writeRecord(const Plan &plan, Value query) {
@@ -205,15 +233,16 @@ void SweepLowering::writeRecord(const Plan &plan, Value query) {
   auto loadLane = [&](const Matrix &lanes, Value index) {
     return b.load(b.getF32Type(), lanes.at(b, 0, index));
   };
-  Value mass = loadLane(masses, query);
+  Value mass = loadLane(state.masses, query);
   for (int64_t lane = team.sweep.tileQueries(); lane < b.unit.lanes;
        lane += team.sweep.tileQueries())
-    mass = b.add(mass, loadLane(masses, b.add(query, lane)));
+    mass = b.add(mass, loadLane(state.masses, b.add(query, lane)));
   Value share = b.select(b.equal(mass, 0), mass, b.div(b.f32(1), mass));
-  Value mean = b.load(b.floats(channels), output.at(b, query, 0));
-  mean = b.mul(mean, b.splat(share, channels));
+  Value mean = b.load(b.floats(channels), state.output.at(b, query, 0));
+  mean = WordOrder(b.unit, ops.attend.getValues().getType())
+             .restore(b, b.mul(mean, b.splat(share, channels)));
   Value logMass = math::Log2Op::create(b, mass);
-  logMass = b.fma(loadLane(maxima, query), std::numbers::log2e, logMass);
+  logMass = b.fma(loadLane(state.maxima, query), std::numbers::log2e, logMass);
 
   RowEvaluator rows = evaluatorOf(query);
   rows.bind(ops.finish.getMean(), b.slice(mean, 0, paddedChannels(channels)));
@@ -227,12 +256,43 @@ void SweepLowering::writeRecord(const Plan &plan, Value query) {
 
 void SweepLowering::run(const Plan &plan) {
   const int64_t step = team.sweep.stepTokens;
-  stageQueries();
-  startSoftmax();
+  const int64_t heads = countHeadsOfTask(team.sweep);
+  Value firstHead = team.kvHead;
+  // Each head's buffers are made in the first's place, and copied to their own.
+  Value start = b.allocate(0);
+  int64_t stateBytes = -b.countAllocatedBytes();
+  b.forEach(0, heads, 1, [&](Value done) {
+    Value turn = b.sub(b.index(heads - 1), done);
+    team.kvHead = b.add(firstHead, turn);
+    stageQueries();
+    startSoftmax();
+    stateBytes += b.countAllocatedBytes();
+    b.when(b.less(b.index(0), turn), [&] {
+      Value own = b.offset(start, b.mul(turn, stateBytes));
+      LLVM::MemcpyOp::create(b, own, start, b.index(stateBytes),
+                             /*isVolatile=*/false);
+    });
+  });
+  b.allocate((heads - 1) * stateBytes / sizeof(float));
+
+  const HeadState ofFirst = state;
+  auto inTurn = [&](function_ref<void()> work) {
+    b.forEach(0, heads, 1, [&](Value turn) {
+      team.kvHead = b.add(firstHead, turn);
+      state = ofFirst.further(b, b.mul(turn, stateBytes));
+      work();
+    });
+  };
   b.forEach(b.bitAnd(team.split.first, -step), team.split.end, step,
-            [&](Value first) { addStep(first); });
+            [&](Value first) {
+              Step found = source.findStep(first);
+              inTurn([&] { addStep(found); });
+            });
   products.finish();
-  b.forEach(0, team.queries, 1, [&](Value query) { writeRecord(plan, query); });
+  inTurn([&] {
+    b.forEach(0, team.queries, 1,
+              [&](Value query) { writeRecord(plan, query); });
+  });
 }
 
 void lowerSweep(TaskBuilder &b, wg::ForEachSplitOp grid, const Plan &plan,
@@ -247,7 +307,8 @@ void lowerSweep(TaskBuilder &b, wg::ForEachSplitOp grid, const Plan &plan,
   team.queries =
       b.signedMin(b.sub(b.mul(team.segment.rows, sweep.group), team.firstQuery),
                   sweep.queriesPerTeam);
-  Value hasWork = b.less(index, sweep.teamsPerWorker());
+  Value isFirst = b.equal(b.rem(team.kvHead, countHeadsOfTask(sweep)), 0);
+  Value hasWork = b.bitAnd(isFirst, b.less(index, sweep.teamsPerWorker()));
   b.when(b.bitAnd(hasWork, b.signedLess(b.index(0), team.queries)),
          [&] { SweepLowering(b, team, *ops).run(plan); });
 }

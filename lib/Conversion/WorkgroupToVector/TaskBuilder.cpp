@@ -109,10 +109,14 @@ Value TaskBuilder::allocate(int64_t floats) {
     std::tie(allocation, workspace) =
         allocateBytes(LLVM::FreezeOp::create(*this, workspaceBytes));
   }
-  int64_t used = cast<IntegerAttr>(workspaceBytes.getValue()).getInt();
+  int64_t used = countAllocatedBytes();
   workspaceBytes.setValueAttr(getI64IntegerAttr(
       llvm::alignTo(used + floats * sizeof(float), cacheLineBytes)));
   return offset(workspace, used);
+}
+
+int64_t TaskBuilder::countAllocatedBytes() {
+  return workspace ? cast<IntegerAttr>(workspaceBytes.getValue()).getInt() : 0;
 }
 
 Value TaskBuilder::variable() {

@@ -53,8 +53,10 @@ public:
   /// A buffer that lasts as long as the task. It is on the heap, as nothing
   /// tells the size of a host's stacks.
   Value allocate(int64_t floats);
-  /// The same at the insertion point. `release` takes the first result, and the
-  /// second is aligned.
+  /// What those take so far. Each follows the one before it.
+  int64_t countAllocatedBytes();
+  /// A buffer from the insertion point on. `release` takes the first result,
+  /// and the second is aligned.
   std::pair<Value, Value> allocateBytes(Value bytes);
   void release(Value allocation);
   /// The address of an i64 variable, which starts at zero.

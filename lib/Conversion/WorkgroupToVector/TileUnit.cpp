@@ -36,57 +36,99 @@ TileUnit::TileUnit(TaskBuilder &b) : b(b) {
 
 void TileUnit::release() { call("tilerelease", {}); }
 
-/// The first term is cut off, so that it cannot overflow.
-Value TileUnit::split(Value floats) {
+/// The high terms and the low ones, with one of each argument in a word. A high
+/// term is cut off, so that it cannot overflow.
+std::array<Value, 2> TileUnit::split(Value first, Value second) {
   auto bitsOf = [&](Value x) { return b.reinterpret(x, b.getI32Type()); };
-  Value high = b.bitAnd(bitsOf(floats), -0x10000);
-  Value rest = b.sub(floats, b.reinterpret(high, b.getF32Type()));
-  return b.bitOr(high, b.shiftRight(b.add(bitsOf(rest), 0x8000), 16));
+  auto cut = [&](Value bits) { return b.bitAnd(bits, -0x10000); };
+  auto restOf = [&](Value x) {
+    Value high = b.reinterpret(cut(bitsOf(x)), b.getF32Type());
+    return b.add(bitsOf(b.sub(x, high)), 0x8000);
+  };
+  auto pair = [&](Value one, Value other) {
+    Value lower = b.shiftRight(one, 16);
+    return b.bitOr(lower, cut(other));
+  };
+  Value high = pair(bitsOf(first), bitsOf(second));
+  Value rest = restOf(first);
+  return {high, pair(rest, restOf(second))};
+}
+
+/// Pairs `row` with the one a tile further, if `rows` reach that far.
+std::array<Value, 2> TileUnit::splitRows(const Matrix &source, Value rows,
+                                         Value row, Value column,
+                                         int64_t width) {
+  Value further = b.add(row, side);
+  Value exists = b.less(further, rows);
+  Value first = b.load(b.floats(width), source.at(b, row, column));
+  Value second = b.load(b.floats(width),
+                        source.at(b, b.select(exists, further, row), column));
+  return split(first, b.select(exists, second, 0));
 }
 
 Matrix TileUnit::splitLeft(const Matrix &source, Value rows) {
-  Matrix terms(b, source.rows, source.columns);
+  Matrix terms(b, source.rows, llvm::alignTo(source.columns, block));
   b.forEach(0, rows, 1, [&](Value row) {
     Value floats = b.load(b.floats(source.columns), source.at(b, row, 0));
-    b.store(split(floats), terms.at(b, row, 0));
+    for (int64_t k = 0; k < source.columns; k += block) {
+      Value first = b.slice(floats, k, side);
+      auto [high, low] = split(first, b.slice(floats, k + side, side));
+      b.store(high, terms.at(b, row, k));
+      b.store(low, terms.at(b, row, k + side));
+    }
   });
   return terms;
+}
+
+/// Each round interleaves the first half of the rows with the second.
+static Values transpose(VectorBuilder &b, Values square) {
+  for (int64_t round = 1; round < side; round *= 2)
+    square = llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
+      return b.shuffle(
+          square[i / 2], side,
+          [&](int64_t lane) {
+            return i % 2 * side / 2 + lane / 2 + lane % 2 * side;
+          },
+          square[(i + side) / 2]);
+    });
+  return square;
 }
 
 Matrix TileUnit::splitLeftTransposed(const Matrix &source, Value rows,
                                      Value columns) {
   Matrix terms(b, source.columns, source.rows);
+  Matrix squares(b, block, side);
   b.forEach(0, columns, side, [&](Value column) {
-    b.forEach(0, rows, side, [&](Value row) {
-      Values square = llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
-        return split(
-            b.load(b.floats(side), source.at(b, b.add(row, i), column)));
+    b.forEach(0, rows, block, [&](Value k) {
+      // Both squares at once would not fit the registers.
+      b.forEach(0, side, 1, [&](Value i) {
+        auto [high, low] = splitRows(source, rows, b.add(k, i), column, side);
+        b.store(high, squares.at(b, i, 0));
+        b.store(low, squares.at(b, b.add(i, side), 0));
       });
-      // Each round interleaves the first half of the rows with the second.
-      for (int64_t round = 1; round < side; round *= 2)
-        square = llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
-          return b.shuffle(
-              square[i / 2], side,
-              [&](int64_t lane) {
-                return i % 2 * side / 2 + lane / 2 + lane % 2 * side;
-              },
-              square[(i + side) / 2]);
+      b.forEach(0, block, side, [&](Value term) {
+        Values square = llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
+          return b.load(b.floats(side), squares.at(b, b.add(term, i), 0));
         });
-      for (auto [i, words] : llvm::enumerate(square))
-        b.store(words, terms.at(b, b.add(column, i), row));
+        for (auto [i, words] : llvm::enumerate(transpose(b, square)))
+          b.store(words, terms.at(b, b.add(column, i), b.add(k, term)));
+      });
     });
   });
   return terms;
 }
 
 Matrix TileUnit::splitRight(const Matrix &source, VectorBuilder::Operand rows) {
-  int64_t half = llvm::alignTo(source.columns, block);
-  Matrix terms(b, source.rows, 2 * half);
-  b.forEach(0, rows, 1, [&](Value row) {
-    Value words = split(b.load(b.floats(source.columns), source.at(b, row, 0)));
-    b.store(words, terms.at(b, row, 0));
-    b.store(b.bitOr(b.shiftLeft(words, 16), b.shiftRight(words, 16)),
-            terms.at(b, row, half));
+  Matrix terms(b, llvm::alignTo(source.rows, block),
+               llvm::alignTo(source.columns, block));
+  Value count = b.index(rows);
+  b.forEach(0, count, block, [&](Value k) {
+    b.forEach(k, b.add(k, side), 1, [&](Value row) {
+      auto [high, low] =
+          splitRows(source, count, row, b.index(0), source.columns);
+      b.store(high, terms.at(b, row, 0));
+      b.store(low, terms.at(b, b.add(row, side), 0));
+    });
   });
   return terms;
 }
@@ -105,17 +147,30 @@ void TileUnit::multiply(const Matrix &left, const Matrix &right, Value row,
       move("tileloadd64", sum);
     else
       call("tilezero", sum);
-  b.forEach(0, depth, side, [&](Value k) {
+  auto loadLeft = [&](int64_t i, Value k) {
+    call("tileloadd64", leftTile + i, left.at(b, b.add(row, i * side), k),
+         left.pitch);
+  };
+  auto addProduct = [&](int64_t i, int64_t j) {
+    call("tdpbf16ps", {2 * i + j, leftTile + i, rightTile + j});
+  };
+  b.forEach(0, depth, block, [&](Value high) {
+    Value low = b.add(high, side);
+    // In this order, each term is loaded once.
     for (int64_t i : {0, 1})
-      call("tileloadd64", leftTile + i, left.at(b, b.add(row, i * side), k),
-           left.pitch);
-    for (int64_t first : {int64_t{0}, right.columns / 2})
+      loadLeft(i, high);
+    for (Value k : {low, high})
       for (int64_t j : {0, 1}) {
         call("tileloadd64", rightTile + j,
-             right.at(b, k, b.add(column, first + j * side)), right.pitch);
+             right.at(b, k, b.add(column, j * side)), right.pitch);
         for (int64_t i : {0, 1})
-          call("tdpbf16ps", {2 * i + j, leftTile + i, rightTile + j});
+          addProduct(i, j);
       }
+    for (int64_t i : {0, 1}) {
+      loadLeft(i, low);
+      for (int64_t j : {0, 1})
+        addProduct(i, j);
+    }
   });
   for (int64_t sum : llvm::seq(leftTile))
     move("tilestored64", sum);

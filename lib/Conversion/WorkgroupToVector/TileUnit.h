@@ -1,9 +1,9 @@
 // Products of f32 matrices on Intel's AMX.
 //
 // Its tiles multiply pairs of bf16, and add up each pair. So an f32 becomes a
-// pair of terms in the same word, which keeps 16 of its bits. A product with
-// the other factor's word, and one with that word's halves swapped, give all
-// four partial products.
+// high and a low term, which keep 16 of its bits, and a product takes the three
+// partial products that have a high one. Along the summed axis, 32 numbers
+// become 16 words of high terms and then 16 of low ones.
 
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_TILEUNIT_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_TILEUNIT_H
@@ -22,7 +22,7 @@ public:
   void release();
 
   /// These take the first `rows` of `source`. The second transposes its first
-  /// `columns`, and the third puts each row's swapped words after it.
+  /// `columns`. Zeros fill up the summed axis.
   Matrix splitLeft(const Matrix &source, Value rows);
   Matrix splitLeftTransposed(const Matrix &source, Value rows, Value columns);
   Matrix splitRight(const Matrix &source, VectorBuilder::Operand rows);
@@ -34,7 +34,9 @@ public:
                 const Matrix &result, bool adds);
 
 private:
-  Value split(Value floats);
+  std::array<Value, 2> split(Value first, Value second);
+  std::array<Value, 2> splitRows(const Matrix &source, Value rows, Value row,
+                                 Value column, int64_t width);
   void call(StringRef name, ArrayRef<int64_t> tiles, Value address = {},
             int64_t pitch = 0);
 

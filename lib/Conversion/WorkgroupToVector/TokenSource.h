@@ -22,12 +22,15 @@ struct Team {
   Value firstQuery, queries;
 };
 
+/// The neighbouring KV heads whose teams take turns in one task, step by step.
+int64_t countHeadsOfTask(const wg::Sweep &sweep);
+
 struct Step {
   Value first;
   /// The tokens up to the split's end, rounded up to whole blocks of a product.
   Value tokens;
-  /// An i64 for each token of this step and the next, which is negative for a
-  /// dead one.
+  /// An i64 for each run's first token, in this step and the next. A dead one's
+  /// may be anything.
   Value slots;
   /// An f32 to add to each token's logits: -inf for a dead one, NaN for one
   /// whose values are not finite, and otherwise zero.
@@ -40,14 +43,18 @@ public:
 
   Value hasBadPage();
   Step findStep(Value first);
-  /// A row for each token, and zeros for a dead one. A sketch follows its
-  /// row's channels, and is not projected back.
+  /// A row in `WordOrder` for each token, and zeros for a dead one. A sketch
+  /// follows its row's channels, and is not projected back.
   Matrix decode(wg::LoadCodesOp load, const Step &step);
 
 private:
   /// The slot that the split's `token` names, and how many there are.
   std::pair<Value, Value> lookUp(Value token);
-  Values locate(wg::LoadCodesOp load, Value slot, Value token);
+  /// A run's tokens have neighbouring slots of one block, and share a look-up.
+  int64_t runTokens() const;
+  Values locate(wg::LoadCodesOp load, Value slot, Value inRun, Value head,
+                Value token);
+  void prefetch(wg::LoadCodesOp load, Value slot, Value inRun, Value token);
   Value dropNonFinite(Value row, const Step &step, Value index);
 
   TaskBuilder &b;

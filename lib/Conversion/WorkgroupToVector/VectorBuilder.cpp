@@ -165,8 +165,10 @@ void VectorBuilder::store(Value value, Value pointer) {
 }
 
 void VectorBuilder::prefetch(Value pointer) {
-  constexpr int32_t forReading = 0, intoL1 = 3, asData = 1;
-  LLVM::Prefetch::create(*this, pointer, forReading, intoL1, asData);
+  // A head's rows may lie a page apart, and would then crowd into one set of
+  // L1.
+  constexpr int32_t forReading = 0, intoL2 = 2, asData = 1;
+  LLVM::Prefetch::create(*this, pointer, forReading, intoL2, asData);
 }
 
 void VectorBuilder::forEach(Operand begin, Operand end, Operand step,

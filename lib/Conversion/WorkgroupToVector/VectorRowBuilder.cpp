@@ -21,7 +21,9 @@ Value VectorRowBuilder::reduce(Reduction kind, Value row, int64_t group) {
 
 Value VectorRowBuilder::broadcast(Value groups, Value like) {
   int64_t group = widthOf(like) / widthOf(groups);
-  return b.shuffle(groups, widthOf(like), [&](int64_t i) { return i / group; });
+  return b.shuffle(groups, widthOf(like), [&](int64_t i) {
+    return (order && widthOf(groups) > 1 ? order->channelAt(i) : i) / group;
+  });
 }
 
 Value VectorRowBuilder::divide(Value row, Value groups) {

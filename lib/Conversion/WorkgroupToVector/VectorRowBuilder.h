@@ -3,15 +3,17 @@
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_VECTORROWBUILDER_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOVECTOR_VECTORROWBUILDER_H
 
-#include "TaskBuilder.h"
+#include "Codes.h"
 
 namespace mlir::kvq::cpu {
 
 /// Its rows have no padding.
 class VectorRowBuilder final : public RowBuilder {
 public:
-  explicit VectorRowBuilder(TaskBuilder &b, ValueRange centroids = {})
-      : RowBuilder(b), b(b) {
+  /// With an `order`, which the rows are in, it can only decode.
+  explicit VectorRowBuilder(TaskBuilder &b, ValueRange centroids = {},
+                            const WordOrder *order = nullptr)
+      : RowBuilder(b), b(b), order(order) {
     learnedLevels = centroids;
   }
 
@@ -37,6 +39,7 @@ private:
   Value permuteRegister(Value table, Value indices);
 
   TaskBuilder &b;
+  const WordOrder *order;
 };
 
 } // namespace mlir::kvq::cpu

@@ -156,6 +156,7 @@ struct Table {
                                   .transposingLoad = ldmatrix,
                                   .permutesByNibbles = true,
                                   .warmsRanges = true,
+                                  .hasOneL2 = true,
                                   .overlapsLaunches = true}};
 };
 } // namespace

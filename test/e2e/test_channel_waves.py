@@ -12,7 +12,7 @@ import pytest
 
 import kvq
 from e2e.batch_edits import scale
-from e2e.harness import TEAM_CONFIGS, assert_within, expected_attention, fill_cache
+from e2e.harness import TEAM_CONFIGS, assert_within, expected_attention, fill_cache, filled_batch
 from kvq import reference
 from kvq.config import Config
 from kvq.formats import QJL, Uniform
@@ -30,6 +30,10 @@ MORE_CONFIGS = [
     replace(TURBO, max_query_len=6, raw_chunk=True),
     replace(TURBO, preset="turboquant_3bit_nc", layout="aos", head_dim=96),
     replace(TURBO, preset="turboquant_3bit_nc", head_dim=512, max_query_len=2),
+    # Teams of two groups: one for a KV head, and two.
+    replace(TURBO, head_dim=512, max_query_len=5, window=300),
+    replace(TURBO, preset="ultraquant_4bit", head_dim=512, max_query_len=8, sinks=True),
+    replace(TURBO, layout="aos", head_dim=384, max_query_len=9, soft_cap=5),
     replace(TURBO, preset="turboquant_k8v4", head_dim=192, value_dim=128),
     replace(TURBO, preset="octave_k3v4", layout="aos"),
     replace(TURBO, preset="kvq_4bit"),
@@ -41,15 +45,15 @@ MORE_CONFIGS = [
 pytestmark = pytest.mark.filterwarnings("ignore:.*spills:kvq.CompileWarning")
 
 
-def with_channel_waves(target, config):
+def with_channel_waves(target, config, workgroups=6):
     if target.chip == "cpu":
         pytest.skip("the cpu has no waves")
     if target.chip == "sm_90":
-        return target.program(config, "workgroups=2")
+        return target.program(config, f"workgroups={workgroups // 3}")
     queries = config.q_heads // config.kv_heads * (config.max_query_len or 1)
     schedule = (
-        f"schedule<wave_queries = {queries}, step_tokens = 64, waves = 4, workgroups = 6, "
-        "cooperative = true, channel_waves = 4>"
+        f"schedule<wave_queries = {queries}, step_tokens = 64, waves = 4, "
+        f"workgroups = {workgroups}, cooperative = true, split_cost = 1, channel_waves = 4>"
     )
     return target.program(
         re.sub("schedule<.*?>", schedule, kvq.emit(config, target.chip, "lowering"))
@@ -81,3 +85,15 @@ def test_more_formats(target, config):
     if target.chip != "sm_90":
         pytest.skip("only sm_90 chooses it")
     check(target, config)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[700], [320, 0, 321, 1], [640, 64, 64, 64, 64, 64], [0] * 70 + [130, 5]],
+    ids=["one", "pieces", "too many pieces", "after many empty"],
+)
+def test_each_worker_takes_a_piece_if_six_are_enough(target, lengths):
+    program = with_channel_waves(target, TURBO, workgroups=12)
+    batch = filled_batch(TURBO, lengths, query_lengths=[min(length, 3) for length in lengths])
+    expected = expected_attention(TURBO, batch)
+    assert_within(target.attend(program, batch), expected, reference.attention_bound())

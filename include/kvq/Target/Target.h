@@ -124,6 +124,9 @@ struct Target {
   bool unalignedAccess = false;
   /// One instruction can ask the L2 cache for a range of memory.
   bool warmsRanges = false;
+  /// All units share one L2 cache, so a line that two of them read leaves HBM
+  /// once.
+  bool hasOneL2 = false;
   /// A kernel may start before the one ahead of it in the stream has ended.
   bool overlapsLaunches = false;
   /// Packed FP32 that selects across halves is reported to fail now and then.

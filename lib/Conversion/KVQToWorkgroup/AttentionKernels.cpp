@@ -256,7 +256,7 @@ LogicalResult outlineAttention(PagedAttentionOp op, SymbolTable &kernels) {
     KernelOutliner b(op, "segments", kernels);
     SegmentsOp::create(b, describeBatch(b, op));
   }
-  for (const Sweep &sweep : *sweeps)
+  for (const Sweep &sweep : inLaunchOrder(*sweeps))
     outlineSweep(op, sweep, kernels);
   KernelOutliner b(op, "merge", kernels);
   Value batch = describeBatch(b, op);

@@ -8,18 +8,17 @@
 
 namespace mlir::kvq::wg {
 
-/// One team's exchanges hide behind the others' products.
-static constexpr int64_t fewestTeams = 2;
+/// One group's exchanges and table reads hide behind the others' products.
+static constexpr int64_t fewestGroups = 2;
 /// More would leave too little of the LDS to L1.
 static constexpr int64_t mostTeams = 3;
+/// Producers' time hardly grows with the queries, and is less from here on.
+static constexpr int64_t mostQueries = 48;
 static constexpr int64_t warmSteps = 2;
 
-static bool suitsChannelWaves(const Sweep &sweep) {
+static bool suitsOneGroup(const Sweep &sweep) {
   int64_t queries = sweep.queryTokens * sweep.group;
   int64_t channels = paddedChannels(sweep.valueChannels());
-  if (sweep.kind == SweepKind::Raw || sweep.cutsSequences() ||
-      findChannelObstacle(sweep))
-    return false;
   const MatrixInstruction &instruction = *sweep.instruction;
   // Without a group's product each wave needs all queries in its registers, and
   // that pays only for a latent.
@@ -28,43 +27,57 @@ static bool suitsChannelWaves(const Sweep &sweep) {
            channels >= groupWaves * fewestChannelsPerWave;
   // A wave of its own holds the sums of this many, and needs no barrier.
   constexpr int64_t sumsOfOneWave = 16 * 128;
-  // Producers' time hardly grows with the queries, and is less from here on.
-  constexpr int64_t mostQueries = 48;
   return queries > instruction.n() && queries * channels > sumsOfOneWave &&
          queries <= mostQueries && channels >= 2 * groupWaves * instruction.m();
 }
 
-FailureOr<ScheduleAttr>
-chooseChannelSchedule(const Sweep &sweep,
-                      const SelectSchedulePassOptions &options) {
-  if (!suitsChannelWaves(sweep) || !allowsTeams(options) ||
-      options.stepTokens != 0)
-    return ScheduleAttr();
+/// With producers, each group would score all tokens of so wide a head again.
+/// They decode a latent only once, though, which wins where that is laborious
+/// and the queries leave few registers.
+static bool suitsTwoGroups(const Sweep &sweep) {
+  int64_t queries = sweep.queryTokens * sweep.group;
+  return sweep.instruction->hasGroupForm && queries > sweep.instruction->n() &&
+         sweep.valueChannels() > mostLdsOperandRows &&
+         (!sweep.batch.format().isLatent || !isLaborious(sweep) ||
+          queries <= mostQueries);
+}
+
+/// Null if a team of so many groups and queries does not fit.
+static FailureOr<ScheduleAttr> fitTeam(const Sweep &sweep,
+                                       const SelectSchedulePassOptions &options,
+                                       int64_t groups, int64_t mostInTeam) {
   const Target &target = *sweep.target;
   MLIRContext *context = sweep.batch.op->getContext();
-  ScheduleDraft draft{.waveQueries = sweep.queryTokens * sweep.group,
-                      .stepTokens = groupWaves * sweep.instruction->m(),
-                      .waves = groupWaves,
+  int64_t queries = sweep.queryTokens * sweep.group;
+  int64_t teams = llvm::divideCeil(queries, mostInTeam);
+  int64_t waves = groups * groupWaves;
+  ScheduleDraft draft{.waveQueries = llvm::divideCeilSigned(queries, teams),
+                      .stepTokens = waves * sweep.instruction->m(),
+                      .waves = waves,
                       .workgroups = 1,
                       .warmSteps =
                           options.warm && sweep.canWarm() ? warmSteps : 0,
                       .queryInLds = sweep.instruction->hasGroupForm,
                       .cooperative = true,
                       .splitCost = 1,
-                      .channelWaves = groupWaves};
+                      .channelWaves = waves};
   for (bool loadsAhead : {true, false}) {
+    // Such a team has neither the registers to spare, nor any gain.
+    if (loadsAhead && groups > 1)
+      continue;
     draft.loadAhead = loadsAhead;
     FailureOr<Footprint> footprint =
         measureFootprint(sweep, draft.build(context));
     if (failed(footprint))
       return failure();
-    draft.resident = std::min(
+    int64_t resident = std::min(
         {mostTeams,
-         target.registersPerSimd /
+         target.registersPerSimd / groups /
              (footprint->mostRegisters + target.workingRegisters),
          target.ldsBytesPerUnit / (footprint->ldsBytes + reservedLdsBytes)});
-    if (draft.resident < fewestTeams)
+    if (resident * groups < fewestGroups)
       continue;
+    draft.resident = resident;
     int64_t units =
         options.workgroups != 0 ? options.workgroups : target.computeUnits;
     draft.splits = options.splits;
@@ -73,6 +86,26 @@ chooseChannelSchedule(const Sweep &sweep,
     return draft.build(context);
   }
   return ScheduleAttr();
+}
+
+FailureOr<ScheduleAttr>
+chooseChannelSchedule(const Sweep &sweep,
+                      const SelectSchedulePassOptions &options) {
+  if (sweep.kind == SweepKind::Raw || sweep.cutsSequences() ||
+      findChannelObstacle(sweep) || !allowsTeams(options) ||
+      options.stepTokens != 0)
+    return ScheduleAttr();
+  FailureOr<ScheduleAttr> chosen = ScheduleAttr();
+  auto consider = [&](bool suits, int64_t groups, int64_t mostInTeam) {
+    if (suits && succeeded(chosen) && !*chosen)
+      chosen = fitTeam(sweep, options, groups, mostInTeam);
+  };
+  consider(suitsOneGroup(sweep), /*groups=*/1, mostSharedQueries);
+  consider(suitsTwoGroups(sweep), /*groups=*/2, mostSharedQueries);
+  // Producers of whole keys and values do worse than teams that repeat work.
+  consider(suitsTwoGroups(sweep) && !sweep.batch.format().isLatent,
+           /*groups=*/2, mostSharedQueries / 2);
+  return chosen;
 }
 
 } // namespace mlir::kvq::wg

@@ -95,11 +95,16 @@ static Footprint readFootprint(gpu::GPUFuncOp kernel, const Sweep &sweep) {
     int64_t registers = 0;
     // A team that shares out the tokens votes on its shift.
     auto vote = dyn_cast<AnyOp>(op);
-    if (isa<SoftmaxStepOp>(op) ||
-        (vote && vote.getPerWave() &&
-         spread(layoutOf(vote.getSource()).waves, -1).row != 0))
+    bool isVote = vote && vote.getPerWave() &&
+                  spread(layoutOf(vote.getSource()).waves, -1).row != 0;
+    if (isa<SoftmaxStepOp>(op) || isVote)
       registers = footprint.stepRegisters =
           countLiveRegisters(op, sweep) + countJointlyDecoded(op->getBlock());
+    // While the shift stays, the back end keeps the exponents that it compared.
+    auto compare =
+        isVote ? vote.getSource().getDefiningOp<arith::CmpFOp>() : nullptr;
+    if (compare && shapeOf(compare).columns > 1 && !sweep.keepsScalarsInLds())
+      registers += countUsedRegisters(compare.getRhs(), sweep);
     // It also holds its source's terms, its sums, and a piece of its matrix.
     if (auto dense = dyn_cast<TransformOp>(op))
       registers = countLiveRegisters(op, sweep) + 3 * countRegisters(dense);

@@ -29,10 +29,6 @@ static int64_t countPerUnit(const ScheduleDraft &draft) {
   return draft.waves == groupWaves ? 2 : 1;
 }
 
-static bool isLaborious(const Sweep &sweep) {
-  return sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
-}
-
 /// A step through LDS costs about as much as two waves that each decode for
 /// themselves, and less where that is laborious.
 static bool hasEnoughQueries(const Sweep &sweep) {

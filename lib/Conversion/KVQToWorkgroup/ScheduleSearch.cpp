@@ -96,6 +96,10 @@ static ScheduleAttr getTrialSchedule(const Sweep &sweep,
       .build(sweep.batch.op->getContext());
 }
 
+bool isLaborious(const Sweep &sweep) {
+  return sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
+}
+
 ScheduleAttr getSmallestSchedule(const Sweep &sweep) {
   return getTrialSchedule(sweep, {1, sweep.shortestStep()});
 }

@@ -46,6 +46,9 @@ inline bool allowsTeams(const SelectSchedulePassOptions &options) {
 /// One that every sweep can have.
 ScheduleAttr getSmallestSchedule(const Sweep &sweep);
 
+/// Whether decoding has rows to realign, or scales for groups of channels.
+bool isLaborious(const Sweep &sweep);
+
 } // namespace mlir::kvq::wg
 
 #endif // KVQ_LIB_CONVERSION_KVQTOWORKGROUP_SCHEDULESEARCH_H

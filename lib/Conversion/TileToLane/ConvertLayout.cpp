@@ -2,6 +2,8 @@
 
 #include "Distribution.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
 namespace mlir::kvq::tile {
 
 /// Larger tiles change lanes in rounds, to leave room for the pair table.
@@ -40,6 +42,20 @@ static Staging stageFor(ArrayRef<Bit> leading, const Layout &from,
   return staging;
 }
 
+/// How many lanes' accesses of `layout` meet in one bank, at most.
+static int64_t countConflicts(const Staging &staging, const Layout &layout) {
+  int64_t run = std::max<int64_t>(4, staging.runLength(layout) * staging.width);
+  llvm::SmallDenseSet<int64_t> places, banks;
+  // So many lanes are served together.
+  for (int64_t lane : llvm::seq(swizzledRowBytes / run)) {
+    int64_t place = staging.swizzle(
+        staging.width * collect(staging.address, spread(layout.lanes, lane)));
+    places.insert(place / run);
+    banks.insert(place % swizzledRowBytes / run);
+  }
+  return places.size() / banks.size();
+}
+
 static Staging chooseStaging(ConvertLayoutOp op, const Target &target,
                              int64_t mostBytes) {
   const Layout &from = layoutOf(op.getSource());
@@ -62,7 +78,18 @@ static Staging chooseStaging(ConvertLayoutOp op, const Target &target,
   };
   Staging wideWrites = ledBy(from);
   Staging wideReads = ledBy(to);
-  return accesses(wideReads) < accesses(wideWrites) ? wideReads : wideWrites;
+  Staging plain =
+      accesses(wideReads) < accesses(wideWrites) ? wideReads : wideWrites;
+  // A swizzle may part the writers too, but takes registers that steps lack.
+  Staging swizzled = plain;
+  swizzled.isSwizzled = true;
+  auto conflicts = [&](const Staging &staging) {
+    return countConflicts(staging, from) + countConflicts(staging, to);
+  };
+  return !op->getParentOfType<scf::ForOp>() && !crossesWaves(op) &&
+                 conflicts(swizzled) < conflicts(plain)
+             ? swizzled
+             : plain;
 }
 
 static bool staysInLanes(ConvertLayoutOp op) {

@@ -94,6 +94,9 @@ struct LdsPlacement {
     return std::min<int64_t>(int64_t{1} << layout.leadingInRegisters(address),
                              llvm::bit_floor<uint64_t>(widestAccess / width));
   }
+  /// Being an exclusive or, it can be applied to a lane's and a register's part
+  /// of a place alone.
+  int64_t swizzle(int64_t bytes) const;
 
   /// The tile's bits in the order of the address's bits.
   Bits address;

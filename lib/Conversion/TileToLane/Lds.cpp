@@ -4,11 +4,8 @@
 
 namespace mlir::kvq::tile {
 
-/// Being an exclusive or, it can be applied to a lane's and a register's part
-/// of a place alone.
-static int64_t swizzle(const LdsPlacement &placement, int64_t bytes) {
-  int64_t row =
-      placement.isSwizzled ? bytes / swizzledRowBytes % swizzledRows : 0;
+int64_t LdsPlacement::swizzle(int64_t bytes) const {
+  int64_t row = isSwizzled ? bytes / swizzledRowBytes % swizzledRows : 0;
   return bytes ^ (row * widestAccess);
 }
 
@@ -48,7 +45,7 @@ void forEachLdsRun(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
     for (int64_t at = first; at < first + length && registerAt.contains(at);
          ++at)
       registers.push_back(registerAt.at(at));
-    int64_t bytes = swizzle(placement, first * placement.width);
+    int64_t bytes = placement.swizzle(first * placement.width);
     Value &start = starts[bytes & mixed];
     if (!start)
       start = b.offsetBy(

@@ -80,6 +80,17 @@ static Value baseOfRow(LaneBuilder &b, ValueRange bases, const Layout &layout,
   return b.select(isLow, lowBase, baseOfRow(b, high, layout, half, row));
 }
 
+/// Where a lane's first run of `row` lies. Its others are constants away, so
+/// they take no registers. The base comes last, as it changes with the step.
+template <typename Op>
+static Value startOfRow(LaneBuilder &b, Op op, typename Op::Adaptor lane,
+                        const Runs &runs, int64_t row) {
+  Value offset = ofRow(b, lane.getOffsets(), op.getOffsets(), row);
+  Value start = b.offsetBy(lane.getPointer(), b.add(offset, runs.laneBytes));
+  return b.offsetBy(start, baseOfRow(b, lane.getBases(), runs.layout,
+                                     runs.layout.extent(Axis::Row), row));
+}
+
 static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   Runs runs(b, op.getType(), op.getAlignment(), op.getColumns());
   auto swap = static_cast<int64_t>(op.getSwap().value_or(0));
@@ -87,11 +98,7 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   if (op.getColumns())
     llvm::fill(picks, Pick{b.materialize(laneType(1, runs.element), 0)});
   for (auto &[row, columns] : runs.starts) {
-    // The base comes last: it is the part that changes from step to step.
-    Value offset = ofRow(b, lane.getOffsets(), op.getOffsets(), row);
-    Value start = b.offsetBy(lane.getPointer(), b.add(offset, runs.laneBytes));
-    start = b.offsetBy(start, baseOfRow(b, lane.getBases(), runs.layout,
-                                        op.getType().getDimSize(0), row));
+    Value start = startOfRow(b, op, lane, runs, row);
     for (int64_t column : columns) {
       Value within = b.i32(column * runs.width);
       if (swap >= runs.length) {
@@ -124,18 +131,15 @@ static Values copyToLds(LaneBuilder &b, CopyToLdsOp op,
   auto copy = [&](Value destination, ArrayRef<int64_t> registers) {
     auto [row, column] = runs.layout.coordinateOf(registers.front());
     Value wanted = ofRow(b, lane.getMask(), op.getMask(), row);
-    Value within = b.add(runs.laneBytes, column * runs.width);
+    Value within = b.i32(column * runs.width);
     if (runs.end != 0) {
       Value exists = b.less(b.add(runs.laneColumn, column), runs.end);
       wanted = b.bitAnd(wanted, exists);
-      within = b.select(exists, within, 0);
+      within = b.select(exists, within, b.mul(runs.laneColumn, -runs.width));
     }
-    Value start =
-        b.add(ofRow(b, lane.getOffsets(), op.getOffsets(), row),
-              baseOfRow(b, lane.getBases(), runs.layout, type.getRows(), row));
-    lane::CopyOp::create(
-        b, b.addressOf(destination),
-        b.add(b.add(b.addressOf(lane.getPointer()), within), start), wanted);
+    Value start = startOfRow(b, op, lane, runs, row);
+    lane::CopyOp::create(b, b.addressOf(destination),
+                         b.addressOf(b.offsetBy(start, within)), wanted);
   };
   auto copyAll = [&] {
     forEachLdsRun(

@@ -118,8 +118,6 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
 /// This is the transpose of the lanes' product, whose left operand is in LDS.
 static Values groupMatmul(LaneBuilder &b, GroupMatmulOp op,
                           GroupMatmulOp::Adaptor lane) {
-  // The operands of one op must all be in registers at once.
-  constexpr size_t mostInstructions = 8;
   const MatrixInstruction &instruction =
       *findMatrixInstruction(op.getInstruction());
   LdsType rhs = op.getRhs().getType();
@@ -165,6 +163,9 @@ static Values groupMatmul(LaneBuilder &b, GroupMatmulOp op,
     for (auto [index, sum] : llvm::enumerate(changed))
       *sum = b.slice(result, index * sumCount, sumCount);
   };
+  // The operands of one op must all be in registers at once, of which the most
+  // queries leave the fewest.
+  const size_t mostInstructions = rhs.getColumns() < 64 ? 8 : 4;
   size_t deep = std::min(depths.size(), mostInstructions);
   size_t high = std::min(rows.size(), mostInstructions / deep);
   for (size_t row = 0; row < rows.size(); row += high)

@@ -11,6 +11,7 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   Sequences.cpp
   SplitResults.cpp
   Splits.cpp
+  SweepGrid.cpp
   SweepPlan.cpp
   TokenSource.cpp
   LINK KVQSignature KVQTileTransforms KVQWorkgroupTransforms)

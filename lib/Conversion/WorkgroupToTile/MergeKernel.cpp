@@ -25,10 +25,6 @@ static constexpr int64_t mergesPerWorkgroup = 4;
 static constexpr int64_t narrowWavesPerUnit = 16;
 /// One pass of those waves takes as long as this many splits of a wide merge.
 static constexpr int64_t splitsPerNarrowPass = 10;
-/// A prefill may have finished most rows, so a wave looks at several. The first
-/// ones get a wave each, as they may be all that there is.
-static constexpr int64_t rowsPerWave = 16;
-static constexpr int64_t rowsWithOwnWave = 128;
 
 namespace {
 /// A query token's splits in one sweep.
@@ -224,16 +220,28 @@ static void mergeSweeps(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
   });
 }
 
-/// The wave's rows lie far apart, so that a run of unfinished ones is shared.
+/// Slices are numbered through the channels, the heads and then the tokens.
+static Slice findSlice(KernelBuilder &b, const SweepPlan &plan, Value index,
+                       bool hasManySplits) {
+  int64_t slices = countSlices(plan, hasManySplits);
+  return {b.div(index, slices * plan.queryHeads),
+          b.rem(b.div(index, slices), plan.queryHeads),
+          b.mul(b.rem(index, slices), plan.valueChannels() / slices)};
+}
+
+/// A prefill may have finished most rows. So the grid is only as large as the
+/// chip holds at once, and a wave's lanes look at that many of its rows.
 static void mergeUnfinished(KernelBuilder &b, MergeOp op,
-                            ArrayRef<SweepPlan> plans, const Slice &slice) {
-  Value count = b.extent(plans.front().batch.query, 0);
-  Value stride = b.add(b.div(count, rowsPerWave), rowsWithOwnWave);
-  b.when(b.less(slice.row, b.min(stride, count)), [&] {
-    Layout layout = Layout::rowMajor(rowsPerWave, 1, 1, b.target.lanes);
+                            ArrayRef<SweepPlan> plans, int64_t rowsAtOnce) {
+  const SweepPlan &plan = plans.front();
+  Slice slice = findSlice(b, plan, WaveIdOp::create(b),
+                          /*hasManySplits=*/false);
+  Value count = b.extent(plan.batch.query, 0);
+  int64_t lanes = b.target.lanes;
+  Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
+  auto mergeFrom = [&](Value first, ValueRange) -> SmallVector<Value> {
     Value turn = b.iota(layout, Axis::Row);
-    Value rows = b.add(b.mul(turn, b.expand(stride, layout)),
-                       b.expand(slice.row, layout));
+    Value rows = b.add(b.mul(turn, rowsAtOnce), b.expand(first, layout));
     Value last = b.expand(b.sub(count, 1), layout);
     Value finished =
         b.load(b.scratch(), b.i64(0),
@@ -242,29 +250,26 @@ static void mergeUnfinished(KernelBuilder &b, MergeOp op,
     Value isOpen = b.bitAnd(b.equal(finished, 0), b.atMost(rows, last));
     b.loopWhile(
         b.findFirst(isOpen),
-        [&](ValueRange at) { return b.less(at[0], rowsPerWave); },
+        [&](ValueRange at) { return b.less(at[0], lanes); },
         [&](ValueRange at) -> SmallVector<Value> {
-          Value row = b.add(b.mul(at[0], stride), slice.row);
+          Value row = b.add(b.mul(at[0], rowsAtOnce), first);
           mergeSweeps(b, op, plans, /*hasManySplits=*/false,
                       {row, slice.head, slice.place});
           return {b.findFirst(
               b.bitAnd(isOpen, b.less(b.expand(at[0], layout), turn)))};
         });
-  });
+    return {};
+  };
+  b.loop(slice.row, count, lanes * rowsAtOnce, {}, mergeFrom);
 }
 
 static void mergeSlice(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,
                        Value index, bool hasManySplits) {
   const SweepPlan &plan = plans.front();
-  int64_t slices = countSlices(plan, hasManySplits);
-  Value token = b.div(index, slices * plan.queryHeads);
-  Slice slice{token, b.rem(b.div(index, slices), plan.queryHeads),
-              b.mul(b.rem(index, slices), plan.valueChannels() / slices)};
+  Slice slice = findSlice(b, plan, index, hasManySplits);
   if (plan.kind == SweepKind::Only)
-    mergeOnlySweep(b, op, plan, chooseOutputs(plan, hasManySplits), token,
+    mergeOnlySweep(b, op, plan, chooseOutputs(plan, hasManySplits), slice.row,
                    slice);
-  else if (plans.back().finishesRows())
-    mergeUnfinished(b, op, plans, slice);
   else
     mergeSweeps(b, op, plans, hasManySplits, slice);
 }
@@ -291,35 +296,40 @@ static int64_t countResident(ArrayRef<SweepPlan> plans) {
 void expandGrid(KernelBuilder &b, MergeOp op) {
   SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
   const SweepPlan &plan = plans.front();
-  auto setGrid = [&](Size slices, int64_t together) {
-    b.setGrid(mergesPerWorkgroup,
-              (slices * plan.queryHeads)
-                  .toCount(plan.batch, mergesPerWorkgroup * together));
+  auto setGrid = [&](Size slices) {
+    b.setGrid(
+        mergesPerWorkgroup,
+        (slices * plan.queryHeads).toCount(plan.batch, mergesPerWorkgroup));
   };
   bool isOnly = plan.kind == SweepKind::Only;
   if (b.target.isa == Isa::NVPTX)
     b.setResident(countResident(plans));
-  Value wave = WaveIdOp::create(b);
   int64_t wide = countSlices(plan, /*hasManySplits=*/false);
   int64_t narrow = countSlices(plan, /*hasManySplits=*/true);
   if (plans.back().finishesRows()) {
-    setGrid(Size{.constant = rowsWithOwnWave * rowsPerWave, .perRow = 1} * wide,
-            rowsPerWave);
-    return mergeSlice(b, op, plans, wave, /*hasManySplits=*/false);
+    // It leaves room for the next kernel to start. And with a multiple of a
+    // workgroup's waves, none is left over to repeat a row.
+    int64_t rows = mergesPerWorkgroup *
+                   std::max<int64_t>(1, b.target.computeUnits *
+                                            (countResident(plans) - 1) /
+                                            (wide * plan.queryHeads));
+    setGrid(Size{rows * wide});
+    return mergeUnfinished(b, op, plans, rows);
   }
+  Value wave = WaveIdOp::create(b);
   Size padding{plan.batch.queryStartLoc ? plan.queryTokens : 0};
   Size tokens = isOnly ? boundSegments(plan) + padding : Size{.perRow = 1};
   int64_t narrowWaves = narrowWavesPerUnit * plan.schedule.getWorkgroups();
   int64_t smallBatch = findSmallBatch(plan, narrowWaves);
   if (smallBatch == 0) {
     bool hasMany = plan.schedule.getSplits() >= manySplits;
-    setGrid(tokens * (hasMany ? narrow : wide), 1);
+    setGrid(tokens * (hasMany ? narrow : wide));
     return mergeSlice(b, op, plans, wave, hasMany);
   }
   int64_t fewTokens = smallBatch * plan.queryTokens + tokens.constant;
   int64_t extra = std::min<int64_t>(
       fewTokens * narrow, llvm::divideCeil(narrowWaves, plan.queryHeads));
-  setGrid(tokens * wide + Size{extra}, 1);
+  setGrid(tokens * wide + Size{extra});
   Value count = tokens.evaluate(b, plan.batch);
   Value isSmall = b.atMost(count, fewTokens);
   int64_t stride = extra * plan.queryHeads;

@@ -3,6 +3,7 @@
 
 #include "IdleWaves.h"
 #include "SplitResults.h"
+#include "SweepGrid.h"
 #include "TokenSource.h"
 #include "kvq/Support/Limits.h"
 
@@ -212,30 +213,16 @@ void SplitExpander::run(ForEachSplitOp op) {
       for (scf::ForOp loop : op.getBody()->getOps<scf::ForOp>())
         skipIdleWaves(b, loop, b.sub(countQueries(), share.firstQuery));
     b.take(op.getBody());
+    // A chunk's splits are short, and its producers are done with one first.
+    if (plan.kind == SweepKind::Chunk && plan.hasProducers() &&
+        plan.workers == 0)
+      warmLaterQueries(b, plan, segment, share.kvHead, plan.batch.query);
     writeWorkers();
   };
   if (plan.batch.queryStartLoc)
     b.when(b.less(share.firstQuery, countQueries()), attend);
   else
     attend();
-}
-
-/// Sweeps need nothing of each other, so one may start as soon as the one ahead
-/// leaves room. That costs each workgroup a fence, and a chunk has too many.
-static bool runsBesideAnother(const SweepPlan &plan) {
-  return plan.target->overlapsLaunches &&
-         (plan.kind == SweepKind::Long || plan.kind == SweepKind::Raw);
-}
-
-static CountAttr countWorkgroups(const SweepPlan &plan) {
-  int64_t unit = plan.cutsSequences() ? plan.queryTokens : 1;
-  Size segments = plan.cutsSequences() ? boundSegments(plan) : Size{0, 1};
-  Size workers =
-      Size{plan.workers * unit} + segments * plan.schedule.getSplits();
-  int64_t divisor = unit * plan.schedule.getWaves() / plan.teamWaves();
-  // The workgroup that waits for the sweep ahead is one with no work.
-  Size idle{runsBesideAnother(plan) ? divisor : 0};
-  return (workers * plan.teamsPerWorker() + idle).toCount(plan.batch, divisor);
 }
 
 /// Leaves the builder in the loop over the worker's splits.
@@ -270,17 +257,10 @@ void expandGrid(KernelBuilder &b, ForEachSplitOp op) {
   SmallVector<SweepPlan, 1> plans = SweepPlan::list(op.getBatch());
   const SweepPlan &plan =
       *std::ranges::find(plans, op.getSweep(), &Sweep::name);
-  b.setGrid(plan.workgroupWaves(), countWorkgroups(plan));
-  if (runsBesideAnother(plan))
-    b.runBeside();
-  if (plan.hasProducers())
-    b.addProducers(plan.schedule.getProducerRegisters());
-  if (int64_t resident = plan.schedule.getResident(); resident > 1)
-    b.setResident(resident);
+  setSweepGrid(b, plan);
   // Neighbouring teams take neighbouring KV heads of the same tokens.
   int64_t teams = plan.teamsPerWorker();
-  Value team = plan.teamWaves() == 1 ? WaveIdOp::create(b).getResult()
-                                     : WorkgroupIdOp::create(b);
+  Value team = findTeam(b, plan);
   Value kvHead = b.div(b.rem(team, teams), plan.teamsPerGroup);
   Value firstQuery =
       b.mul(b.rem(team, plan.teamsPerGroup), plan.queriesPerTeam);

@@ -313,10 +313,10 @@ void PagedSource::warm(const Step &step, Value wanted) const {
       warmPage(page, wanted);
     return;
   }
-  Value ofWave =
-      b.mul(b.rem(WaveIdOp::create(b), groupWaves), plan.pageTokens());
+  int64_t waves = plan.hasProducers() ? groupWaves : plan.teamWaves();
+  Value ofWave = b.mul(b.rem(WaveIdOp::create(b), waves), plan.pageTokens());
   for (int64_t first = 0; first < plan.stepTokens;
-       first += groupWaves * plan.pageTokens()) {
+       first += waves * plan.pageTokens()) {
     Value at = b.add(ofWave, first);
     warmPage(findPage(step, b.add(step.token, at)),
              b.bitAnd(wanted, b.less(at, plan.stepTokens)));

@@ -32,14 +32,14 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
   // A worker counts the batch's steps, finds its first one, and walks on from there.
   // CHECK-LABEL: func @workers(
   // CHECK-SAME: %[[LENGTHS:.+]]: !llvm.ptr<1>, %[[OUT:.+]]: !llvm.ptr<1>, %[[WORKER:.+]]: i32, %[[BATCH:.+]]: i32, %{{.+}}: i32, %
-  // CHECK: %[[STEPS:.+]] = scf.for %{{.+}} to %[[BATCH]]
+  // CHECK: scf.for %{{.+}} to %[[BATCH]]
   // CHECK: kvq_tile.load %[[LENGTHS]]{{.*}} to tensor<64x1xi32,
-  // CHECK: %[[WORKERS:.+]] = arith.constant 20 : i32
-  // CHECK: arith.divui %[[STEPS]], %[[WORKERS]]
+  // CHECK: %[[STEPS:.+]] = kvq_tile.scalar
+  // CHECK: arith.divui %[[STEPS]], %c20_i32
   // CHECK: scf.if
-  // CHECK: %[[FIRST:.+]]:3 = scf.for %{{.+}} to %[[BATCH]]
+  // CHECK: scf.while
   // CHECK: kvq_tile.prefix_sum
-  // CHECK: scf.while (%{{.+}} = %[[FIRST]]#0, %{{.+}} = %[[FIRST]]#1)
+  // CHECK: scf.while
   // CHECK: ^bb0(%[[SEQUENCE:[^:]+]]: i32,
   // CHECK: scf.if
   // CHECK: kvq_tile.write %[[SEQUENCE]], %[[OUT]]
@@ -64,6 +64,34 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
                    %limit: i32, %at: i64) {
     kvq_tile.for_each_split of %worker lengths %lengths[%batch] up to %limit
         attributes {step = 32, workers = 20, sparse} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
+      kvq_tile.write %sequence, %out[%at]
+    }
+    gpu.return
+  }
+
+  // Where a start costs steps, a second count tells whether each worker can have a piece of one sequence.
+  // CHECK-LABEL: func @pieces(
+  // CHECK-COUNT-2: scf.for
+  // CHECK: %[[PIECES:.+]] = kvq_tile.scalar
+  // CHECK: %[[FIT:.+]] = arith.cmpi ule, %[[PIECES]], %c20_i32
+  // CHECK: arith.select %[[FIT]], %[[PIECES]],
+  gpu.func @pieces(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
+                   %limit: i32, %at: i64) {
+    kvq_tile.for_each_split of %worker lengths %lengths[%batch] up to %limit
+        attributes {step = 32, workers = 20, start_cost = 2} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
+      kvq_tile.write %sequence, %out[%at]
+    }
+    gpu.return
+  }
+
+  // Sequences of one length need no search.
+  // CHECK-LABEL: func @equal(
+  // CHECK-NOT: tensor
+  // CHECK: kvq_tile.write
+  gpu.func @equal(%out: !llvm.ptr<1>, %worker: i32, %batch: i32, %limit: i32, %at: i64) {
+    kvq_tile.for_each_split of %worker [%batch] up to %limit attributes {step = 32, workers = 20} {
     ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
       kvq_tile.write %sequence, %out[%at]
     }

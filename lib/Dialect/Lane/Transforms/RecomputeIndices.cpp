@@ -170,6 +170,14 @@ struct RecomputeIndicesPass
         Stretch before(block->begin(), after, indices);
         Stretch(after, block->end(), indices).recompute();
         before.recompute();
+        // The search for the next sequence.
+        if (auto walk = loop->getParentOfType<scf::WhileOp>()) {
+          Block *body = walk.getAfterBody();
+          Operation *split = body->findAncestorOpInBlock(*loop);
+          if (split && split != loop)
+            Stretch(std::next(split->getIterator()), body->end(), indices)
+                .recompute();
+        }
         for (Block *branch : findArithmeticBranches(loop))
           Stretch(branch->begin(), branch->end(), indices).recompute();
       }

@@ -134,7 +134,7 @@ LogicalResult GroupMatmulOp::verify() {
   Renaming n;
   Renaming k;
   if (known && known->hasGroupForm && rowsOf(lhs) == rowsOf(result) &&
-      llvm::popcount<uint64_t>(spread(lhs.waves, -1).row) ==
+      llvm::popcount<uint64_t>(spread(lhs.waves, -1).row) >=
           std::countr_zero<uint64_t>(groupWaves) &&
       startsWith(lhs, known->lhs, m, k) &&
       startsWith(result, known->result, m, n) && n.keepsOrder(known->n()) &&

@@ -12,7 +12,7 @@ namespace mlir::kvq::tile {
 #include "kvq/Dialect/Tile/Transforms/Passes.h.inc"
 
 namespace {
-/// Steps `begin` up to `end`.
+/// Steps, or units, from `begin` up to `end`.
 struct Share {
   Value begin, end;
 };
@@ -33,8 +33,12 @@ private:
   Value stepsOf(Value length);
   Value lengthOf(Value sequence);
   Value stepsOfSequencesFrom(Value first);
+  Value unitsOf(Value steps, Value piece = {});
+  Value countUnits(Value piece = {});
+  std::pair<Value, Value> locate(Value unit, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
-  Share shareOf(Value worker, int64_t workers, Value steps);
+  Share shareOf(Value worker, Value workers, Value steps);
+  void walk(Value first, Value unitsBefore, Share share);
   void runBody(Value sequence, Value length, Share steps);
 
   ForEachSplitOp op;
@@ -56,12 +60,7 @@ Value Divider::skippedSteps(Value length) {
 }
 
 Value Divider::stepsOf(Value length) {
-  Value all = b.ceilDiv(length, step);
-  Value steps = b.sub(all, skippedSteps(length));
-  // Idle steps before the first stand for the cost of starting.
-  if (std::optional<uint64_t> cost = op.getStartCost())
-    return b.select(b.equal(steps, 0), steps, b.add(steps, *cost));
-  return steps;
+  return b.sub(b.ceilDiv(length, step), skippedSteps(length));
 }
 
 Value Divider::lengthOf(Value sequence) {
@@ -76,22 +75,57 @@ Value Divider::stepsOfSequencesFrom(Value first) {
   Value rows = b.iota(onePerLane, Axis::Row);
   Value sequences = b.add(rows, b.expand(first, onePerLane));
   Value last = b.expand(b.sub(op.getBatch(), 1), onePerLane);
-  Value lengths = b.expand(op.getMaxLength(), onePerLane);
-  if (op.getLengths()) {
-    Value offsets = b.wideMul(b.min(sequences, last), 4);
-    lengths = clampLength(b.load(op.getLengths(), b.i64(0), offsets, 4,
-                                 onePerLane, b.getI32Type()),
-                          lengths);
-  }
+  Value offsets = b.wideMul(b.min(sequences, last), 4);
+  Value lengths = clampLength(
+      b.load(op.getLengths(), b.i64(0), offsets, 4, onePerLane, b.getI32Type()),
+      b.expand(op.getMaxLength(), onePerLane));
   Value exists = b.atMost(sequences, last);
   return b.select(exists, stepsOf(lengths), 0);
+}
+
+/// The units that are shared out are a sequence's steps, after idle ones for
+/// the cost of starting it. Or they are its pieces of up to `piece` steps, if
+/// that is neither null nor zero.
+Value Divider::unitsOf(Value steps, Value piece) {
+  if (!op.getStartCost())
+    return steps;
+  Value units = b.add(steps, *op.getStartCost());
+  if (piece) {
+    Value longest = b.matching(piece, steps);
+    Value pieces = b.add(b.div(b.sub(steps, 1), b.max(longest, 1)), 1);
+    units = b.select(b.equal(longest, 0), units, pieces);
+  }
+  return b.select(b.equal(steps, 0), steps, units);
+}
+
+Value Divider::countUnits(Value piece) {
+  if (!op.getLengths())
+    return b.mul(op.getBatch(), unitsOf(stepsOf(op.getMaxLength()), piece));
+  auto add = [&](Value first, ValueRange sum) -> SmallVector<Value> {
+    return {b.add(sum.front(), unitsOf(stepsOfSequencesFrom(first), piece))};
+  };
+  Value zeros = b.expand(b.i32(0), onePerLane);
+  return b.total(
+      b.loop(b.i32(0), op.getBatch(), lanes, zeros, add)->getResult(0));
+}
+
+/// The sequence that has `unit`, and the units before that sequence.
+std::pair<Value, Value> Divider::locate(Value unit, Value piece) {
+  if (!op.getLengths()) {
+    Value each = unitsOf(stepsOf(op.getMaxLength()), piece);
+    Value sequence = b.div(unit, each);
+    return {sequence, b.mul(sequence, each)};
+  }
+  return b.locate(unit, op.getBatch(), lanes, [&](Value first) {
+    return unitsOf(stepsOfSequencesFrom(first), piece);
+  });
 }
 
 /// Each sequence visited costs a load's latency, so the lanes look past a run
 /// of empty ones together.
 Value Divider::nextAfter(Value sequence, Value isEmpty) {
   Value next = b.add(sequence, 1);
-  if (!op.getSparse())
+  if (!op.getSparse() || !op.getLengths())
     return next;
   auto skipEmpty = [&]() -> SmallVector<Value> {
     Value steps = stepsOfSequencesFrom(next);
@@ -101,7 +135,7 @@ Value Divider::nextAfter(Value sequence, Value isEmpty) {
 }
 
 /// Shares differ by at most one step, and the empty ones come last.
-Share Divider::shareOf(Value worker, int64_t workers, Value steps) {
+Share Divider::shareOf(Value worker, Value workers, Value steps) {
   Value each = b.div(steps, workers);
   Value extra = b.rem(steps, workers);
   auto start = [&](Value index) {
@@ -113,9 +147,6 @@ Share Divider::shareOf(Value worker, int64_t workers, Value steps) {
 }
 
 void Divider::runBody(Value sequence, Value length, Share steps) {
-  if (std::optional<uint64_t> cost = op.getStartCost())
-    steps = {b.saturatingSub(steps.begin, *cost),
-             b.saturatingSub(steps.end, *cost)};
   b.when(b.less(steps.begin, steps.end), [&] {
     Value skipped = skippedSteps(length);
     Value begin = b.mul(b.add(steps.begin, skipped), step);
@@ -133,36 +164,55 @@ void Divider::splitEachSequence(int64_t splits) {
       sequence = b.sub(b.sub(op.getBatch(), 1), sequence);
     Value length = lengthOf(sequence);
     Value split = b.rem(op.getWorker(), splits);
-    runBody(sequence, length, shareOf(split, splits, stepsOf(length)));
+    runBody(sequence, length, shareOf(split, b.i32(splits), stepsOf(length)));
   });
 }
 
-void Divider::balanceBatch(int64_t workers) {
-  Value zero = b.i32(0);
-  Operation *count = b.loop(
-      zero, op.getBatch(), lanes, zero,
-      [&](Value first, ValueRange sum) -> SmallVector<Value> {
-        return {b.add(sum.front(), b.total(stepsOfSequencesFrom(first)))};
-      });
-  Share share = shareOf(op.getWorker(), workers, count->getResult(0));
+/// Visits the sequences from `first` on, as far as `share` has steps of them.
+void Divider::walk(Value first, Value unitsBefore, Share share) {
+  auto isInShare = [&](ValueRange at) { return b.less(at[1], share.end); };
+  b.loopWhile({first, unitsBefore}, isInShare, [&](ValueRange at) {
+    Value sequence = at[0];
+    Value start = at[1];
+    Value length = lengthOf(sequence);
+    Value stop = b.add(start, unitsOf(stepsOf(length)));
+    Share within{b.sub(b.max(share.begin, start), start),
+                 b.sub(b.min(share.end, stop), start)};
+    if (std::optional<uint64_t> cost = op.getStartCost())
+      within = {b.saturatingSub(within.begin, *cost),
+                b.saturatingSub(within.end, *cost)};
+    runBody(sequence, length, within);
+    return SmallVector<Value>{nextAfter(sequence, b.equal(start, stop)), stop};
+  });
+}
 
+/// A worker whose share spans two sequences starts twice. So if there are
+/// workers enough, each instead takes a piece of one, no longer than a share.
+void Divider::balanceBatch(int64_t workers) {
+  Value units = countUnits();
+  Value piece;
+  if (op.getStartCost()) {
+    piece = b.ceilDiv(units, workers);
+    Value pieces = countUnits(piece);
+    Value fit = b.atMost(pieces, workers);
+    piece = b.select(fit, piece, 0);
+    units = b.select(fit, pieces, units);
+  }
+  Share share = shareOf(op.getWorker(), b.i32(workers), units);
   b.when(b.less(share.begin, share.end), [&] {
-    auto [first, stepsBefore] =
-        b.locate(share.begin, op.getBatch(), lanes, [&](Value sequence) {
-          return stepsOfSequencesFrom(sequence);
-        });
-    auto isInShare = [&](ValueRange at) { return b.less(at[1], share.end); };
-    b.loopWhile({first, stepsBefore}, isInShare, [&](ValueRange at) {
-      Value sequence = at[0];
-      Value start = at[1];
-      Value length = lengthOf(sequence);
-      Value stop = b.add(start, stepsOf(length));
-      Share within{b.sub(b.max(share.begin, start), start),
-                   b.sub(b.min(share.end, stop), start)};
-      runBody(sequence, length, within);
-      return SmallVector<Value>{nextAfter(sequence, b.equal(start, stop)),
-                                stop};
-    });
+    auto [first, unitsBefore] = locate(share.begin, piece);
+    SmallVector<Value> found{unitsBefore, share.begin, share.end};
+    // A piece is walked as a share of a batch that starts with its sequence.
+    auto toSteps = [&]() -> SmallVector<Value> {
+      Value steps = stepsOf(lengthOf(first));
+      Share own = shareOf(b.sub(share.begin, unitsBefore),
+                          unitsOf(steps, piece), steps);
+      return {b.i32(0), b.add(own.begin, *op.getStartCost()),
+              b.add(own.end, *op.getStartCost())};
+    };
+    if (piece)
+      found = b.changeIf(b.less(b.i32(0), piece), found, toSteps);
+    walk(first, found[0], {found[1], found[2]});
   });
 }
 

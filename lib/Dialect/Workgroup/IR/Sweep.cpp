@@ -197,6 +197,14 @@ void Sweep::adopt(ScheduleAttr chosen) {
                                  teamWaves() / teamsPerWorker());
 }
 
+/// On a GPU the chunk goes first. A fresh prompt's other sweeps find nothing to
+/// do, and can find that while its last workgroups end.
+SmallVector<Sweep, 1> inLaunchOrder(SmallVector<Sweep, 1> sweeps) {
+  if (sweeps.back().kind == SweepKind::Chunk && sweeps.back().batch.isForGpu())
+    std::ranges::rotate(sweeps, sweeps.end() - 1);
+  return sweeps;
+}
+
 StringRef Sweep::name() const {
   if (kind == SweepKind::Raw)
     return "raw";

@@ -11,6 +11,7 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   Logits.cpp
   OpChecks.cpp
   ProductRules.cpp
+  QueryScalars.cpp
   Scores.cpp
   StageInLds.cpp
   Staging.cpp

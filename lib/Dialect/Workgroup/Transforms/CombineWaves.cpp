@@ -46,24 +46,23 @@ static Value anyInTeam(TileBuilder &b, Value tile) {
 static void combine(SoftmaxStepOp op, const Sweep &sweep) {
   TileBuilder b(op.getLoc(), op);
   Value logits = op.getLogits();
-  auto below = [&](Value tile, Value shift) {
-    return withoutPadding(b, sweep, b.sub(tile, b.expand(shift, tile)), 0);
+  auto below = [&](Value shift) {
+    return withoutPadding(b, sweep, b.sub(logits, b.expand(shift, logits)), 0);
   };
-  Value exponents = below(logits, op.getShift());
-  Value overflows = anyInTeam(
-      b, b.less(b.fill(shapeOf(logits), op.getLargestLog2()), exponents));
-  SmallVector<Value> state{exponents, op.getShift()};
+  Value largest = b.fill(shapeOf(logits), op.getLargestLog2());
+  Value overflows = anyInTeam(b, b.less(largest, below(op.getShift())));
+  SmallVector<Value> state{op.getShift()};
   llvm::append_range(state, op.getSums());
   state = b.changeIf(overflows, state, [&] {
     Value top = reduceColumns(b, sweep, Combiner::Max, logits);
     Value shift = b.max(op.getShift(), b.sub(top, freshWeightLog2));
     Value factor = b.exp2(b.sub(op.getShift(), shift));
-    SmallVector<Value> moved{below(logits, shift), shift};
+    SmallVector<Value> moved{shift};
     for (Value sum : op.getSums())
       moved.push_back(b.mul(sum, b.expand(factor, sum)));
     return moved;
   });
-  state.front() = b.exp2(state.front());
+  state.insert(state.begin(), b.exp2(below(state.front())));
   op->replaceAllUsesWith(state);
   op.erase();
 }

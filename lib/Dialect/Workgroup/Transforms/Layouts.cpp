@@ -154,6 +154,9 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
            !llvm::is_contained(llvm::map_range(layout.lanes, bankOf),
                                bankOf(bit));
   });
+  // Floats have many runs in a row. A lane's then share the row's address.
+  if (run * elementBytes == widestAccess)
+    take(Log2_64(target.lanes), [](Bit bit) { return bit.axis == Axis::Row; });
   take(Log2_64(target.lanes), [](Bit) { return true; });
   return layout.repeatedOverWaves(Axis::Row, groupWaves);
 }

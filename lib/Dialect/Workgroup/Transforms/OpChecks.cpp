@@ -64,7 +64,8 @@ static LogicalResult checkBatches(Operation *op, ArrayRef<KernelOp> kernels) {
   }
 
   auto sweeps = Sweep::list(first);
-  auto expected = llvm::map_to_vector(*sweeps, std::mem_fn(&Sweep::name));
+  auto expected =
+      llvm::map_to_vector(inLaunchOrder(*sweeps), std::mem_fn(&Sweep::name));
   if (sweeps->front().kind != SweepKind::Only)
     expected.insert(expected.begin(), "segments");
   expected.push_back("merge");

@@ -1,6 +1,7 @@
 // --kvq-stage-in-lds
 
 #include "CombineWaves.h"
+#include "QueryScalars.h"
 #include "Staging.h"
 #include "kvq/Dialect/Tile/IR/TileBuilder.h"
 #include "kvq/Dialect/Workgroup/IR/Sweep.h"
@@ -68,8 +69,12 @@ static void exchangeCodesEarly(LdsStoreOp store) {
     return;
   store->moveAfter(store.getValue().getDefiningOp());
   buffer->moveBefore(store);
+  auto followsBarrier = [](Operation *op) {
+    auto load = dyn_cast<LdsLoadOp>(op);
+    return load && !load.getBuffer().getType().getPerWave();
+  };
   Operation *first = store;
-  while (first && !isa<LdsLoadOp>(first))
+  while (first && !followsBarrier(first))
     first = first->getNextNode();
   for (Operation *user : llvm::to_vector(buffer->getUsers()))
     if (first && isa<LdsLoadOp>(user) && user != first)
@@ -134,8 +139,9 @@ static void multiplyAsGroup(ForEachSplitOp splits) {
     Value rhs = findPrepared(op.getRhs());
     const Bits &registers = layoutOf(rhs).registers;
     int64_t columns = op.getColumns().value_or(shapeOf(rhs).columns);
-    if (spread(layoutOf(rhs).waves, -1).column != 0)
-      columns = llvm::alignTo(columns, shapeOf(rhs).columns / groupWaves);
+    // Each wave stores all of its queries, or none.
+    if (int64_t ofWaves = spread(layoutOf(rhs).waves, -1).column)
+      columns = llvm::alignTo(columns, ofWaves & -ofWaves);
     LdsType type = getBlockedType(
         layoutOf(op.getLhs()), columns, getElementTypeOrSelf(rhs),
         registers.empty() ? Axis::Row : registers.front().axis);
@@ -212,6 +218,8 @@ static void stageSteps(ForEachSplitOp splits) {
     combineWaves(splits, sweep);
   if (sweep.multipliesAsGroup())
     multiplyAsGroup(splits);
+  if (sweep.keepsScalarsInLds())
+    splits.walk(keepQueryScalarsInLds);
   if (sweep.stagesSteps() && !sweep.hasProducers())
     splits.walk(convertBeforeTransposing);
   moveBetweenWaves(splits);

@@ -41,9 +41,9 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     With `workers`, that many workers get equal runs of the whole batch's
     steps. With `splits`, each sequence has that many workers of its own. With
     `keep`, the steps before a sequence's last `keep` tokens are left out.
-    `sparse` hints that long runs of sequences may be empty, `start_cost` that
-    starting one takes as long as that many steps, and `ascending` that later
-    ones are longer.
+    `sparse` hints that long runs of sequences may be empty, and `ascending` that
+    later ones are longer. `start_cost` says that starting a split takes as long
+    as that many steps. Each worker then has one split only, if that is no slower.
 
     The body gets the sequence, its length clamped to `0 ... max_length`, and the
     split's first token and its end. A split is never empty, and those of one

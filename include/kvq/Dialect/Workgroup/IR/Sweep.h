@@ -135,8 +135,13 @@ struct Sweep {
   /// Whether such waves leave the queries and the weights in LDS, for the
   /// matrix unit to read once for all of them.
   bool multipliesAsGroup() const {
-    return sharesOutTokens() && channelWaves() == groupWaves &&
+    return sharesOutTokens() && channelWaves() % groupWaves == 0 &&
            schedule.getQueryInLds() && instruction->hasGroupForm;
+  }
+  /// Whether each query's unit and shift stay in LDS too. Only the many queries
+  /// of several groups are worth the reads.
+  bool keepsScalarsInLds() const {
+    return multipliesAsGroup() && channelWaves() > groupWaves;
   }
   /// Those that take different queries.
   int64_t queryWaves() const { return teamWaves() / channelWaves(); }
@@ -194,6 +199,8 @@ struct Sweep {
   /// The workers of a fixed grid. Zero with `splits`.
   int64_t workers = 0;
 };
+
+SmallVector<Sweep, 1> inLaunchOrder(SmallVector<Sweep, 1> sweeps);
 
 /// A schedule may come from a user's file.
 LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule);

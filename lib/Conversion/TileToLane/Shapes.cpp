@@ -2,6 +2,8 @@
 
 #include "Distribution.h"
 
+#include "mlir/IR/Matchers.h"
+
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -50,6 +52,17 @@ static Values scalar(LaneBuilder &b, ScalarOp, ScalarOp::Adaptor lane) {
 }
 
 static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
+  // One comparison of the largest will do.
+  auto compare = lane.getSource().getDefiningOp<arith::CmpFOp>();
+  if (APFloat limit(0.0F);
+      compare && compare.getPredicate() == arith::CmpFPredicate::OLT &&
+      matchPattern(compare.getLhs(), m_ConstantFloat(&limit))) {
+    const Layout &layout = layoutOf(op.getSource());
+    Value largest = b.reduceRegisters(Combiner::Max, compare.getRhs(), layout,
+                                      layout.reducedTo(1, 1));
+    return {lane::AnyOp::create(
+        b, b.less(b.extract(compare.getLhs(), 0), b.extract(largest, 0)))};
+  }
   // As a vector, LLVM would pack the flags into a word.
   Value own = b.extract(lane.getSource(), 0);
   for (int64_t reg :

@@ -230,15 +230,15 @@ static Slice findSlice(KernelBuilder &b, const SweepPlan &plan, Value index,
 }
 
 /// A prefill may have finished most rows. So the grid is only as large as the
-/// chip holds at once, and a wave's lanes look at that many of its rows.
+/// chip holds at once, and a wave looks at many of its rows together.
 static void mergeUnfinished(KernelBuilder &b, MergeOp op,
                             ArrayRef<SweepPlan> plans, int64_t rowsAtOnce) {
   const SweepPlan &plan = plans.front();
   Slice slice = findSlice(b, plan, WaveIdOp::create(b),
                           /*hasManySplits=*/false);
   Value count = b.extent(plan.batch.query, 0);
-  int64_t lanes = b.target.lanes;
-  Layout layout = Layout::rowMajor(lanes, 1, 1, lanes);
+  constexpr int64_t turns = 128;
+  Layout layout = Layout::rowMajor(turns, 1, 1, b.target.lanes);
   auto mergeFrom = [&](Value first, ValueRange) -> SmallVector<Value> {
     Value turn = b.iota(layout, Axis::Row);
     Value rows = b.add(b.mul(turn, rowsAtOnce), b.expand(first, layout));
@@ -250,7 +250,7 @@ static void mergeUnfinished(KernelBuilder &b, MergeOp op,
     Value isOpen = b.bitAnd(b.equal(finished, 0), b.atMost(rows, last));
     b.loopWhile(
         b.findFirst(isOpen),
-        [&](ValueRange at) { return b.less(at[0], lanes); },
+        [&](ValueRange at) { return b.less(at[0], turns); },
         [&](ValueRange at) -> SmallVector<Value> {
           Value row = b.add(b.mul(at[0], rowsAtOnce), first);
           mergeSweeps(b, op, plans, /*hasManySplits=*/false,
@@ -260,7 +260,7 @@ static void mergeUnfinished(KernelBuilder &b, MergeOp op,
         });
     return {};
   };
-  b.loop(slice.row, count, lanes * rowsAtOnce, {}, mergeFrom);
+  b.loop(slice.row, count, turns * rowsAtOnce, {}, mergeFrom);
 }
 
 static void mergeSlice(KernelBuilder &b, MergeOp op, ArrayRef<SweepPlan> plans,

@@ -6,8 +6,6 @@
 
 namespace mlir::kvq::wg {
 
-static constexpr int64_t segmentsPerWorkgroup = 4;
-
 Segment readSegment(KernelBuilder &b, const SweepPlan &plan, Value index,
                     Value length) {
   if (plan.kind == SweepKind::Only) {
@@ -144,13 +142,13 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   b.store(owner, b.scratch(), offsets, exists, 4);
 }
 
-/// Each wave takes as many rows as a segment has, so the waves cover them all.
+/// Each index takes as many rows as a segment has, so the grid covers them all.
 static void clearFinishedRows(KernelBuilder &b, const SweepPlan &plan,
-                              Value wave) {
+                              Value index) {
   Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
                                    b.target.lanes);
   Value row = b.add(b.iota(layout, Axis::Row),
-                    b.expand(b.mul(wave, plan.queryTokens), layout));
+                    b.expand(b.mul(index, plan.queryTokens), layout));
   b.store(b.expand(b.i32(0), layout), b.scratch(),
           plan.scratch.finishedOffset(b, row),
           b.less(row, b.expand(b.extent(plan.batch.query, 0), layout)), 4);
@@ -163,15 +161,18 @@ void expandGrid(KernelBuilder &b, SegmentsOp op) {
     if (plan.cutsSequences() &&
         (!finest->cutsSequences() || plan.queryTokens < finest->queryTokens))
       finest = &plan;
-  b.setGrid(segmentsPerWorkgroup,
-            boundSegments(*finest).toCount(
-                finest->batch, finest->queryTokens * segmentsPerWorkgroup));
-  Value wave = WaveIdOp::create(b);
-  for (const SweepPlan &plan : plans)
-    b.when(b.less(wave, countSegments(b, plan)),
-           [&] { describeSegment(b, plan, wave); });
-  if (plans.back().finishesRows())
-    clearFinishedRows(b, plans.back(), wave);
+  // A workgroup's waves describe one segment of each sweep.
+  b.setGrid(std::ssize(plans),
+            boundSegments(*finest).toCount(finest->batch, finest->queryTokens));
+  Value index = WorkgroupIdOp::create(b);
+  Value own = b.rem(WaveIdOp::create(b), std::ssize(plans));
+  for (auto [number, plan] : llvm::enumerate(plans))
+    b.when(b.equal(own, number), [&] {
+      b.when(b.less(index, countSegments(b, plan)),
+             [&] { describeSegment(b, plan, index); });
+      if (plan.finishesRows())
+        clearFinishedRows(b, plan, index);
+    });
 }
 
 } // namespace mlir::kvq::wg

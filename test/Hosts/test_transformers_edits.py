@@ -158,6 +158,26 @@ def test_an_interrupted_pass_leaves_no_trace_in_a_state(layer, count, records):
     assert_goes_on(stock, model, cache, TEXT[:, :26])
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("options", [{}, {"max_cache_len": 128}], ids=["growing", "static"])
+def test_an_interrupted_first_pass_is_undone(kind, options):
+    stock, model = build(kind)
+    cache = PagedCache(model.config, "f16", **options)
+    interrupt_before(1, model, TEXT[:1, 30:60], cache)
+    assert cache.get_seq_length() == 0
+    assert_goes_on(stock, model, cache, TEXT[:, :5])
+
+
+def test_a_model_whose_last_layer_was_cut_off_is_not_taken_for_interrupted():
+    stock, model = build("llama")
+    for each in (stock, model):
+        each.model.layers = each.model.layers[:-1]
+    cache = PagedCache(model.config, "f16")
+    model(TEXT[:, :9], cache=cache)
+    assert cache.get_seq_length() == 9
+    assert_goes_on(stock, model, cache, torch.cat([TEXT[:, :9], TEXT[:, :5]], 1))
+
+
 def test_a_first_pass_that_reached_only_a_state_is_undone():
     stock, model = build_hybrid(*SANDWICH)
     cache = PagedCache(model.config, "f16")

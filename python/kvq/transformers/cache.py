@@ -19,6 +19,7 @@ from kvq.formats import Format, resolve
 from kvq.transformers import files, states
 from kvq.transformers.attention import IMPLEMENTATION, LATENT_UPDATE, CachedStates, Update
 from kvq.transformers.blocks import BlockAllocator
+from kvq.transformers.callers import layers_of_caller
 from kvq.transformers.layer import HybridPagedLayer, ModelFacts, PagedLayer
 from kvq.transformers.static_steps import StaticSteps
 from kvq.transformers.support import (
@@ -40,6 +41,8 @@ class PagedCache(Cache):  # type: ignore[misc]
     _checkpoint: states.Checkpoint | None = None
     # Where the latest pass began, for a model that keeps its own states.
     _begun_at = 0
+    # The layers that every pass must reach, as far as they are known.
+    _expected: frozenset[int] = frozenset()
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class PagedCache(Cache):  # type: ignore[misc]
             )
         static = self._running()
         if static is None or key_states.shape[2] != 1:
-            self._begin_on_host(layer, key_states.shape[2])
+            self._begin_on_host(layer_idx, key_states.shape[2])
             static = self._running()
         if static is not None and self._has_states and static.is_last(layer):
             states.assert_in_step(states.started(self.layers), static.position)
@@ -133,18 +136,22 @@ class PagedCache(Cache):  # type: ignore[misc]
         return self._static if self._static is not None and self._static.is_running else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin_on_host(self, layer: PagedLayer, count: int) -> None:
+    def _begin_on_host(self, layer_idx: int, count: int) -> None:
         if torch.compiler.is_exporting():
             raise ValueError(
                 "expected to export a step of one token, on a PagedCache with a max_cache_len that "
                 "has run such a step, got a pass that is planned on the host. "
                 "kvq.iree.compile_model exports a prefill too"
             )
+        layer = self.layers[layer_idx]
         if not layer.get_seq_length():
             layer.turn = len(list(self._started_layers()))
         if layer is next(self._started_layers(), layer):
             # The layers with states that come before it have run already.
             self._begin_pass(count, states_may_lead=True)
+            if not layer.get_seq_length():
+                paged = (i for i, each in enumerate(self.layers) if isinstance(each, PagedLayer))
+                self._expected = frozenset(paged) & layers_of_caller()
         elif self._static is not None:
             self._static.check_room(layer.get_seq_length() + count)
 
@@ -209,8 +216,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         return min(int(super().get_seq_length(layer_idx)), self._whole_length())
 
     def _whole_length(self) -> int:
-        """The least of the layers that have seen a pass. States alone make no pass."""
+        """The least of the layers that have seen a pass, or should have. States alone make no pass."""
         paged = [layer.get_seq_length() for layer in self._started_layers()]
+        paged += [self.layers[index].get_seq_length() for index in self._expected]
         return min(paged + states.positions(states.started(self.layers))) if paged else 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -249,7 +257,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def reset(self) -> None:
         if self._static is not None:
             self._static.is_running = False
-        self._checkpoint, self._begun_at = None, 0
+        self._checkpoint, self._begun_at, self._expected = None, 0, frozenset()
         super().reset()
 
     @property

@@ -40,8 +40,10 @@ Value findTeam(KernelBuilder &b, const SweepPlan &plan) {
     return WorkgroupIdOp::create(b);
   Value wave = WaveIdOp::create(b);
   int64_t waves = plan.workgroupWaves();
-  // Teams of one KV head share their bytes, and two heads may share a sector.
-  int64_t hand = std::lcm(2, plan.teamsPerGroup);
+  // Teams that find each other's lines in L1 stay together: those of one KV
+  // head, and of all where rows are not aligned.
+  int64_t hand =
+      std::lcm(2, plan.realigns() ? plan.teamsPerWorker() : plan.teamsPerGroup);
   if (!plan.target->hasOneL2 || plan.workers == 0 || plan.cutsSequences() ||
       waves % hand != 0)
     return wave;

@@ -26,7 +26,7 @@ from e2e.harness import (
     fill_cache,
     filled_batch,
 )
-from kvq import KvqError, reference
+from kvq import reference
 from kvq.config import Config
 from kvq.formats import MXFP4, QJL, Codebook, Float, Hadamard, Orthogonal, Uniform
 from kvq.workload import chunk_tokens, random_batch
@@ -268,12 +268,16 @@ def test_slices_of_a_fused_tensor(target, config):
 @pytest.mark.configs([RAW], on_every_chip=True)
 @pytest.mark.parametrize("gap", [2, 4])
 def test_chunk_rows_that_are_not_16_bytes_apart(target, config, gap):
-    """A load straight to LDS takes only the aligned ones."""
+    """A load straight to LDS takes only the aligned ones, and sm_90 has no other."""
     batch = prefill_batch(config, [(3, 100)])
     expected = check_attention(target, config, batch)
     for name in ("chunk_key", "chunk_value"):
         batch[name], _ = padded(batch[name], 2, gap)
-    assert_same_bits(target.attend(config, batch), expected)
+    if target.chip == "sm_90":
+        with pytest.raises(kvq.KvqError, match="a multiple of 16 in dimension 1"):
+            target.attend(config, batch)
+    else:
+        assert_same_bits(target.attend(config, batch), expected)
 
 
 @each_basic

@@ -32,7 +32,7 @@ def check_replays(target, config, torch, steps):
     batch = random_batch(config, steps[0][0], 0, steps[0][1])
     before = batch["cache"].copy()
     tensors = {name: upload(torch, array) for name, array in batch.items()}
-    tensors["output"] = torch.full_like(tensors["query"], torch.nan)
+    tensors["output"] = torch.full_like(tensors["query"][..., : config.value_dim], torch.nan)
     bundle = target.load(config)
     scratch = torch.empty(bundle["attention"].scratch_bytes(tensors), dtype=torch.uint8).cuda()
 
@@ -94,3 +94,6 @@ def test_checked_launch_waits_for_its_stream_and_refuses_a_capture(target, confi
         store.launch(tensors, stream=torch.cuda.current_stream())
     graph.replay()
     assert_stored(config, batch, batch["cache"], tensors["cache"].cpu().numpy())
+    # Other tests share the bundle, and must not inherit its report.
+    with pytest.raises(KvqError, match="did not store token 7"):
+        target.load(config).check_faults()

@@ -16,8 +16,6 @@ static constexpr int64_t mostStages = 4;
 static constexpr int64_t fewestProducerRegisters = 80;
 /// Those that a consumer needs beside its output and its scores.
 static constexpr int64_t workingRegisters = 40;
-/// In place of the scores', those that join the groups' channels into rows.
-static constexpr int64_t exchangeRegisters = 32;
 /// Preparing the queries and writing the results, in steps.
 static constexpr int64_t splitCost = 3;
 
@@ -55,14 +53,22 @@ static bool onlyCopies(const Sweep &sweep) {
   });
 }
 
+/// In place of the scores', those that join the groups' channels into rows.
+/// That is once in a split, so they give way where producers hold whole bytes.
+static int64_t countExchangeRegisters(const Sweep &sweep) {
+  return sweep.decoding(Side::Value).encoding.getBits() == 8 ? 24 : 32;
+}
+
 /// Gives producers that decode all that the consumers do not need, if that is
 /// enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
-  // A latent's RoPE part has scores of its own, unless it is bf16.
-  bool scoresTwice = sweep.batch.format().isLatent &&
-                     sweep.decoding(Side::Key).operandType().isF16() &&
-                     sweep.parts(Side::Key).size() > 1;
+  // A sketch has scores of its own, as each further part of the keys does
+  // unless it can add to the first's.
+  Decoding keys = sweep.decoding(Side::Key);
+  bool scoresTwice =
+      keys.encoding.hasSketch() ||
+      (keys.operandType().isF16() && sweep.parts(Side::Key).size() > 1);
   auto countRegisters = [&](int64_t perQuery) {
     return perQuery * draft.waveQueries / target.lanes;
   };
@@ -70,7 +76,7 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
       countRegisters(paddedChannels(sweep.valueChannels()) /
                      draft.channelWaves) +
       std::max(countRegisters(draft.stepTokens * (scoresTwice ? 2 : 1)),
-               draft.channelWaves > 1 ? exchangeRegisters : 0) +
+               draft.channelWaves > 1 ? countExchangeRegisters(sweep) : 0) +
       workingRegisters;
   for (draft.producerRegisters = onlyCopies(sweep) && draft.channelWaves == 1
                                      ? fewestProducerRegisters

@@ -93,6 +93,9 @@ static Value startOfRow(LaneBuilder &b, Op op, typename Op::Adaptor lane,
 
 static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   Runs runs(b, op.getType(), op.getAlignment(), op.getColumns());
+  // The back end moves no load across this.
+  if (op.getTrailing())
+    lane::SyncOp::create(b);
   auto swap = static_cast<int64_t>(op.getSwap().value_or(0));
   SmallVector<Pick> picks(runs.layout.registerCount());
   if (op.getColumns())

@@ -172,10 +172,17 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   int64_t width = element.getIntOrFloatBitWidth() / 8;
   int64_t columns = section.bytes / width;
   int64_t unit = std::gcd(realignedLoadBytes, layout.columnRun() * width);
+  // Where ptxas puts such a load before the codes', a step takes a tenth
+  // longer.
+  bool missesLinePerLane = b.target.isa == Isa::NVPTX &&
+                           plan.teamWaves() == 1 && op.getSection() != 0 &&
+                           cache.geometry.hasRuntimeSlotStrides();
   auto loadFrom = [&](Value start, int64_t aligned) {
-    return b.load(cache.pointer, bases,
-                  bandStarts ? b.add(start, bandStarts) : start, aligned,
-                  layout, element, columns);
+    Value tile = b.load(cache.pointer, bases,
+                        bandStarts ? b.add(start, bandStarts) : start, aligned,
+                        layout, element, columns);
+    tile.getDefiningOp<tile::LoadOp>().setTrailing(missesLinePerLane);
+    return tile;
   };
   if (!needsRealigning(b.target, section) || unit < 4 ||
       columns % layout.columnRun() != 0)

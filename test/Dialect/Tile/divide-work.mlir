@@ -37,9 +37,9 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
   // CHECK: %[[STEPS:.+]] = kvq_tile.scalar
   // CHECK: arith.divui %[[STEPS]], %c20_i32
   // CHECK: scf.if
-  // CHECK: scf.while
+  // CHECK: %[[FIRST:.+]]:3 = scf.for %{{.+}} to %[[BATCH]]
   // CHECK: kvq_tile.prefix_sum
-  // CHECK: scf.while
+  // CHECK: scf.while (%{{.+}} = %[[FIRST]]#0,
   // CHECK: ^bb0(%[[SEQUENCE:[^:]+]]: i32,
   // CHECK: scf.if
   // CHECK: kvq_tile.write %[[SEQUENCE]], %[[OUT]]

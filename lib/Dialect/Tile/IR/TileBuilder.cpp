@@ -166,24 +166,18 @@ TileBuilder::changeIf(Value condition, ValueRange values,
 std::pair<Value, Value>
 TileBuilder::locate(Value position, Value items, int64_t lanes,
                     function_ref<Value(Value)> lengthsFrom) {
-  // The first run that the lanes hold, its start, and whether to look further.
-  auto from = [&](Value first, Value start, Value moved) -> SmallVector<Value> {
-    return {first, start, bitAnd(moved, less(add(first, lanes), items))};
+  auto search = [&](Value first, ValueRange carried) -> SmallVector<Value> {
+    Value lengths = lengthsFrom(first);
+    Value ends = PrefixSumOp::create(*this, lengths);
+    ends = add(ends, expand(carried[2], lengths));
+    Value isBefore = atMost(ends, expand(position, lengths));
+    return {add(carried[0], total(resize(isBefore, getI32Type()))),
+            add(carried[1], total(select(isBefore, lengths, 0))),
+            add(carried[2], total(lengths))};
   };
-  SmallVector<Value> held = loopWhile(
-      from(i32(0), i32(0), materialize(getI1Type(), 1)),
-      [](ValueRange at) { return at[2]; },
-      [&](ValueRange at) {
-        Value end = add(at[1], total(lengthsFrom(at[0])));
-        Value moves = atMost(end, position);
-        return from(select(moves, add(at[0], lanes), at[0]),
-                    select(moves, end, at[1]), moves);
-      });
-  Value lengths = lengthsFrom(held[0]);
-  Value isBefore = atMost(PrefixSumOp::create(*this, lengths),
-                          expand(sub(position, held[1]), lengths));
-  return {add(held[0], total(resize(isBefore, getI32Type()))),
-          add(held[1], total(select(isBefore, lengths, 0)))};
+  Value zero = i32(0);
+  Operation *found = loop(zero, items, lanes, {zero, zero, zero}, search);
+  return {found->getResult(0), found->getResult(1)};
 }
 
 } // namespace mlir::kvq::tile

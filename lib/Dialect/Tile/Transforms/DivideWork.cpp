@@ -38,7 +38,7 @@ private:
   std::pair<Value, Value> locate(Value unit, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
   Share shareOf(Value worker, Value workers, Value steps);
-  void walk(Value first, Value unitsBefore, Share share);
+  void walk(Value first, Share share);
   void runBody(Value sequence, Value length, Share steps);
 
   ForEachSplitOp op;
@@ -168,21 +168,22 @@ void Divider::splitEachSequence(int64_t splits) {
   });
 }
 
-/// Visits the sequences from `first` on, as far as `share` has steps of them.
-void Divider::walk(Value first, Value unitsBefore, Share share) {
-  auto isInShare = [&](ValueRange at) { return b.less(at[1], share.end); };
-  b.loopWhile({first, unitsBefore}, isInShare, [&](ValueRange at) {
+/// Visits the sequences that `share` has units of, counted from `first`'s
+/// start.
+void Divider::walk(Value first, Share share) {
+  auto hasUnits = [&](ValueRange at) { return b.less(b.i32(0), at[2]); };
+  b.loopWhile({first, share.begin, share.end}, hasUnits, [&](ValueRange at) {
     Value sequence = at[0];
-    Value start = at[1];
     Value length = lengthOf(sequence);
-    Value stop = b.add(start, unitsOf(stepsOf(length)));
-    Share within{b.sub(b.max(share.begin, start), start),
-                 b.sub(b.min(share.end, stop), start)};
+    Value units = unitsOf(stepsOf(length));
+    Share within{at[1], b.min(at[2], units)};
+    Value left = b.sub(at[2], within.end);
     if (std::optional<uint64_t> cost = op.getStartCost())
       within = {b.saturatingSub(within.begin, *cost),
                 b.saturatingSub(within.end, *cost)};
     runBody(sequence, length, within);
-    return SmallVector<Value>{nextAfter(sequence, b.equal(start, stop)), stop};
+    return SmallVector<Value>{nextAfter(sequence, b.equal(units, 0)), b.i32(0),
+                              left};
   });
 }
 
@@ -201,18 +202,16 @@ void Divider::balanceBatch(int64_t workers) {
   Share share = shareOf(op.getWorker(), b.i32(workers), units);
   b.when(b.less(share.begin, share.end), [&] {
     auto [first, unitsBefore] = locate(share.begin, piece);
-    SmallVector<Value> found{unitsBefore, share.begin, share.end};
-    // A piece is walked as a share of a batch that starts with its sequence.
+    SmallVector<Value> own{b.sub(share.begin, unitsBefore),
+                           b.sub(share.end, unitsBefore)};
     auto toSteps = [&]() -> SmallVector<Value> {
       Value steps = stepsOf(lengthOf(first));
-      Share own = shareOf(b.sub(share.begin, unitsBefore),
-                          unitsOf(steps, piece), steps);
-      return {b.i32(0), b.add(own.begin, *op.getStartCost()),
-              b.add(own.end, *op.getStartCost())};
+      auto [begin, end] = shareOf(own[0], unitsOf(steps, piece), steps);
+      return {b.add(begin, *op.getStartCost()), b.add(end, *op.getStartCost())};
     };
     if (piece)
-      found = b.changeIf(b.less(b.i32(0), piece), found, toSteps);
-    walk(first, found[0], {found[1], found[2]});
+      own = b.changeIf(b.less(b.i32(0), piece), own, toSteps);
+    walk(first, {own[0], own[1]});
   });
 }
 

@@ -68,9 +68,11 @@ static void moveAfterDecoding(ValueRange loads, scf::ForOp loop) {
   Operation *end = findEndOfDecoding(loop.getBody());
   if (!end)
     return;
-  for (Value value : llvm::reverse(loads))
-    if (auto load = value.getDefiningOp<LoadOp>(); load && load->hasOneUse())
-      load->moveAfter(end);
+  for (bool trailing : {true, false})
+    for (Value value : llvm::reverse(loads))
+      if (auto load = value.getDefiningOp<LoadOp>();
+          load && load->hasOneUse() && load.getTrailing() == trailing)
+        load->moveAfter(end);
   // Codes that change lanes leave their registers first, or the new ones would
   // have to wait in others and be copied.
   for (Value old : loop.getRegionIterArgs().take_back(loads.size()))

@@ -102,10 +102,13 @@ def Tile_LoadOp : Tile_Op<"load"> {
     `alignment`. With `columns`, a row has only that many, and each later column
     gets zero or a copy of one of them. With `swap`, which is 1 or a multiple of 8,
     each two neighbouring runs of that many columns trade places.
+
+    A `trailing` load reads lines that others ask for too, and is kept after them.
   }];
   let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
                        Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
-                       Alignment:$alignment, Columns:$columns, Columns:$swap);
+                       Alignment:$alignment, Columns:$columns, Columns:$swap,
+                       UnitAttr:$trailing);
   let results = (outs MemoryTile:$result);
   let assemblyFormat = [{
     $pointer `[` $bases `]` `+` $offsets `align` $alignment attr-dict

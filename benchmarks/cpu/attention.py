@@ -14,7 +14,8 @@ from kvq.tensors import Array
 from kvq.workload import random_batch
 
 Run = Callable[[], object]
-_ROUNDS = 15
+# A short op gets more rounds, or all of them would fall into one busy moment.
+_LEAST_ROUNDS, _LEAST_SECONDS = 15, 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Shape:
 def best_seconds(runs: Mapping[str, Run]) -> dict[str, float]:
     """They take turns, so that a busy moment of the machine slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS):
+    rounds, end = 0, time.perf_counter() + _LEAST_SECONDS
+    while (rounds := rounds + 1) <= _LEAST_ROUNDS or time.perf_counter() < end:
         for name, run in runs.items():
             start = time.perf_counter()
             run()

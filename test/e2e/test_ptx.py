@@ -60,6 +60,23 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
     assert re.search(r"mma\.sync\.aligned\.m16n8k16|wgmma\.mma_async", ptx)
 
 
+@pytest.mark.parametrize(
+    "configuration",
+    [
+        Config("kvq_4bit", "soa", 128, 6, 1, 16, max_query_len=512),
+        Config("bf16", "aos", 256, 8, 1, 16, max_query_len=512),
+        Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True),
+    ],
+    ids=str,
+)
+def test_kernels_that_fill_the_registers_keep_their_products_in_flight(
+    target_for, ptxas, configuration, tmp_path
+):
+    """These spill a little. With too few registers, ptxas would serialize the products too."""
+    ptx, _ = assemble(ptxas, target_for(CHIP).compile(configuration), tmp_path)
+    assert "wgmma.mma_async" in ptx
+
+
 def test_ptxas_accepts_products_of_bytes(target_for, ptxas, tmp_path):
     bundle = target_for(CHIP).compile(with_options(BYTE_CONFIGS[0], OPTION))
     ptx, spills = assemble(ptxas, bundle, tmp_path)

@@ -26,7 +26,7 @@ from e2e.harness import (
     fill_cache,
     filled_batch,
 )
-from kvq import reference
+from kvq import KvqError, reference
 from kvq.config import Config
 from kvq.formats import MXFP4, QJL, Codebook, Float, Hadamard, Orthogonal, Uniform
 from kvq.workload import chunk_tokens, random_batch
@@ -274,7 +274,7 @@ def test_chunk_rows_that_are_not_16_bytes_apart(target, config, gap):
     for name in ("chunk_key", "chunk_value"):
         batch[name], _ = padded(batch[name], 2, gap)
     if target.chip == "sm_90":
-        with pytest.raises(kvq.KvqError, match="a multiple of 16 in dimension 1"):
+        with pytest.raises(KvqError, match="a multiple of 16 in dimension 1"):
             target.attend(config, batch)
     else:
         assert_same_bits(target.attend(config, batch), expected)

@@ -216,7 +216,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         return min(int(super().get_seq_length(layer_idx)), self._whole_length())
 
     def _whole_length(self) -> int:
-        """The least of the layers that have seen a pass, or should have. States alone make no pass."""
+        """The least of the layers that saw a pass, or should have. States alone make no pass."""
         paged = [layer.get_seq_length() for layer in self._started_layers()]
         paged += [self.layers[index].get_seq_length() for index in self._expected]
         return min(paged + states.positions(states.started(self.layers))) if paged else 0

@@ -50,7 +50,21 @@ struct Table {
                            .rhs = layout("r0 r1 r2", "c0 c1 c2 c3 r3 r4"),
                            .result = mfmaResult,
                            .slots = 4,
-                           .larger = &large16};
+                           .larger = &large16,
+                           .narrower = &narrow32};
+  MatrixInstruction narrow32{.name = "mfma_16x8x32_f16",
+                             .lhs = mfma32.lhs,
+                             .rhs = layout("r0 r1 r2", "c0 c1 c2 _ r3 r4"),
+                             .result = layout("r0 r1", "c0 c1 c2 _ r2 r3"),
+                             .slots = 4,
+                             .paired = &paired32,
+                             .native = &mfma32};
+  MatrixInstruction paired32{.name = "mfma_32x8x16_f16",
+                             .lhs = layout("r0 c0 c1", "r1 r2 r3 r4 c2 c3"),
+                             .rhs = narrow32.result,
+                             .result = layout("r1 r2", "c0 c1 c2 r0 r3 r4"),
+                             .slots = 4,
+                             .native = &mfma32};
   MatrixInstruction mfmaScaled{
       .name = "mfma_scale_16x16x128_fp4_fp8",
       .lhs = layout("c0 c1 c2 c3 c4", "r0 r1 r2 r3 c5 c6"),
@@ -58,7 +72,16 @@ struct Table {
       .result = mfmaResult,
       .slots = 8,
       .scaled = true,
-      .larger = &largeScaled};
+      .larger = &largeScaled,
+      .narrower = &narrowScaled};
+  MatrixInstruction narrowScaled{
+      .name = "mfma_scale_16x8x128_fp4_fp8",
+      .lhs = mfmaScaled.lhs,
+      .rhs = layout("r0 r1 r2 r3 r6", "c0 c1 c2 _ r4 r5"),
+      .result = narrow32.result,
+      .slots = 8,
+      .scaled = true,
+      .native = &mfmaScaled};
 
   MatrixInstruction mma{.name = "mma_16x8x16_f16",
                         .lhs = layout("c0 r3 c3", "c1 c2 r0 r1 r2"),
@@ -155,6 +178,7 @@ struct Table {
                                   .transposition = movmatrix,
                                   .transposingLoad = ldmatrix,
                                   .permutesByNibbles = true,
+                                  .needsScalarsLast = true,
                                   .warmsRanges = true,
                                   .hasOneL2 = true,
                                   .overlapsLaunches = true}};
@@ -163,7 +187,9 @@ struct Table {
 
 /// The instruction takes both operands' scales from the same lanes.
 Layout MatrixInstruction::rhsScales(int64_t groups, int64_t columns) const {
-  Layout one = lhs.reducedTo(m(), k() / 32).transposed();
+  Layout one = lhs.reducedTo(m(), k() / 32).transposed().renamed([&](Bit bit) {
+    return bit.axis == Axis::Column && n() >> bit.position <= 1 ? Bit{} : bit;
+  });
   Layout all = one.renamed([&](Bit bit) {
     return bit.axis == Axis::Row && groups >> bit.position <= 1 ? Bit{} : bit;
   });
@@ -182,9 +208,11 @@ listInstructions(const Target &target) {
   all.append({target.scaledMatrixInstruction, target.normInstruction,
               target.groupInstruction, target.groupByteInstruction});
   llvm::erase(all, nullptr);
-  for (size_t i : llvm::seq(all.size()))
-    if (all[i]->larger)
-      all.push_back(all[i]->larger);
+  for (size_t i = 0; i < all.size(); ++i)
+    for (const MatrixInstruction *twin :
+         {all[i]->larger, all[i]->narrower, all[i]->paired})
+      if (twin)
+        all.push_back(twin);
   return all;
 }
 

@@ -101,6 +101,26 @@ def test_raw_tokens_and_means_beside_each_variant(target, options, queries):
     check_attention(target, config, filled_batch(config, LENGTHS, query_lengths=queries))
 
 
+@pytest.mark.parametrize(
+    ("options", "pipeline_options", "queries"),
+    [
+        ({"head_dim": 128}, "workgroups=1", None),
+        ({"window": 700}, "splits=2 step-tokens=32", None),
+        ({"head_dim": 128, "q_heads": 16, "max_query_len": 4}, "workgroups=1", [4, 2]),
+        ({"max_query_len": 70}, "workgroups=1", [70, 40]),
+    ],
+    ids=["decode", "from within a span", "verification", "prefill"],
+)
+def test_a_turning_mean_over_several_spans(target, options, pipeline_options, queries):
+    """A wave scores the mean once for 16 or 32 periods. Each period's row differs here."""
+    config = replace(KVQ, **options)
+    batch = random_batch(config, [2100, 530], query_lengths=queries)
+    batch["rope_table"][:] = np.random.default_rng(0).uniform(-1, 1, batch["rope_table"].shape)
+    reference.store_of(config, batch)
+    program = target.program(config, "" if target.chip == "cpu" else pipeline_options)
+    assert_within(target.attend(program, batch), reference.attention_of(config, batch))
+
+
 def test_the_store_also_fills_the_raw_cache(target):
     batch, expected = random_batch(KVQ, LENGTHS), filled_batch(KVQ, LENGTHS)
     entry = target.load(KVQ)["store"]

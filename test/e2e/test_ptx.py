@@ -29,6 +29,7 @@ CONFIGS = [
     *FREE_COMBINATIONS,
     *VARIANT_CONFIGS[1:4],
     *TEAM_CONFIGS,
+    *(Config(preset, "aos", 128, 32, 8, 16) for preset in FOUR_BIT_PRESETS),
     *PREFILL_CONFIGS[:2],
     replace(PREFILL_CONFIGS[0], raw_chunk=True),
 ]

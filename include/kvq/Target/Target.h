@@ -31,10 +31,23 @@ struct MatrixInstruction {
   /// A twin of twice the rows and columns, and half the depth. It does a wave's
   /// products in half the instructions, with half the reads of operands.
   const MatrixInstruction *larger = nullptr;
+  /// A twin of half the columns, which the lanes hold twice. A scaled one takes
+  /// two terms of `rhs` at once, one in each copy.
+  const MatrixInstruction *narrower = nullptr;
+  /// Such a twin's own, of twice the rows and half the depth. One copy of the
+  /// columns sums the even rows, and the other the odd ones. So a register of
+  /// `lhs` holds two rows, and not two neighbours along k.
+  const MatrixInstruction *paired = nullptr;
+  /// What the chip runs for either of these two twins.
+  const MatrixInstruction *native = nullptr;
 
   int64_t m() const { return lhs.extent(Axis::Row); }
   int64_t n() const { return rhs.extent(Axis::Column); }
   int64_t k() const { return lhs.extent(Axis::Column); }
+  const MatrixInstruction &onChip() const { return native ? *native : *this; }
+  /// The bit of the lane id that tells the columns' two copies apart, as a
+  /// mask.
+  int64_t copyLaneMask() const { return native ? n() : 0; }
   /// Where a scaled instruction takes the scales of a right operand that has
   /// `groups` times 32 rows.
   Layout rhsScales(int64_t groups, int64_t columns) const;
@@ -122,6 +135,9 @@ struct Target {
   bool hasHalfDot = false;
   /// Global memory may be accessed at any width from any address.
   bool unalignedAccess = false;
+  /// A load with a cache line for each lane is slow if it misses L1, so it
+  /// should follow the wide loads of those lines.
+  bool needsScalarsLast = false;
   /// One instruction can ask the L2 cache for a range of memory.
   bool warmsRanges = false;
   /// All units share one L2 cache, so a line that two of them read leaves HBM

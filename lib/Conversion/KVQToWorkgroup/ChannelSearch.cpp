@@ -42,6 +42,38 @@ static bool suitsTwoGroups(const Sweep &sweep) {
           queries <= mostQueries);
 }
 
+static FailureOr<int64_t> countResident(const Sweep &sweep,
+                                        ScheduleDraft draft) {
+  const Target &target = *sweep.target;
+  draft.resident = 1;
+  FailureOr<Footprint> footprint =
+      measureFootprint(sweep, draft.build(sweep.batch.op->getContext()));
+  if (failed(footprint))
+    return failure();
+  return std::min(
+      {mostTeams,
+       target.registersPerSimd / (draft.waves / groupWaves) /
+           (footprint->mostRegisters + target.workingRegisters),
+       target.ldsBytesPerUnit / (footprint->ldsBytes + reservedLdsBytes)});
+}
+
+/// A team's copies of records pay only if they free the registers for another
+/// team.
+static LogicalResult fitResident(const Sweep &sweep, ScheduleDraft &draft) {
+  draft.copyRecords = false;
+  FailureOr<int64_t> plain = countResident(sweep, draft);
+  if (failed(plain))
+    return failure();
+  draft.copyRecords = *plain < mostTeams && suitsCopies(sweep);
+  FailureOr<int64_t> copying =
+      draft.copyRecords ? countResident(sweep, draft) : plain;
+  if (failed(copying))
+    return failure();
+  draft.copyRecords = *copying > *plain;
+  draft.resident = std::max(*plain, *copying);
+  return success();
+}
+
 /// Null if a team of so many groups and queries does not fit.
 static FailureOr<ScheduleAttr> fitTeam(const Sweep &sweep,
                                        const SelectSchedulePassOptions &options,
@@ -66,18 +98,10 @@ static FailureOr<ScheduleAttr> fitTeam(const Sweep &sweep,
     if (loadsAhead && groups > 1)
       continue;
     draft.loadAhead = loadsAhead;
-    FailureOr<Footprint> footprint =
-        measureFootprint(sweep, draft.build(context));
-    if (failed(footprint))
+    if (failed(fitResident(sweep, draft)))
       return failure();
-    int64_t resident = std::min(
-        {mostTeams,
-         target.registersPerSimd / groups /
-             (footprint->mostRegisters + target.workingRegisters),
-         target.ldsBytesPerUnit / (footprint->ldsBytes + reservedLdsBytes)});
-    if (resident * groups < fewestGroups)
+    if (draft.resident * groups < fewestGroups)
       continue;
-    draft.resident = resident;
     int64_t units =
         options.workgroups != 0 ? options.workgroups : target.computeUnits;
     draft.splits = options.splits;

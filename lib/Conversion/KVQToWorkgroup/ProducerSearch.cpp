@@ -63,12 +63,13 @@ static int64_t countExchangeRegisters(const Sweep &sweep) {
 /// enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
-  // A sketch has scores of its own, as each further part of the keys does
-  // unless it can add to the first's.
+  // A sketch has scores of its own, as each further stored part of the keys
+  // does unless it can add to the first's.
   Decoding keys = sweep.decoding(Side::Key);
   bool scoresTwice =
       keys.encoding.hasSketch() ||
-      (keys.operandType().isF16() && sweep.parts(Side::Key).size() > 1);
+      (keys.operandType().isF16() &&
+       listDecodedParts(sweep.batch.cache.getType(), Side::Key).size() > 1);
   auto countRegisters = [&](int64_t perQuery) {
     return perQuery * draft.waveQueries / target.lanes;
   };
@@ -137,6 +138,9 @@ chooseProducerSchedule(const Sweep &sweep,
   draft.channelWaves = llvm::divideCeil(paddedChannels(sweep.valueChannels()),
                                         mostLdsOperandRows);
   int64_t unit = groupWaves * draft.channelWaves;
+  // One stage still beats no producers in a prefill, as its keys and its values
+  // are handed over in turns.
+  ScheduleAttr lastResort;
   for (draft.waves =
            std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
@@ -155,8 +159,10 @@ chooseProducerSchedule(const Sweep &sweep,
         return failure();
       if (draft.stages > 1)
         return draft.build(sweep.batch.op->getContext());
+      if (draft.stages == 1 && sweep.cutsSequences() && !lastResort)
+        lastResort = draft.build(sweep.batch.op->getContext());
     }
-  return ScheduleAttr();
+  return lastResort;
 }
 
 } // namespace mlir::kvq::wg

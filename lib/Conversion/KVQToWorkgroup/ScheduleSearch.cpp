@@ -92,12 +92,19 @@ static ScheduleAttr getTrialSchedule(const Sweep &sweep,
                        .waves = 1,
                        .workgroups = 1,
                        .segmentTokens = sweep.cutsSequences() ? segment : 0,
-                       .queryInLds = shape.keepsQueryInLds}
+                       .queryInLds = shape.keepsQueryInLds,
+                       .copyRecords = suitsCopies(sweep)}
       .build(sweep.batch.op->getContext());
 }
 
 bool isLaborious(const Sweep &sweep) {
   return sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
+}
+
+/// Where a head's rows are off by different amounts, their reads meet in banks.
+bool suitsCopies(const Sweep &sweep) {
+  Section record = CacheGeometry(sweep.batch.cache.getType()).record();
+  return sweep.canCopyRecords() && record.tokenStride % widestAccess == 0;
 }
 
 ScheduleAttr getSmallestSchedule(const Sweep &sweep) {
@@ -164,7 +171,7 @@ WaveShape ScheduleSearch::choose() {
   WaveShape light{usual.queries, 2 * usual.tokens, usualRegisters / 2};
   bool streams =
       target.warmsRanges && sweep.batch.window == 0 && countQueries() <= block;
-  if (streams && !sweep.realigns() && fits(light) &&
+  if (streams && (!sweep.realigns() || suitsCopies(sweep)) && fits(light) &&
       3 * measure(light).sharedLdsBytes <= 2 * target.maxLdsBytesPerWorkgroup)
     return fitTokens({usual.queries, usual.tokens, light.registers});
   // Other rows gain from half as many waves again, while L2 stays warmed.
@@ -186,6 +193,11 @@ WaveShape ScheduleSearch::choose() {
   usual.keepsQueryInLds =
       usual.queries > block && !fits(usual) && target.maxLdsBytesOnRequest != 0;
   return fitTokens(usual);
+}
+
+/// Whether so many bytes of LDS leave enough for tables, exchanges and L1.
+static bool leavesRoom(const Target &target, int64_t bytes) {
+  return 2 * bytes <= target.mostLdsBytes();
 }
 
 FailureOr<ScheduleAttr> ScheduleSearch::run() {
@@ -213,6 +225,8 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
   int64_t workgroups =
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
 
+  int64_t pitch =
+      findCopyPitch(CacheGeometry(sweep.batch.cache.getType()).record());
   int64_t warmSteps = countWarmSteps(shape, waves, step);
   bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
   return ScheduleDraft{
@@ -224,7 +238,9 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       .segmentTokens = sweep.cutsSequences() ? sweep.queryTokens : 0,
       .warmSteps = warms ? std::min(warmSteps, mostWarmedSteps) : 0,
       .loadAhead = loadsAhead,
-      .queryInLds = shape.keepsQueryInLds}
+      .queryInLds = shape.keepsQueryInLds,
+      .copyRecords =
+          suitsCopies(sweep) && leavesRoom(target, waves * step * pitch)}
       .build(sweep.batch.op->getContext());
 }
 

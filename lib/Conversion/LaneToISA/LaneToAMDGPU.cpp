@@ -110,13 +110,15 @@ private:
       return amdgpu::DPPOp::create(*this, old, word, kind, how, all, banks,
                                    /*bound_ctrl=*/true);
     };
-    for (auto [distance, lowBanks] : {std::pair{8, 0b0011U}, {4, 0b0101U}})
-      if (mask & distance) {
-        Attribute how = getI32IntegerAttr(distance);
-        Value unset = LLVM::UndefOp::create(*this, word.getType());
-        Value low = move(unset, DPPPerm::row_shl, how, lowBanks);
-        word = move(low, DPPPerm::row_shr, how, all ^ lowBanks);
-      }
+    if (mask & 8)
+      word = move(word, DPPPerm::row_ror, getI32IntegerAttr(8), all);
+    if (mask & 4) {
+      constexpr unsigned lowBanks = 0b0101;
+      Attribute how = getI32IntegerAttr(4);
+      Value unset = LLVM::UndefOp::create(*this, word.getType());
+      Value low = move(unset, DPPPerm::row_shl, how, lowBanks);
+      word = move(low, DPPPerm::row_shr, how, all ^ lowBanks);
+    }
     if (int32_t lane = mask & 3)
       word = move(word, DPPPerm::quad_perm,
                   getI32ArrayAttr({lane, lane ^ 1, lane ^ 2, lane ^ 3}), all);

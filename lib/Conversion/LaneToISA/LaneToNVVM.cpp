@@ -140,7 +140,8 @@ private:
     Value destination = toPointer(op.getDestination());
     Value source = toPointer(op.getSource());
     NVVM::CpAsyncOp::create(*this, destination, source, tile::widestAccess,
-                            NVVM::LoadCacheModifierKind::CG,
+                            op.getCached() ? NVVM::LoadCacheModifierKind::CA
+                                           : NVVM::LoadCacheModifierKind::CG,
                             select(op.getWanted(), i32(tile::widestAccess), 0));
     return {};
   }

@@ -11,6 +11,8 @@ kvq_add_mlir_library(KVQTileToLane
   Memory.cpp
   Products.cpp
   Rings.cpp
+  RowCopies.cpp
+  Runs.cpp
   Shapes.cpp
   Support.cpp
   TileToLane.cpp

@@ -64,6 +64,7 @@ void addConvertLayoutPattern(Distribution &distribution);
 void addEncodePatterns(Distribution &distribution);
 void addTransformPattern(Distribution &distribution);
 void addLdsPatterns(Distribution &distribution);
+void addRowCopyPatterns(Distribution &distribution);
 void addRingPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addFloatCodePatterns(Distribution &distribution);

@@ -156,7 +156,8 @@ static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
   const Layout &layout = layoutOf(op.getValue());
   int64_t waves = countWaves(op, b.kernel);
   Value writes = type.getPerWave() ? Value() : isFirstHolder(b, op, layout);
-  if (spread(layout.waves, waves - 1).column >= type.getColumns()) {
+  if (!type.getPerWave() &&
+      spread(layout.waves, waves - 1).column >= type.getColumns()) {
     Value exists =
         b.less(b.laneCoordinate(layout, Axis::Column), type.getColumns());
     writes = writes ? b.bitAnd(writes, exists) : exists;
@@ -176,8 +177,11 @@ static Values load(LaneBuilder &b, LdsLoadOp op, LdsLoadOp::Adaptor lane) {
       layoutOf(op).registerCount(),
       Pick{b.materialize(laneType(1, type.getElement()), 0)});
   syncLanes(b, type);
-  loadFromLds(b, lane.getBuffer(), placementOf(type), op, isWithin(type),
-              picks);
+  Value start = lane.getBuffer();
+  if (Value row = lane.getFirstRow())
+    start = b.offsetBy(start, b.mul(row, llvm::PowerOf2Ceil(type.getColumns()) *
+                                             byteWidth(type.getElement())));
+  loadFromLds(b, start, placementOf(type), op, isWithin(type), picks);
   return {b.gather(picks, type.getElement())};
 }
 

@@ -1,84 +1,11 @@
 // Distributes accesses to global memory.
 
 #include "Distribution.h"
+#include "Runs.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
-#include <bit>
-#include <numeric>
-
 namespace mlir::kvq::tile {
-
-namespace {
-/// The widest accesses that cover a lane's part of a tile.
-struct Runs {
-  Runs(LaneBuilder &b, Type tile, int64_t alignment,
-       std::optional<uint64_t> columns, ArrayRef<int32_t> columnBits = {})
-      : layout(layoutOf(tile).renamed([&](Bit bit) {
-          bool moves = bit.axis == Axis::Column && !columnBits.empty();
-          return moves ? columnBit(columnBits[bit.position]) : bit;
-        })),
-        element(getElementTypeOrSelf(tile)), width(byteWidth(element)),
-        end(columns.value_or(0)),
-        laneColumn(b.laneCoordinate(layout, Axis::Column)) {
-    // The back end splits a run of three-byte packets as its alignment needs.
-    int64_t limit = b.kernel.target.unalignedAccess || width == 3
-                        ? widestAccess
-                        : std::min(widestAccess, alignment);
-    length =
-        std::gcd(std::clamp<int64_t>(std::bit_floor<uint64_t>(limit / width), 1,
-                                     layout.columnRun()),
-                 end);
-    for (int64_t reg : llvm::seq(layout.registerCount()))
-      if (Coordinate at = layout.coordinateOf(reg);
-          at.column % length == 0 && (end == 0 || at.column < end))
-        starts[at.row].push_back(at.column);
-    laneBytes = b.toI64(b.mul(laneColumn, width));
-  }
-
-  int64_t registerOf(int64_t row, int64_t column) const {
-    return layout.registerOf({row, column});
-  }
-
-  /// Whether this lane's run lies within the row. Null if every lane's does.
-  Value exists(LaneBuilder &b, int64_t column) const {
-    if (end == 0 || column + spread(layout.threads(), -1).column < end)
-      return {};
-    return b.less(laneColumn, end - column);
-  }
-
-  /// Its columns are places in memory.
-  Layout layout;
-  Type element;
-  int64_t width;
-  /// The columns that a row has; zero for all.
-  int64_t end;
-  int64_t length = 1;
-  /// The first column of each run, by row, for lane 0.
-  std::map<int64_t, SmallVector<int64_t>> starts;
-  Value laneColumn;
-  Value laneBytes;
-};
-} // namespace
-
-static Value ofRow(LaneBuilder &b, Value perRow, Value tile, int64_t row) {
-  return b.extract(perRow, layoutOf(tile).registerOf({row, 0}));
-}
-
-/// The base of `row`'s band, where some of the row's bits come from the lane.
-static Value baseOfRow(LaneBuilder &b, ValueRange bases, const Layout &layout,
-                       int64_t rows, int64_t row) {
-  if (bases.size() == 1)
-    return bases.front();
-  int64_t half = rows / 2;
-  ValueRange low = bases.take_front(bases.size() / 2);
-  ValueRange high = bases.drop_front(bases.size() / 2);
-  if (layout.inRegisters(rowBit(llvm::Log2_64(half))))
-    return baseOfRow(b, (row & half) != 0 ? high : low, layout, half, row);
-  Value isLow = b.equal(b.bitAnd(b.laneCoordinate(layout, Axis::Row), half), 0);
-  Value lowBase = baseOfRow(b, low, layout, half, row);
-  return b.select(isLow, lowBase, baseOfRow(b, high, layout, half, row));
-}
 
 /// Where a lane's first run of `row` lies. Its others are constants away, so
 /// they take no registers. The base comes last, as it changes with the step.
@@ -97,9 +24,7 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
   if (op.getTrailing())
     lane::SyncOp::create(b);
   auto swap = static_cast<int64_t>(op.getSwap().value_or(0));
-  SmallVector<Pick> picks(runs.layout.registerCount());
-  if (op.getColumns())
-    llvm::fill(picks, Pick{b.materialize(laneType(1, runs.element), 0)});
+  SmallVector<Pick> picks = runs.startPicks(b);
   for (auto &[row, columns] : runs.starts) {
     Value start = startOfRow(b, op, lane, runs, row);
     for (int64_t column : columns) {
@@ -110,13 +35,7 @@ static Values load(LaneBuilder &b, LoadOp op, LoadOp::Adaptor lane) {
         within = b.add(within, b.select(isFirst, b.i32(swap * runs.width),
                                         -swap * runs.width));
       }
-      // A lane beyond the row's end reads the row's first run instead, and in
-      // order: kvq_tile.realign would otherwise bring in a neighbour's bytes.
-      if (Value exists = runs.exists(b, column)) {
-        int64_t inRun = column % std::gcd(runs.layout.columnRun(), runs.end);
-        Value copy = b.mul(runs.laneColumn, -runs.width);
-        within = b.select(exists, within, b.add(copy, inRun * runs.width));
-      }
+      within = runs.keepInRow(b, column, within);
       Value run = b.loadRun(b.offsetBy(start, within), runs.length,
                             runs.element, op.getAlignment());
       for (int64_t i : llvm::seq(runs.length))
@@ -159,6 +78,7 @@ static Values copyToLds(LaneBuilder &b, CopyToLdsOp op,
 static Values awaitCopies(LaneBuilder &b, AwaitCopiesOp,
                           AwaitCopiesOp::Adaptor) {
   lane::AwaitCopiesOp::create(b);
+  lane::SyncOp::create(b);
   return {};
 }
 

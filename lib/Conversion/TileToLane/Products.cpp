@@ -45,6 +45,28 @@ static bool isLeftOut(std::optional<uint64_t> columns, Coordinate origin) {
   return columns && std::cmp_greater_equal(origin.column, *columns);
 }
 
+static Value isSecondCopy(LaneBuilder &b,
+                          const MatrixInstruction &instruction) {
+  return b.less(b.i32(0), b.bitAnd(b.threadId(), instruction.copyLaneMask()));
+}
+
+/// For a paired instruction, gives each element a word of its own. The half
+/// that meets the other copy's row is zero.
+static Value spreadOverPairs(LaneBuilder &b, Value words,
+                             const MatrixInstruction &instruction) {
+  // A selector for two bytes of the second operand.
+  constexpr int64_t zeros = 0x0404;
+  Value isOdd = isSecondCopy(b, instruction);
+  Values spreadOut;
+  for (int64_t index : llvm::seq(instruction.rhs.registerCount())) {
+    int64_t bytes = index % 2 == 0 ? 0x0100 : 0x0302;
+    spreadOut.push_back(lane::PermuteBytesOp::create(
+        b, b.extract(words, index / 2), b.i32(0),
+        b.select(isOdd, b.i32(bytes << 16 | zeros), zeros << 16 | bytes)));
+  }
+  return b.vectorOf(spreadOut);
+}
+
 static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
   const MatrixInstruction &instruction =
       *findMatrixInstruction(op.getInstruction());
@@ -62,9 +84,11 @@ static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
                              instruction.lhs.registerCount() / 2);
       Value rhs = fragmentAt(b, lane.getRhs(), op.getRhs(), {depth, at.column},
                              instruction.rhs.registerCount() / 2);
-      sum =
-          lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, ValueRange(),
-                              getElementTypeOrSelf(op.getLhs()).isBF16());
+      if (instruction.k() < instruction.onChip().k())
+        rhs = spreadOverPairs(b, rhs, instruction);
+      sum = lane::MmaOp::create(b, instruction.onChip().name, lhs, rhs, sum,
+                                ValueRange(),
+                                getElementTypeOrSelf(op.getLhs()).isBF16());
     }
   return {concatenate(b, sums)};
 }
@@ -190,8 +214,18 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
       llvm::divideCeil(instruction.k(), layoutOf(termTile).extent(Axis::Row));
   int64_t termWords = rhsWords / termsAtOnce;
   Values terms(lane.getTerms());
-  while (terms.size() % termsAtOnce != 0)
+  // Where the lanes hold the columns twice, each copy takes half the terms.
+  int64_t copies =
+      instruction.native && std::ssize(terms) > termsAtOnce ? 2 : 1;
+  while (terms.size() % (termsAtOnce * copies) != 0)
     terms.push_back(b.materialize(terms.front().getType(), 0));
+  if (copies > 1) {
+    Value isSecond = isSecondCopy(b, instruction);
+    Values laterTerms(ArrayRef(terms).take_back(terms.size() / copies));
+    terms.truncate(laterTerms.size());
+    for (auto [term, later] : llvm::zip(terms, laterTerms))
+      term = b.select(isSecond, later, term);
+  }
   auto exponentAt = [&](Value scales, Value tile, Coordinate at) {
     return exponentOf(b, b.extract(scales, layoutOf(tile).registerOf(at)));
   };
@@ -217,9 +251,19 @@ static Values scaledMatmul(LaneBuilder &b, ScaledMatmulOp op,
             exponentAt(lane.getScales(), op.getScales(), {at.row, depth / 32}),
             exponentAt(lane.getTermScales(), op.getTermScales(),
                        {depth / 32, at.column})};
-        sum = lane::MmaOp::create(b, instruction.name, lhs, rhs, sum, scales);
+        sum = lane::MmaOp::create(b, instruction.onChip().name, lhs, rhs, sum,
+                                  scales);
       }
-  return {concatenate(b, sums)};
+  Value scores = concatenate(b, sums);
+  if (copies == 1)
+    return {scores};
+  // One by one, each exchange is part of its addition and stays out of LDS.
+  Values added;
+  for (int64_t reg : llvm::seq(layoutOf(op).registerCount())) {
+    Value own = b.vectorOf(b.extract(scores, reg));
+    added.push_back(b.add(own, b.exchange(own, instruction.copyLaneMask())));
+  }
+  return {concatenate(b, added)};
 }
 
 static Values scaledSums(LaneBuilder &b, ScaledSumsOp op,

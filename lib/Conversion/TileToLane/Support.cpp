@@ -135,7 +135,7 @@ static LogicalResult checkColumns(Operation *op, LdsType buffer, Value tile,
   // A store leaves out whole waves.
   int64_t ofWave = llvm::NextPowerOf2(spread(layout.registers, -1).column |
                                       spread(layout.lanes, -1).column);
-  if (spanned == 0 ||
+  if (spanned == 0 || buffer.getPerWave() ||
       (isa<LdsStoreOp>(op) && buffer.getColumns() % ofWave == 0) ||
       spanned + spread(layout.registers, -1).column < buffer.getColumns())
     return success();
@@ -181,6 +181,12 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
         return op->emitOpError()
                << "expected a buffer in the order of the "
                << "lanes, but got " << copy.getBuffer().getType();
+      })
+      .Case([&](CopyRowsOp) -> LogicalResult {
+        if (!target.unalignedAccess)
+          return success();
+        return op->emitOpError() << "expected a load, as " << target.chip
+                                 << " needs no alignment";
       })
       .Case([&](SquaredNormOp norm) -> LogicalResult {
         if (norm.getInstruction() || target.hasHalfDot ||

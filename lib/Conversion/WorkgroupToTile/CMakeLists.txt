@@ -5,6 +5,7 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   KernelBuilder.cpp
   MergeKernel.cpp
   MergeResults.cpp
+  RecordCopy.cpp
   RowTiles.cpp
   Scratch.cpp
   Segments.cpp

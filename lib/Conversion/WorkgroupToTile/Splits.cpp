@@ -87,14 +87,18 @@ void SplitExpander::warmAhead(Step step, int64_t stepsAhead) {
 
 void SplitExpander::beginStep(TokensOp op) {
   Step &step = steps[op] = stepFrom(op.getFirst());
-  step.pages = source->findPages(step);
+  SmallVector<LoadSectionOp> loads;
+  for (Operation *user : op->getUsers())
+    if (auto load = dyn_cast<LoadSectionOp>(user))
+      loads.push_back(load);
+  source->begin(step, loads);
   auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
   if (!loop || loop.getInductionVar() != op.getFirst() ||
       loop.getLowerBound() != split.begin || loop.getUpperBound() != split.end)
     return;
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
-  else if (plan.sharesOutTokens() ||
+  else if (plan.sharesOutTokens() || step.records ||
            (plan.stagesSteps() && plan.target->loadsToLds))
     loop->setAttr(looksAheadAttrName, b.getUnitAttr());
   if (plan.schedule.getWarmSteps() == 0)
@@ -108,8 +112,6 @@ void SplitExpander::beginStep(TokensOp op) {
 
 Value SplitExpander::loadSection(LoadSectionOp op) {
   const Step &step = steps.at(op.getRows());
-  if (op.getTensor() == plan.batch.ropeTable)
-    return loadRopeRows(b, step, op);
   Value tile = source->load(step, op);
   // No scale could undo a dead token's NaN.
   if (op.getSection() == 0 && findPart(op).encoding.getCodeType())
@@ -194,6 +196,9 @@ void SplitExpander::expand(Operation *op) {
       })
       .Case([&](LoadSectionOp load) {
         load.replaceAllUsesWith(loadSection(load));
+      })
+      .Case([&](LoadPeriodsOp load) {
+        load.replaceAllUsesWith(loadPeriods(b, steps.at(load.getRows()), load));
       })
       .Case([&](LookUpOp found) { b.lookUp(found); })
       .Case([&](HasRowsOp check) { b.checkRows(check); })

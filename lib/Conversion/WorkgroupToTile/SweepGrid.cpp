@@ -7,9 +7,8 @@ namespace mlir::kvq::wg {
 /// Sweeps need nothing of each other, so all but the first to be launched may
 /// start as soon as the one ahead leaves room.
 static bool runsBesideAnother(const SweepPlan &plan) {
-  SweepKind first = plan.batch.chunkKey ? SweepKind::Chunk : SweepKind::Short;
-  return plan.target->overlapsLaunches && plan.kind != SweepKind::Only &&
-         plan.kind != first;
+  return plan.target->overlapsLaunches &&
+         plan.kind != inLaunchOrder(*Sweep::list(plan.batch)).front().kind;
 }
 
 static CountAttr countWorkgroups(const SweepPlan &plan) {
@@ -41,9 +40,10 @@ Value findTeam(KernelBuilder &b, const SweepPlan &plan) {
   Value wave = WaveIdOp::create(b);
   int64_t waves = plan.workgroupWaves();
   // Teams that find each other's lines in L1 stay together: those of one KV
-  // head, and of all where rows are not aligned.
+  // head, and of all where rows are realigned.
+  bool sharesLines = plan.realigns() && !plan.schedule.getCopyRecords();
   int64_t hand =
-      std::lcm(2, plan.realigns() ? plan.teamsPerWorker() : plan.teamsPerGroup);
+      std::lcm(2, sharesLines ? plan.teamsPerWorker() : plan.teamsPerGroup);
   if (!plan.target->hasOneL2 || plan.workers == 0 || plan.cutsSequences() ||
       waves % hand != 0)
     return wave;

@@ -24,8 +24,8 @@ SmallVector<int32_t> SweepPlan::recordBits() const {
       values.channels != paddedChannels(values.channels))
     return {};
   Layout output =
-      Product{instruction, values.channels, tileQueries() / teamWaves(),
-              stepTokens, channelsPerAccess({values.encoding, values.channels})}
+      Product{&sumInstruction(), values.channels, tileQueries() / teamWaves(),
+              stepTokens, channelsPerAccess(packing(values))}
           .result();
   Bits oneAccess{rowBit(0), rowBit(1)};
   SmallVector<int32_t> places(llvm::Log2_64(values.channels), -1);

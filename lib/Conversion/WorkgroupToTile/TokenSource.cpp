@@ -8,8 +8,6 @@ namespace mlir::kvq::wg {
 
 /// Wider loads cost more selects and registers than they save in accesses.
 static constexpr int64_t realignedLoadBytes = 8;
-/// This many tokens span whole loads of that size, whatever their stride.
-static constexpr int64_t alignedTokens = realignedLoadBytes;
 /// The table entries that each lane checks at once.
 static constexpr int64_t checkedEntriesPerLane = 4;
 
@@ -19,15 +17,25 @@ public:
   PagedSource(KernelBuilder &b, const SweepPlan &plan, Value head)
       : TokenSource(b, plan, head), cache(b, plan.batch.cache) {}
 
-  SmallVector<Page> findPages(const Step &step) const override;
+  void begin(Step &step, ArrayRef<LoadSectionOp> loads) const override;
   Value load(const Step &step, LoadSectionOp op) const override;
   Value hasBadBlock(const Step &step) const override;
   void warm(const Step &step, Value wanted) const override;
 
 private:
   Page findPage(const Step &step, Value first) const;
+  SmallVector<Page> findPages(const Step &step) const;
   Value findBands(const Step &step, const Section &section, const Layout &rows,
                   int64_t band) const;
+  /// The fewest tokens that span whole lines of the widest access.
+  int64_t countAlignedTokens() const {
+    return widestAccess /
+           std::gcd(2, cache.alignmentOf(cache.geometry.record()));
+  }
+  Value offsetsInBand(const Section &section, const Layout &rows,
+                      int64_t band) const;
+  RowAddresses locate(const Step &step, const Section &section,
+                      const Layout &rows) const;
 
   CacheAccess cache;
 };
@@ -140,57 +148,85 @@ Value PagedSource::findBands(const Step &step, const Section &section,
                   rows);
 }
 
-Value PagedSource::load(const Step &step, LoadSectionOp op) const {
-  const Layout &layout = layoutOf(op);
-  Type element = op.getType().getElementType();
-  Section section = findSection(cache.geometry, op);
+Value PagedSource::offsetsInBand(const Section &section, const Layout &rows,
+                                 int64_t band) const {
+  Value offsets =
+      cache.tokenOffset(section, b.rem(b.iota(rows, Axis::Row), band));
+  return b.add(offsets, b.expand(cache.headOffset(section, head), offsets));
+}
+
+RowAddresses PagedSource::locate(const Step &step, const Section &section,
+                                 const Layout &rows) const {
   // Rows that differ in no lane bit share their offsets, which saves registers.
   int64_t band = 1;
-  for (Bit bit : layout.lanes)
+  for (Bit bit : rows.lanes)
     if (bit.axis == Axis::Row)
       band = std::max<int64_t>(band, 2 << bit.position);
-  band = std::clamp(band, alignedTokens, plan.pageTokens());
-  SmallVector<Value> bases;
-  Value bandStarts;
+  band = std::clamp(band, countAlignedTokens(), plan.pageTokens());
+  RowAddresses found;
   if (plan.stagesSteps() ||
-      (plan.multipliesAsGroup() && spread(layout.waves, -1).row != 0)) {
-    bases = {b.i64(0)};
-    bandStarts = findBands(step, section, perRow(layout), band);
+      (plan.multipliesAsGroup() && spread(rows.waves, -1).row != 0)) {
+    found.bases = {b.i64(0)};
+    found.bandStarts = findBands(step, section, rows, band);
   } else {
     for (const Page &page : step.pages) {
       Value start =
           b.add(page.blockOffset, cache.tokenOffset(section, page.position));
       for (int64_t first = 0; first < plan.pageTokens(); first += band)
-        bases.push_back(b.add(start, cache.tokenOffset(section, b.i32(first))));
+        found.bases.push_back(
+            b.add(start, cache.tokenOffset(section, b.i32(first))));
     }
   }
-  Value inBand = b.rem(b.iota(perRow(layout), Axis::Row), band);
-  Value offsets = cache.tokenOffset(section, inBand);
-  offsets = b.add(offsets, b.expand(cache.headOffset(section, head), offsets));
+  found.offsets = offsetsInBand(section, rows, band);
+  return found;
+}
 
+void PagedSource::begin(Step &step, ArrayRef<LoadSectionOp> loads) const {
+  step.pages = findPages(step);
+  auto copied = llvm::filter_to_vector(loads, [&](LoadSectionOp load) {
+    return cache.geometry.isInRecord(findSection(cache.geometry, load));
+  });
+  if (plan.schedule.getCopyRecords() && !copied.empty())
+    step.records.emplace(b, cache, copied, [&](const Layout &rows) {
+      return locate(step, cache.geometry.record(), rows);
+    });
+}
+
+Value PagedSource::load(const Step &step, LoadSectionOp op) const {
+  const Layout &layout = layoutOf(op);
+  Section section = findSection(cache.geometry, op);
   int64_t alignment = cache.alignmentOf(section);
+  // Bands start aligned, so a record is off by the same amount in every step.
+  if (step.records && cache.geometry.isInRecord(section))
+    return step.records->read(b, op, section,
+                              offsetsInBand(cache.geometry.record(),
+                                            perRow(layout),
+                                            countAlignedTokens()),
+                              alignment);
+  RowAddresses rows = locate(step, section, perRow(layout));
+  Type element = op.getType().getElementType();
   int64_t width = element.getIntOrFloatBitWidth() / 8;
   int64_t columns = section.bytes / width;
   int64_t unit = std::gcd(realignedLoadBytes, layout.columnRun() * width);
   // Where ptxas puts such a load before the codes', a step takes a tenth
   // longer.
-  bool missesLinePerLane = b.target.isa == Isa::NVPTX &&
-                           plan.teamWaves() == 1 && op.getSection() != 0 &&
+  bool missesLinePerLane = b.target.needsScalarsLast && plan.teamWaves() == 1 &&
+                           op.getSection() != 0 &&
                            cache.geometry.hasRuntimeSlotStrides();
   auto loadFrom = [&](Value start, int64_t aligned) {
-    Value tile = b.load(cache.pointer, bases,
-                        bandStarts ? b.add(start, bandStarts) : start, aligned,
-                        layout, element, columns);
+    Value tile = b.load(cache.pointer, rows.bases,
+                        rows.bandStarts ? b.add(start, rows.bandStarts) : start,
+                        aligned, layout, element, columns);
     tile.getDefiningOp<tile::LoadOp>().setTrailing(missesLinePerLane);
     return tile;
   };
+  Value offsets = rows.offsets;
   if (!needsRealigning(b.target, section) || unit < 4 ||
       columns % layout.columnRun() != 0)
     return loadFrom(offsets, alignment);
 
-  // Bands start aligned, so a row is off by the same amount in every step. Each
-  // unit that is loaded holds a byte of the row's slot. Where the slot goes on,
-  // both loads can share their addresses' registers.
+  // Each unit that is loaded holds a byte of the row's slot. Where the slot
+  // goes on, both loads can share their addresses' registers.
   bool goesOn = section.offset + section.bytes < cache.geometry.slotBytes();
   Value start = b.bitAnd(offsets, -unit);
   Value below = loadFrom(start, unit);
@@ -275,29 +311,18 @@ Value SlotSource::load(const Step &step, LoadSectionOp op) const {
                 8 * section.bytes / element.getIntOrFloatBitWidth());
 }
 
-/// The tokens of a period share one load, and the back end then finds that they
-/// share their products too.
-Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op) {
-  TileShape tokens = shapeOf(op);
-  TileShape periods = tokens.reducedTo(
-      std::max<int64_t>(1, tokens.rows / ropePeriod), tokens.columns);
-  Value table = op.getTensor();
-  int64_t channels = findPart(op).channels;
+Value loadPeriods(KernelBuilder &b, const Step &step, LoadPeriodsOp op) {
+  TileShape shape = shapeOf(op);
+  int64_t channels = op.getTable().getType().getDimSize(1);
   int64_t alignment = b.target.unalignedAccess ? 2 : widestAccess;
-  Value pointer = b.pointer(table, alignment);
-  Value first = b.div(step.token, ropePeriod);
+  Value first = b.bitAnd(b.div(step.token, ropePeriod), -shape.rows);
+  Value last = b.sub(b.div(b.sub(step.end, 1), ropePeriod), first);
+  Value later = b.iota(perRow(shape), Axis::Row);
+  later = b.min(later, b.expand(last, later));
   int64_t rowBytes = 2 * channels;
-  Value later = b.mul(b.iota(perRow(periods), Axis::Row), rowBytes);
-  if (periods.rows > 1) {
-    Value live = b.sub(b.div(b.sub(step.end, 1), ropePeriod), first);
-    later = b.min(later,
-                  b.expand(b.mul(b.min(live, periods.rows), rowBytes), later));
-  }
-  Value offsets = b.toI64(later);
-  return b.expand(b.load(pointer, b.wideMul(first, rowBytes), offsets,
-                         alignment, periods, op.getType().getElementType(),
-                         channels),
-                  tokens);
+  return b.load(b.pointer(op.getTable(), alignment), b.wideMul(first, rowBytes),
+                b.toI64(b.mul(later, rowBytes)), alignment, shape,
+                b.getF16Type(), channels);
 }
 
 /// A worker's heads share a page's bytes equally, whoever will read them. The

@@ -4,6 +4,7 @@
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
 
+#include "RecordCopy.h"
 #include "Segments.h"
 
 namespace mlir::kvq::wg {
@@ -20,6 +21,7 @@ struct Step {
   Segment segment;
   Value token, end, firstSeen;
   SmallVector<Page> pages;
+  std::optional<RecordCopy> records;
 };
 
 class TokenSource {
@@ -30,8 +32,9 @@ public:
 
   /// For a layout of one column.
   virtual Value isLive(const Step &step, const Layout &layout) const;
-  virtual SmallVector<Page> findPages(const Step &step) const { return {}; }
-  /// Gives the op's result. The step must have its pages.
+  /// Does once what the step's `loads` have in common.
+  virtual void begin(Step &step, ArrayRef<LoadSectionOp> loads) const {}
+  /// Gives the op's result. The step must have begun.
   virtual Value load(const Step &step, LoadSectionOp op) const = 0;
   /// Whether a token from `step` up to its end lies in a block that the cache
   /// lacks. `load` reads another block in its place.
@@ -51,8 +54,8 @@ protected:
   Value head;
 };
 
-/// Gives the result of `op`, which loads a step's rows of the rope table.
-Value loadRopeRows(KernelBuilder &b, const Step &step, LoadSectionOp op);
+/// Gives the op's result.
+Value loadPeriods(KernelBuilder &b, const Step &step, LoadPeriodsOp op);
 
 } // namespace mlir::kvq::wg
 

@@ -27,8 +27,7 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   // CHECK: amdgpu.dpp %arg0 %arg0 quad_perm([2 : i32, 3 : i32, 0 : i32, 1 : i32])
   // CHECK: %[[LOW:.+]] = amdgpu.dpp %{{.+}} %arg0 row_shl(4 : i32) {bank_mask = 5
   // CHECK: amdgpu.dpp %[[LOW]] %arg0 row_shr(4 : i32) {bank_mask = 10
-  // CHECK: %[[LOW:.+]] = amdgpu.dpp %{{.+}} %arg0 row_shl(8 : i32) {bank_mask = 3
-  // CHECK: amdgpu.dpp %[[LOW]] %arg0 row_shr(8 : i32) {bank_mask = 12
+  // CHECK: amdgpu.dpp %arg0 %arg0 row_ror(8 : i32)
   // CHECK: amdgpu.permlane_swap %arg0 16
   // CHECK: amdgpu.permlane_swap %arg0 32
   // CHECK: rocdl.ballot %arg1 : i64

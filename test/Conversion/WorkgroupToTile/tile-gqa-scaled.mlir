@@ -16,9 +16,9 @@
 // CHECK: scf.for
 // CHECK: %[[CODES:.+]] = kvq_tile.load {{.*}} to tensor<32x64xi8,
 // CHECK-NOT: kvq_tile.decode
-// CHECK: kvq_tile.scaled_matmul "mfma_scale_16x16x128_fp4_fp8" %[[CODES]] scales %{{.+}} * (%[[TERMS]]#0, %[[TERMS]]#1)
+// CHECK: kvq_tile.scaled_matmul "mfma_scale_16x8x128_fp4_fp8" %[[CODES]] scales %{{.+}} * (%[[TERMS]]#0, %[[TERMS]]#1)
 // CHECK: kvq_tile.decode hardware_conversion %{{.+}} scales
-// CHECK: kvq_tile.matmul "mfma_16x16x32_f16"
+// CHECK: kvq_tile.matmul "mfma_32x8x16_f16"
 
 // CHECK-LABEL: gpu.func @kvq_attend_merge(
 // CHECK-SAME: <pointer, "lse"

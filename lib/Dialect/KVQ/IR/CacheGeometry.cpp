@@ -60,6 +60,7 @@ CacheGeometry::CacheGeometry(CacheType type)
   // fields leave the records, for planes that follow them.
   const bool hasPlanes = layout == CacheLayout::SoA;
   const int64_t recordBytes = hasPlanes ? codeBytes : slotSize;
+  recordSection = {0, heads * recordBytes, recordBytes, recordBytes};
   int64_t recordOffset = 0;
   int64_t planeOffset = tokens * heads * recordBytes;
   for (const Unplaced &each : order) {

@@ -20,7 +20,7 @@ void LaneDialect::initialize() {
 LogicalResult MmaOp::verify() {
   const MatrixInstruction *instruction =
       findMatrixInstruction(getInstruction());
-  if (!instruction || instruction->readsLds)
+  if (!instruction || instruction->readsLds || instruction->native)
     return emitOpError() << "expected a known matrix instruction, but got '"
                          << getInstruction() << "'";
   bool scaled = instruction->scaled;

@@ -1,6 +1,6 @@
 // The type of a buffer in LDS, and the ops on it.
 
-#include "kvq/Dialect/Tile/IR/Tile.h"
+#include "ShapeChecks.h"
 
 namespace mlir::kvq::tile {
 
@@ -187,18 +187,37 @@ LogicalResult checkAllocated(Operation *kernel) {
   return failure(kernel->walk(check).wasInterrupted());
 }
 
-static LogicalResult verifyAccess(Operation *op, LdsType buffer, Type tile) {
+/// The columns of a tile that `buffer` is for. A wave's own has that wave's,
+/// which only a layout tells.
+static int64_t countColumnsIn(LdsType buffer, const TileShape &shape) {
+  if (!buffer.getPerWave())
+    return shape.columns;
+  if (!shape.layout)
+    return std::min<int64_t>(shape.columns,
+                             llvm::PowerOf2Ceil(buffer.getColumns()));
+  return shape.columns - spread(shape.layout->waves, -1).column;
+}
+
+static LogicalResult verifyAccess(Operation *op, LdsType buffer, Type tile,
+                                  bool hasAllRows = true) {
   TileShape shape = shapeOf(tile);
-  if (!shape.layout || shape.rows != buffer.getRows() ||
-      !std::cmp_equal(shape.columns, llvm::PowerOf2Ceil(buffer.getColumns())) ||
+  bool rowsFit = hasAllRows
+                     ? shape.rows == buffer.getRows()
+                     : shape.rows <= buffer.getRows() &&
+                           buffer.getOrder().empty() && !buffer.getSwizzled();
+  if (!rowsFit || !(shape.layout || buffer.getPerWave()) ||
+      !std::cmp_equal(countColumnsIn(buffer, shape),
+                      llvm::PowerOf2Ceil(buffer.getColumns())) ||
       getElementTypeOrSelf(tile).getIntOrFloatBitWidth() !=
           buffer.getElement().getIntOrFloatBitWidth())
     return op->emitOpError()
            << "expected a tile with a layout, and the shape and elements of "
            << buffer << ", but got " << tile;
   // A register is left out in all lanes or in none.
-  if (int64_t spanned = spread(shape.layout->lanes, -1).column;
-      buffer.getColumns() % llvm::NextPowerOf2(spanned) != 0)
+  if (shape.layout &&
+      buffer.getColumns() %
+              llvm::NextPowerOf2(spread(shape.layout->lanes, -1).column) !=
+          0)
     return op->emitOpError() << "expected the columns of " << buffer
                              << " to end between two registers";
   return success();
@@ -209,7 +228,7 @@ LogicalResult LdsStoreOp::verify() {
 }
 
 LogicalResult LdsLoadOp::verify() {
-  return verifyAccess(*this, getBuffer().getType(), getType());
+  return verifyAccess(*this, getBuffer().getType(), getType(), !getFirstRow());
 }
 
 LogicalResult CopyToLdsOp::verify() {
@@ -234,6 +253,50 @@ LogicalResult CopyToLdsOp::verify() {
     return emitOpError() << "expected bases that divide the rows, and offsets "
                          << "and a mask for each row of " << getTile();
   return success();
+}
+
+template <typename Op>
+static LogicalResult verifyRows(Op op, const Layout &rows) {
+  LdsType buffer = op.getBuffer().getType();
+  auto pitch = static_cast<int64_t>(op.getPitch());
+  int64_t held = spread(rows.registers, -1).row | spread(rows.lanes, -1).row;
+  if (buffer.getPerWave() && buffer.getRows() == 1 &&
+      buffer.getElement().isInteger(8) && pitch % widestAccess == 0 &&
+      buffer.getColumns() % pitch == 0 &&
+      llvm::isPowerOf2_64(buffer.getColumns() / pitch) &&
+      held < buffer.getColumns() / pitch)
+    return success();
+  return op.emitOpError()
+         << "expected a wave's own bytes, with a pitch that is a multiple of "
+         << widestAccess << " and room for a power of two of at least "
+         << held + 1 << " rows, but got a pitch of " << pitch << " in "
+         << buffer;
+}
+
+LogicalResult CopyRowsOp::verify() {
+  if (failed(expectLayout(*this, getOffsets())) ||
+      failed(
+          expectShape(*this, "the shifts", getShifts(), shapeOf(getOffsets()))))
+    return failure();
+  const Layout &rows = layoutOf(getOffsets());
+  if (rows.extent(Axis::Column) != 1 || getBases().empty() ||
+      rows.extent(Axis::Row) % getBases().size() != 0 ||
+      !std::ranges::is_partitioned(
+          rows.lanes, [](Bit bit) { return bit.axis == Axis::None; }))
+    return emitOpError()
+           << "expected bases that divide the rows, and an offset for each "
+           << "row in neighbouring lanes, but got " << getOffsets().getType();
+  if (getBytes() > getPitch())
+    return emitOpError() << "expected rows of at most " << getPitch()
+                         << " bytes, but got " << getBytes();
+  return verifyRows(*this, rows);
+}
+
+LogicalResult ReadRowsOp::verify() {
+  if (failed(expectLayout(*this, getResult())) ||
+      failed(expectOnePerRow(*this, "the shifts", getShifts(), getResult())))
+    return failure();
+  return verifyRows(*this, layoutOf(getResult()));
 }
 
 /// Whether the instruction finds a `buffer` where it looks.

@@ -30,6 +30,8 @@ public:
   bool bind(Bit inInstruction, Bit inTile) {
     if (inTile.axis != Axis::None && inTile.axis != inInstruction.axis)
       return false;
+    if (inInstruction.axis == Axis::None)
+      return true;
     int position =
         inTile.axis == Axis::None ? -1 : static_cast<int>(inTile.position);
     return bound.try_emplace(inInstruction.position, position).first->second ==

@@ -21,7 +21,8 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
   if (!slice.insert(op).second)
     return true;
   return op->getNumRegions() == 0 &&
-         !isa<LdsLoadOp, LdsMatmulOp, GroupMatmulOp, EnterStageOp>(op) &&
+         !isa<LdsLoadOp, ReadRowsOp, LdsMatmulOp, GroupMatmulOp, EnterStageOp>(
+             op) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
            if (loop.isDefinedOutsideOfLoop(operand) ||
                operand == loop.getInductionVar())
@@ -205,6 +206,48 @@ static void copyOneStepEarly(scf::ForOp loop, CopyToLdsOp copy) {
   eraseRepeatedBarriers(loop.getBody());
 }
 
+/// The reads that come later than the scores join them, or else all join the
+/// first. Gives the last.
+static Operation *readEarly(scf::ForOp loop, ArrayRef<ReadRowsOp> reads) {
+  Operation *end = findEndOfDecoding(loop.getBody());
+  Operation *last = reads.front();
+  for (ReadRowsOp read : reads) {
+    if ((!end || end->isBeforeInBlock(read)) && read != last &&
+        loop.isDefinedOutsideOfLoop(read.getShifts()))
+      read->moveAfter(end && last->isBeforeInBlock(end) ? end : last);
+    last = last->isBeforeInBlock(read) ? read : last;
+  }
+  return last;
+}
+
+/// One buffer is enough, as the next rows are asked for only when these have
+/// gone to registers.
+static void copyOneStepEarly(scf::ForOp loop, CopyRowsOp copy) {
+  auto buffer = copy.getBuffer().getDefiningOp<LdsAllocOp>();
+  auto reads =
+      llvm::filter_to_vector(loop.getOps<ReadRowsOp>(), [&](ReadRowsOp read) {
+        return read.getBuffer() == copy.getBuffer();
+      });
+  OpSet needed;
+  if (!buffer || reads.empty() ||
+      !buffer->getResult(0).hasNUses(reads.size() + 1) ||
+      !collectSlice(copy, loop, needed))
+    return;
+  needed.erase(copy);
+  if (needed.erase(buffer))
+    buffer->moveBefore(loop);
+  SmallVector<Operation *> slice = listInOrder(loop, needed);
+  ArithBuilder b(loop.getLoc(), loop);
+  IRMapping first = cloneForStep(b, loop, slice, loop.getLowerBound());
+  b.clone(*copy, first);
+  b.setInsertionPointAfter(readEarly(loop, reads));
+  auto [next, exists] = findNextStep(b, loop);
+  IRMapping ahead = cloneForStep(b, loop, slice, next);
+  b.when(exists, [&] { b.clone(*copy, ahead); });
+  copy.erase();
+  eraseDead(slice);
+}
+
 /// Makes the loop carry the result of each of these kinds of op from the step
 /// before.
 template <typename... Accesses>
@@ -273,6 +316,8 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
       for (CopyToLdsOp copy : llvm::to_vector(loop.getOps<CopyToLdsOp>()))
         if (!isProducer(copy))
           copyOneStepEarly(loop, copy);
+      for (CopyRowsOp copy : llvm::to_vector(loop.getOps<CopyRowsOp>()))
+        copyOneStepEarly(loop, copy);
       if (streams)
         loop = runOneStepEarly<LoadOp>(loop);
       runOneStepEarly<ReadOp, GatherOp>(loop);

@@ -200,7 +200,9 @@ bool OpChecker::checkCodes(Access access, Value codes) const {
 
 template <typename Access>
 bool OpChecker::checkSection(Access access, Value tile) const {
-  if (!checkPart(access))
+  if (!checkPart(access) ||
+      !expect(!sweep || access.getTensor() != sweep->batch.ropeTable,
+              "the rope table to be read only for scores"))
     return false;
   RowPart part = findPart(access);
   if (failed(checkEncoding(op, part.encoding, part.channels)))
@@ -314,6 +316,14 @@ LogicalResult OpChecker::checkCodesOp() {
           })
           .Case([&](StoreCodesOp store) {
             return checkCodes(store, store.getValue());
+          })
+          .Case([&](LoadPeriodsOp load) {
+            return expectRows<TokensOp>(load.getRows()) &&
+                   expect(load.getTable() == sweep->batch.ropeTable,
+                          "the batch's rope table") &&
+                   expectTile(
+                       load, shapeOf(load).rows,
+                       paddedChannels(load.getTable().getType().getDimSize(1)));
           })
           .Case([&](LoadSectionOp load) { return checkSection(load, load); })
           .Case([&](StoreSectionOp store) {

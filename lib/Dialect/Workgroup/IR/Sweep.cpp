@@ -111,7 +111,9 @@ Decoding Sweep::decoding(Side side, size_t part) const {
 
 const MatrixInstruction &Sweep::scaledInstruction() const {
   const MatrixInstruction &scaled = *target->scaledMatrixInstruction;
-  return scaled.n() == instruction->n() ? scaled : *scaled.larger;
+  if (instruction->n() == scaled.n())
+    return scaled;
+  return instruction->n() < scaled.n() ? *scaled.narrower : *scaled.larger;
 }
 
 std::optional<StringRef> Sweep::findFp4Obstacle() const {
@@ -135,6 +137,29 @@ bool Sweep::sumsFp4() const {
 bool Sweep::realigns() const {
   CacheGeometry geometry(batch.cache.getType());
   return needsRealigning(*target, geometry.sections(Side::Value).front());
+}
+
+bool Sweep::canCopyRecords() const {
+  CacheType cache = batch.cache.getType();
+  CacheGeometry geometry(cache);
+  if (!target || target->unalignedAccess || !readsCache() || batch.isSparse() ||
+      !geometry.hasRuntimeSlotStrides())
+    return false;
+  for (Side side : bothSides)
+    for (size_t part : llvm::seq(cache.getParts(side).size()))
+      if (Section codes = geometry.sections(side, part).front();
+          (codes.offset | codes.headStride) % widestAccess != 0)
+        return true;
+  return false;
+}
+
+Packing Sweep::packing(const RowPart &part) const {
+  Packing widest(part.encoding, part.channels);
+  // Lanes that read neighbouring words of a copy meet in no bank.
+  constexpr int64_t word = 4;
+  return schedule.getCopyRecords() && word % widest.bytes == 0
+             ? Packing(part.encoding, part.channels, word)
+             : widest;
 }
 
 /// A lowering may come from a user's file as well as from the selection pass.
@@ -171,19 +196,41 @@ static LogicalResult adoptLowering(Sweep &sweep) {
   return success();
 }
 
+/// Such decoders give two channels of a token in a register. Any instruction
+/// but a paired one would need them transposed.
+static bool decodesPairsOfValues(const Sweep &sweep) {
+  Decoding values = sweep.decoding(Side::Value);
+  return values.encoding.getBits() == 4 && !values.hasOffset() &&
+         values.decoder != Decoder::BitArithmetic &&
+         values.decoder != Decoder::ScaledMfma;
+}
+
+/// The lowering's instruction, or a twin of it that suits the schedule better.
+static const MatrixInstruction *chooseInstruction(const Sweep &sweep) {
+  if (!sweep.target)
+    return nullptr;
+  if (sweep.hasProducers())
+    return sweep.target->groupInstruction;
+  auto isFilled = [&](const MatrixInstruction &twin) {
+    return llvm::all_of(bothSides, [&](Side side) {
+      return paddedChannels(sweep.parts(side).front().channels) >= twin.m();
+    });
+  };
+  const MatrixInstruction *usual = sweep.instruction;
+  if (usual->larger && sweep.stagesSteps() && isFilled(*usual->larger) &&
+      sweep.stepTokens >= usual->larger->m() &&
+      sweep.schedule.getWaveQueries() > usual->n())
+    return usual->larger;
+  if (usual->narrower && sweep.teamWaves() == 1 &&
+      sweep.queriesPerTeam <= usual->narrower->n() &&
+      isFilled(*usual->narrower->paired) && decodesPairsOfValues(sweep))
+    return usual->narrower;
+  return usual;
+}
+
 void Sweep::adopt(ScheduleAttr chosen) {
   schedule = chosen;
   stepTokens = schedule.getStepTokens();
-  if (hasProducers())
-    instruction = target->groupInstruction;
-  else if (const MatrixInstruction *larger =
-               target ? instruction->larger : nullptr;
-           larger && stagesSteps() && stepTokens >= larger->m() &&
-           schedule.getWaveQueries() > instruction->n() &&
-           llvm::all_of(bothSides, [&](Side side) {
-             return paddedChannels(parts(side).front().channels) >= larger->m();
-           }))
-    instruction = larger;
   if (cutsSequences())
     queryTokens = schedule.getSegmentTokens();
   // The teams that a KV head needs share its queries evenly.
@@ -191,6 +238,7 @@ void Sweep::adopt(ScheduleAttr chosen) {
   teamsPerGroup =
       llvm::divideCeil(queries, schedule.getWaveQueries() * queryWaves());
   queriesPerTeam = llvm::divideCeil(queries, teamsPerGroup);
+  instruction = chooseInstruction(*this);
   if (schedule.getSplits() == 0)
     workers =
         std::max<int64_t>(1, schedule.getWorkgroups() * schedule.getWaves() /

@@ -10,6 +10,7 @@ kvq_add_mlir_library(KVQWorkgroupTransforms
   LoadRules.cpp
   Logits.cpp
   OpChecks.cpp
+  Periods.cpp
   ProductRules.cpp
   QueryScalars.cpp
   Scores.cpp

@@ -130,8 +130,9 @@ Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
   Sums sums = before;
   Value weights = step.weigh(sums);
   auto multiply = [&](Value &sum, Value perChannel) {
-    sum = MatmulOp::create(b, sweep.instruction->name, b.transpose(perChannel),
-                           weights, sum, sweep.usedQueries());
+    sum = MatmulOp::create(b, sweep.sumInstruction().name,
+                           b.transpose(perChannel), weights, sum,
+                           sweep.usedQueries());
   };
   if (sums.cancelling)
     multiply(sums.cancelling,

@@ -18,8 +18,15 @@ LoadSectionOp RuleCollector::findLoad(DecodeOp decode) const {
                : nullptr;
 }
 
-/// Zero unless the class is decoded from loaded codes.
+Packing RuleCollector::packingOf(LoadSectionOp load) const {
+  RowPart part = findPart(load);
+  return sweep ? sweep->packing(part) : Packing(part.encoding, part.channels);
+}
+
+/// Zero unless the class is loaded, or decoded from loaded codes.
 int64_t RuleCollector::findChannelRun(Value levels) const {
+  if (classes.findProducer<LoadPeriodsOp>(levels))
+    return widestAccess / 2;
   auto decode = classes.findProducer<DecodeOp>(levels);
   auto load = decode ? findLoad(decode) : nullptr;
   return load ? channelsPerAccess(packingOf(load)) : 0;

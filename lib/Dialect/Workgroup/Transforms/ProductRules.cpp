@@ -48,7 +48,7 @@ void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
 void RuleCollector::exchangeValues(Value levels, Product &product) {
   auto decode = classes.findProducer<DecodeOp>(levels);
   auto load = decode ? findLoad(decode) : nullptr;
-  if (!load || !target.transposingLoad ||
+  if (!load || !target.transposingLoad || product.instruction->native ||
       (tokenWaves == 1 && !target.transposesValues))
     return;
   Packing packing = packingOf(load);
@@ -80,31 +80,6 @@ void RuleCollector::exchangeValues(Value levels, Product &product) {
     product.mRun = packing.codes * 2 / packing.bytes;
 }
 
-bool RuleCollector::takesRopeRows(MatmulOp op, const Product &product) const {
-  auto decode = classes.findProducer<DecodeOp>(op.getLhs());
-  auto load = decode ? findLoad(decode) : nullptr;
-  return load && sweep && load.getTensor() == sweep->batch.ropeTable &&
-         product.waves * product.mWaves == 1;
-}
-
-/// A period's tokens all have one row of the rope table. So two periods can
-/// share an instruction, and their results part again within each lane.
-static void packPeriods(const MatrixInstruction &instruction, Layout &lhs,
-                        Layout &result) {
-  Bit period = rowBit(llvm::Log2_64(ropePeriod));
-  if (!result.inRegisters(period))
-    return;
-  // The instruction's last, so that packed arithmetic finds a period's pairs.
-  Bit within =
-      perRow(result).registers[perRow(instruction.result).registers.size() - 1];
-  for (Layout *layout : {&lhs, &result})
-    *layout = layout->renamed([&](Bit bit) {
-      if (bit == period)
-        return within;
-      return bit == within ? period : bit;
-    });
-}
-
 void RuleCollector::visitMatmul(MatmulOp op) {
   Product product = describe(op.getInstruction(), op, op.getRhs());
   if (product.instruction->readsLds)
@@ -120,18 +95,15 @@ void RuleCollector::visitMatmul(MatmulOp op) {
   // before it left them in.
   if (takesWeights(op.getRhs())) {
     Layout scores =
-        Product{product.instruction, product.k, product.n, product.k}.result();
-    product.kRun = product.instruction->result.transposed().columnRun();
+        Product{sweep->instruction, product.k, product.n, product.k}.result();
+    product.kRun = sweep->instruction->result.transposed().columnRun();
     if (product.rhs().lanes != scores.lanes)
       product.kRun = 0;
   }
-  Layout lhs = product.lhs();
   Layout result = product.result();
-  if (takesRopeRows(op, product))
-    packPeriods(*product.instruction, lhs, result);
   gives(LayoutRule::Anchor, op, fixed(result));
   needs(op.getAddendMutable(), fixed(result));
-  needs(op.getLhsMutable(), fixed(lhs));
+  needs(op.getLhsMutable(), fixed(product.lhs()));
   needsRhs(op.getRhsMutable(), product);
 }
 

@@ -27,9 +27,9 @@ static Value loadBefore(Operation *user, Value buffer, Type type) {
   return LdsLoadOp::create(b, type, buffer);
 }
 
-static void reloadInvariants(scf::ForOp steps) {
+static void reloadInvariants(scf::ForOp steps, Block &users) {
   DenseMap<Value, Value> buffers;
-  for (Operation &user : *steps.getBody())
+  for (Operation &user : users)
     for (OpOperand &use : user.getOpOperands()) {
       auto repeated = use.get().getDefiningOp<BroadcastOp>();
       Value scalars = repeated ? repeated.getSource() : Value();
@@ -43,6 +43,11 @@ static void reloadInvariants(scf::ForOp steps) {
       use.set(
           b.expand(loadBefore(&user, buffer, scalars.getType()), use.get()));
     }
+}
+
+void keepRareScalarsInLds(scf::ForOp steps) {
+  for (scf::IfOp branch : steps.getOps<scf::IfOp>())
+    reloadInvariants(steps, *branch.thenBlock());
 }
 
 /// For what only a rare branch changes.
@@ -71,7 +76,7 @@ static void reloadCarried(scf::ForOp steps, BlockArgument carried) {
 }
 
 void keepQueryScalarsInLds(scf::ForOp steps) {
-  reloadInvariants(steps);
+  reloadInvariants(steps, *steps.getBody());
   for (BlockArgument carried : steps.getRegionIterArgs())
     reloadCarried(steps, carried);
   // This drops what the loop now carries for nothing.

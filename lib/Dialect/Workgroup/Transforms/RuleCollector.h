@@ -56,13 +56,13 @@ private:
   Layout decodedLayout(LoadSectionOp load) const;
   Layout scalarLayout(const TileShape &shape) const;
   void exchangeValues(Value levels, Product &product);
-  bool takesRopeRows(MatmulOp op, const Product &product) const;
   void visitLdsMatmul(MatmulOp op, Product product);
   void visitMatmul(MatmulOp op);
   void visitScaledMatmul(ScaledMatmulOp op);
   void visitScaledSums(ScaledSumsOp op);
   void loadFor(OpOperand &packets, const Proposal &channels);
   LoadSectionOp findLoad(DecodeOp decode) const;
+  Packing packingOf(LoadSectionOp load) const;
   int64_t findChannelRun(Value levels) const;
 
   const LayoutClasses &classes;
@@ -85,11 +85,6 @@ inline std::optional<Layout> reduceTo(const Layout &layout, Value small) {
       shape.columns > layout.extent(Axis::Column))
     return std::nullopt;
   return layout.reducedTo(shape.rows, shape.columns);
-}
-
-inline Packing packingOf(LoadSectionOp load) {
-  RowPart part = findPart(load);
-  return {part.encoding, part.channels};
 }
 
 } // namespace mlir::kvq::wg

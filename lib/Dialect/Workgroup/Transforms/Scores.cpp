@@ -1,6 +1,6 @@
 // A step's first product: the keys times the queries.
 
-#include "Numerics.h"
+#include "Periods.h"
 #include "TileRowBuilder.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -23,6 +23,8 @@ public:
 
   /// `start`, which may be null, is added to the product.
   Value score(Value codes, Value start) const;
+  /// For rows of f16 that need no decoding.
+  Value scoreRows(Value rows, const MatrixInstruction &instruction) const;
 
 private:
   Value normalize(Value rows);
@@ -180,6 +182,14 @@ Value Queries::score(Value codes, Value start) const {
   return b.mul(product, b.expand(toScore, product));
 }
 
+Value Queries::scoreRows(Value rows,
+                         const MatrixInstruction &instruction) const {
+  TileShape shape(shapeOf(rows).rows, sweep.tileQueries());
+  Value product = MatmulOp::create(b, instruction.name, rows, terms.front(),
+                                   b.fill(shape, 0), sweep.usedQueries());
+  return b.mul(product, b.expand(toScore, product));
+}
+
 Value factorOf(TileBuilder &b, Factor factor, Value codes,
                const Decoding &decoding, bool finite) {
   int64_t rows = cast<CodesType>(codes.getType()).getRows();
@@ -205,6 +215,12 @@ void expandScores(ScoresOp op, const Sweep &sweep) {
                 op.getQueries().getParentBlock()->findAncestorOpInBlock(*op));
   Queries queries(b, op, sweep);
   b.setInsertionPoint(op);
+  if (LoadCodesOp load = findLoad(op.getKeys());
+      load.getTensor() == sweep.batch.ropeTable)
+    return op.replaceAllUsesWith(scorePeriods(
+        b, sweep, load, [&](Value rows, const MatrixInstruction &instruction) {
+          return queries.scoreRows(rows, instruction);
+        }));
   Value start;
   if (arith::AddFOp sum = findSumToContinue(op, sweep)) {
     start = scalePlain(b, sum.getLhs(), 1 / op.getScale().convertToDouble(),

@@ -182,7 +182,7 @@ static void keepQueriesInLds(ForEachSplitOp splits) {
       columns = std::min(columns, used.getInt());
     Value prepared = findPrepared(queries);
     Value buffer =
-        stage(b, prepared, layout, columns, layoutOf(prepared).waves.empty());
+        stage(b, prepared, layout, columns, /*perWave=*/prepared == queries);
     b.setInsertionPoint(product);
     product.getRhsMutable().assign(
         LdsLoadOp::create(b, queries.getType(), buffer));
@@ -223,15 +223,17 @@ static void stageSteps(ForEachSplitOp splits) {
   if (sweep.stagesSteps() && !sweep.hasProducers())
     splits.walk(convertBeforeTransposing);
   moveBetweenWaves(splits);
+  if (sweep.multipliesAsGroup())
+    splits.walk(keepRareScalarsInLds);
   splits.walk(stageFp4Codes);
   if (sweep.sharesOutTokens())
     splits.walk(exchangeCodesEarly);
-  if (sweep.schedule.getQueryInLds())
-    keepQueriesInLds(splits);
   if (sweep.hasProducers()) {
     stageOperands(splits, sweep);
     addStages(splits, sweep);
   }
+  if (sweep.schedule.getQueryInLds() || sweep.hasProducers())
+    keepQueriesInLds(splits);
 }
 
 namespace {

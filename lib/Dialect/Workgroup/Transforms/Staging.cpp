@@ -36,27 +36,34 @@ Value store(TileBuilder &b, Value tile, LdsType type) {
   return buffer;
 }
 
+static Value storeInOrder(TileBuilder &b, Value tile, int64_t columns,
+                          const Bits &order, bool perWave, bool swizzled) {
+  return store(b, tile,
+               LdsType::get(b.getContext(), shapeOf(tile).rows, columns,
+                            getElementTypeOrSelf(tile), order, perWave,
+                            swizzled));
+}
+
 Value stage(TileBuilder &b, Value tile, const Layout &reader, int64_t columns,
             bool perWave) {
-  Type element = getElementTypeOrSelf(tile);
-  return store(
-      b, tile,
-      LdsType::get(b.getContext(), shapeOf(tile).rows, columns, element,
-                   orderFor(reader, layoutOf(tile), element, perWave), perWave,
-                   /*swizzled=*/false));
+  Bits order =
+      orderFor(reader, layoutOf(tile), getElementTypeOrSelf(tile), perWave);
+  if (perWave) {
+    llvm::erase_if(
+        order, [&](Bit bit) { return llvm::is_contained(reader.waves, bit); });
+    columns = std::min(columns, reader.extent(Axis::Column) -
+                                    spread(reader.waves, -1).column);
+  }
+  return storeInOrder(b, tile, columns, order, perWave, /*swizzled=*/false);
 }
 
 /// The buffer's order starts with `leading`.
 static Value stageInOrder(TileBuilder &b, Value tile, const Layout &reader,
                           const Bits &leading, bool swizzled = false,
                           bool perWave = false) {
-  Type element = getElementTypeOrSelf(tile);
-  TileShape shape = shapeOf(tile);
-  return store(b, tile,
-               LdsType::get(b.getContext(), shape.rows, shape.columns, element,
-                            orderFor(reader, layoutOf(tile), element,
-                                     /*perWave=*/false, leading),
-                            perWave, swizzled));
+  Bits order = orderFor(reader, layoutOf(tile), getElementTypeOrSelf(tile),
+                        /*perWave=*/false, leading);
+  return storeInOrder(b, tile, shapeOf(tile).columns, order, perWave, swizzled);
 }
 
 Value stageRows(TileBuilder &b, Value tile, const Layout &reader) {
@@ -89,11 +96,8 @@ static Value stageTransposed(TileBuilder &b, Value tile, const Layout &reader,
     rest.erase(partner);
   }
   order.append(rest);
-  TileShape shape = shapeOf(tile);
-  return store(b, tile,
-               LdsType::get(b.getContext(), shape.rows, shape.columns,
-                            getElementTypeOrSelf(tile), order,
-                            /*perWave=*/false, /*swizzled=*/true));
+  return storeInOrder(b, tile, shapeOf(tile).columns, order, /*perWave=*/false,
+                      /*swizzled=*/true);
 }
 
 /// Of the widest access to 16-bit elements.

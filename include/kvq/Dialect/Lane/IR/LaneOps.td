@@ -143,8 +143,11 @@ def Lane_WarmOp : Lane_Op<"warm"> {
 
 def Lane_CopyOp : Lane_Op<"copy"> {
   let summary = "Starts to copy 16 bytes to LDS, or zeros unless `wanted`";
-  let description = "On CDNA, the lanes' destinations must follow each other.";
-  let arguments = (ins I32:$destination, I64:$source, I1:$wanted);
+  let description = [{
+    On CDNA, the lanes' destinations must follow each other. With `cached`, the
+    bytes stay in L1 for the copies of their neighbours.
+  }];
+  let arguments = (ins I32:$destination, I64:$source, I1:$wanted, UnitAttr:$cached);
 }
 
 def Lane_AwaitCopiesOp : Lane_Op<"await_copies"> {

@@ -45,10 +45,19 @@ def Tile_LdsStoreOp : Tile_Op<"lds_store"> {
 
 def Tile_LdsLoadOp : Tile_Op<"lds_load"> {
   let summary = "Reads a tile, with zeros past the buffer's last column";
-  let arguments = (ins Arg<Tile_LdsType, "", [MemRead<Lds>]>:$buffer);
+  let description = [{
+    With `first_row`, the tile is only some rows of a row-major buffer. A wave's own
+    buffer has only that wave's columns, here and for `lds_store`.
+  }];
+  let arguments = (ins Arg<Tile_LdsType, "", [MemRead<Lds>]>:$buffer,
+                       Optional<I32>:$first_row);
   let results = (outs MemoryTile:$result);
-  let assemblyFormat =
-    "$buffer attr-dict `:` qualified(type($buffer)) `to` type($result)";
+  let assemblyFormat = [{
+    $buffer (`[` $first_row^ `]`)? attr-dict `:` qualified(type($buffer)) `to` type($result)
+  }];
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "::mlir::Value":$buffer), [{
+    build($_builder, $_state, type, buffer, Value());
+  }]>];
   let hasVerifier = 1;
 }
 
@@ -70,8 +79,48 @@ def Tile_CopyToLdsOp : Tile_Op<"copy_to_lds"> {
   let hasVerifier = 1;
 }
 
+def RowBytes : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<65536>]>;
+
+def Tile_CopyRowsOp : Tile_Op<"copy_rows"> {
+  let summary = "Starts to copy the aligned lines around unaligned rows";
+  let description = [{
+    Row `r` has `bytes` bytes. It starts `shifts[r]` bytes, fewer than 16, after
+    where `load` would find it, and that place is aligned to 16. Each wave copies
+    the lines of 16 bytes that its rows touch. In its own buffer they lie `pitch`
+    bytes apart, and the rows' numbers wrap around. The lanes that hold one offset
+    share out that row.
+  }];
+  let arguments = (ins Arg<GlobalPointer, "", [MemRead]>:$pointer,
+                       Variadic<I64>:$bases, TileOf<[I64]>:$offsets,
+                       TileOf<[I32]>:$shifts,
+                       Arg<Tile_LdsType, "", [MemWrite<Lds>]>:$buffer,
+                       RowBytes:$bytes, RowBytes:$pitch);
+  let assemblyFormat = [{
+    $pointer `[` $bases `]` `+` $offsets `shifted` $shifts `bytes` $bytes `to` $buffer
+    `pitch` $pitch attr-dict `:` type($offsets) `,` type($shifts) `,` qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_ReadRowsOp : Tile_Op<"read_rows"> {
+  let summary = "Reads a tile from the rows that `copy_rows` has left";
+  let description = [{
+    Row `r` starts `shifts[r]` bytes into its lines, at a multiple of `alignment`.
+    `columns` is `load`'s.
+  }];
+  let arguments = (ins Arg<Tile_LdsType, "", [MemRead<Lds>]>:$buffer,
+                       TileOf<[I32]>:$shifts, RowBytes:$pitch, Alignment:$alignment,
+                       Columns:$columns);
+  let results = (outs MemoryTile:$result);
+  let assemblyFormat = [{
+    $buffer `pitch` $pitch `shifted` $shifts `align` $alignment attr-dict
+    `:` qualified(type($buffer)) `,` type($shifts) `to` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [MemoryEffects<[MemWrite<Lds>]>]> {
-  let summary = "Waits until each lane's own copies have arrived";
+  let summary = "Waits until each wave's own copies have arrived";
   let assemblyFormat = "attr-dict";
 }
 

@@ -52,7 +52,8 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
     In each loop marked `kvq_tile.streaming`, tile loads move one step ahead of
     their use, and the block-table reads that they depend on one step further.
     So do copies to LDS, which then fill two stages in turn.
-    A loop marked `kvq_tile.looks_ahead` moves only those reads.
+    A wave's copy of rows has one stage, and starts when the last one is read.
+    A loop marked `kvq_tile.looks_ahead` moves only those reads and copies.
 
     The loads are issued together, after the scores' product or a team's
     decoding has freed registers. A producer issues a small load when the last

@@ -19,13 +19,14 @@ inline int64_t paddedChannels(int64_t channels) {
 /// A packet is the fewest whole bytes that hold whole codes. Planes of bits are
 /// first joined into words of nibbles.
 struct Packing {
-  Packing(EncodingAttrInterface encoding, int64_t channels)
+  Packing(EncodingAttrInterface encoding, int64_t channels,
+          int64_t accessBytes = widestAccess)
       : codes(8 / std::gcd(8U, encoding.getBits())),
         bytes(encoding.hasBitPlanes() ? 4 : codes * encoding.getBits() / 8),
         type(IntegerType::get(encoding.getContext(), 8 * bytes)),
         perRow(channels / codes),
         perAccess(std::gcd<int64_t, int64_t>(
-            llvm::bit_floor<uint64_t>(widestAccess / bytes), perRow)) {}
+            llvm::bit_floor<uint64_t>(accessBytes / bytes), perRow)) {}
 
   /// In one packet.
   int64_t codes, bytes;
@@ -39,6 +40,14 @@ struct Packing {
 inline bool needsRealigning(const Target &target, const Section &section) {
   return !target.unalignedAccess &&
          (section.offset | section.tokenStride | section.headStride) % 4 != 0;
+}
+
+/// The bytes from one record's copy in LDS to the next. They hold the lines
+/// around it, and the word that an unaligned read takes beyond its end. With an
+/// odd number of lines, eight rows start in different banks.
+inline int64_t findCopyPitch(const Section &record) {
+  int64_t lines = llvm::divideCeil(record.bytes, widestAccess) + 1;
+  return (lines | 1) * widestAccess;
 }
 
 /// The tiles that hold `rows` rows: their packets, and then each field.

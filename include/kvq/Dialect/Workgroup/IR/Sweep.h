@@ -8,6 +8,7 @@
 #define KVQ_DIALECT_WORKGROUP_IR_SWEEP_H
 
 #include "kvq/Dialect/Workgroup/IR/Decoders.h"
+#include "kvq/Dialect/Workgroup/IR/Packing.h"
 
 namespace mlir::kvq::wg {
 
@@ -117,6 +118,9 @@ struct Sweep {
   Decoding decoding(Side side, size_t part = 0) const;
   /// Whether the cache's rows must be realigned as they are loaded.
   bool realigns() const;
+  /// Whether the cache has slots whose codes are not aligned in full.
+  bool canCopyRecords() const;
+  Packing packing(const RowPart &part) const;
   int64_t valueChannels() const {
     return batch.cache.getType().getChannels(Side::Value);
   }
@@ -151,6 +155,10 @@ struct Sweep {
   }
   /// Whether further waves do a team's loading and decoding.
   bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
+  /// That of the second product, which sums the values.
+  const MatrixInstruction &sumInstruction() const {
+    return instruction->paired ? *instruction->paired : *instruction;
+  }
   /// The scaled instruction whose results are laid out as `instruction`'s.
   const MatrixInstruction &scaledInstruction() const;
   /// Whether the values' FP4 codes go to it, against weights of 8 bits.
@@ -181,7 +189,8 @@ struct Sweep {
   SweepKind kind = SweepKind::Only;
   /// This and the instruction are null on the cpu.
   const Target *target = nullptr;
-  /// The f16 matrix instruction: the lowering's, or the one that suits a team.
+  /// The f16 matrix instruction: the lowering's, or the twin that suits the
+  /// schedule.
   const MatrixInstruction *instruction = nullptr;
   int64_t queryHeads = 0;
   /// The query heads of a KV head.

@@ -542,6 +542,20 @@ def Wg_DropNonFiniteOp : Wg_Op<"drop_non_finite", [NoMemoryEffect,
   }];
 }
 
+def Wg_LoadPeriodsOp : Wg_Op<"load_periods"> {
+  let summary = "Loads the rope table's rows for the span that a step lies in";
+  let description = [{
+    A span has a period for each row of the result, and starts at a multiple of its
+    length. Periods past the split's end repeat its last.
+  }];
+  let arguments = (ins Read<2DTensorOf<[F16]>>:$table, Wg_RowsType:$rows);
+  let results = (outs TileOf<[F16]>:$result);
+  let assemblyFormat = [{
+    $table `[` $rows `]` attr-dict
+    `:` type($table) `,` qualified(type($rows)) `->` type($result)
+  }];
+}
+
 def Wg_LoadSectionOp : Wg_Op<"load_section"> {
   let summary = "Loads a part's packed codes (section 0), or one of its fields";
   let description = "A dead row may hold anything, but a step's float codes are zeros.";

@@ -32,12 +32,16 @@ PREFILLS = (Shape(32, 8, 128, 2048, is_prefill=True), Shape(9, 3, 64, 4096, is_p
 DECODE_TARGET, PREFILL_TARGET, GENERATION_TARGET = 1.5, 0.6, 1.0
 # For each thread, of one thread's speed.
 THREAD_TARGET = 0.85
+# A shared machine can be busy for all the seconds that one shape takes.
+PASSES = 3
 
 
 def _attention_rows(pipeline_options: str) -> Iterator[list[str]]:
     threads = torch.get_num_threads()
-    for shape in (*DECODES, *PREFILLS):
-        seconds = measure(shape, pipeline_options)
+    shapes = (*DECODES, *PREFILLS)
+    passes = [{shape: measure(shape, pipeline_options) for shape in shapes} for _ in range(PASSES)]
+    for shape in shapes:
+        seconds = {name: min(each[shape][name] for each in passes) for name in passes[0][shape]}
         peer = min(seconds["bf16"], seconds["f32"]) / seconds["kvq"]
         scaling = seconds["one thread"] / seconds["kvq"]
         yield [

@@ -15,7 +15,7 @@ from kvq.workload import random_batch
 
 Run = Callable[[], object]
 # A short op gets more rounds, or all of them would fall into one busy moment.
-_LEAST_ROUNDS, _LEAST_SECONDS = 15, 3
+_LEAST_ROUNDS, _LEAST_SECONDS = 5, 3
 
 
 @dataclass(frozen=True)

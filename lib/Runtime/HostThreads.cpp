@@ -66,7 +66,7 @@ static const OpenMP &getOpenMP() {
 /// runs shrink towards the end, so that the threads finish together.
 static void takeTasks(void *shared) {
   constexpr int64_t longestRun = 8;
-  constexpr int64_t runsLeftForEach = 16;
+  constexpr int64_t runsLeftForEach = 2;
   Job &job = *static_cast<Job *>(shared);
   const int64_t runs = runsLeftForEach * getOpenMP().countThreads();
   while (job.next < job.count) {

@@ -104,9 +104,10 @@ Value firstSeen(VectorBuilder &b, const wg::Batch &batch, Value position);
 Value endSeen(VectorBuilder &b, const wg::Batch &batch, Value position,
               Value length);
 
-/// A task of `split` for one team: some queries of one KV head.
+int64_t countTasksOfSplit(const wg::Sweep &sweep);
+/// One of those tasks: some queries of one KV head, or all of a few heads.
 void lowerSweep(TaskBuilder &b, wg::ForEachSplitOp grid, const Plan &plan,
-                const Split &split, Value team);
+                const Split &split, Value index);
 /// Writes the op's results for one row and head of a segment.
 void mergeRow(TaskBuilder &b, wg::MergeOp merge, const Plan &plan,
               const Segment &segment, Value row, Value head);

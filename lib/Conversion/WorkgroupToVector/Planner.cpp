@@ -12,7 +12,8 @@ using namespace wg;
 static constexpr int64_t shortestSplit = 512;
 /// Room for enough splits to keep many threads busy between two merges.
 static constexpr int64_t usualRecordBytes = 16 << 20;
-static constexpr int64_t recordsPerMergeTask = 256;
+/// Fewer would not be worth handing to another thread.
+static constexpr int64_t recordsPerMergeTask = 128;
 
 Value firstSeen(VectorBuilder &b, const Batch &batch, Value position) {
   return batch.window != 0 ? b.nonNegative(b.sub(position, batch.window - 1))
@@ -51,6 +52,11 @@ private:
   Sequence readSequence(Value index);
   /// For a sequence of that many query rows.
   Value countMostSplits(Value rows);
+  /// What the cache's splits of one segment leave for each head.
+  int64_t countMostCacheRecords() const {
+    return std::max(segmentRows,
+                    mostSplits * std::min(segmentRows, longestSpeculation));
+  }
   void addSegment(const Sequence &sequence, Value firstRow);
   void addCacheSplits(const Sequence &sequence, Split all, Value rows);
   void addSplit(Split split, Value rows);
@@ -65,7 +71,7 @@ private:
   Batch batch;
   SmallVector<Sweep, 1> sweeps;
   /// The most of any sweep. A segment has rows that every sweep can take.
-  int64_t teams = 0, step = 0, mostSplits = 0, segmentRows;
+  int64_t tasksPerSplit = 0, step = 0, mostSplits = 0, segmentRows;
   int64_t mergeTasksPerSegment;
   LLVM::LLVMFuncOp sweepTask, mergeTask;
   std::optional<Plan> plan;
@@ -82,7 +88,7 @@ Planner::Planner(TaskBuilder &driver, ArrayRef<KernelOp> kernels)
       sweeps(std::move(*Sweep::list(batch))), segmentRows(batch.maxQueryLen),
       segments(b.variable()), splits(b.variable()), records(b.variable()) {
   for (const Sweep &sweep : sweeps) {
-    teams = std::max(teams, sweep.teamsPerWorker());
+    tasksPerSplit = std::max(tasksPerSplit, countTasksOfSplit(sweep));
     step = std::max(step, sweep.stepTokens);
     if (sweep.readsCache())
       mostSplits = std::max(mostSplits, sweep.schedule.getSplits());
@@ -90,7 +96,7 @@ Planner::Planner(TaskBuilder &driver, ArrayRef<KernelOp> kernels)
       segmentRows = std::min(segmentRows, sweep.queryTokens);
   }
   mergeTasksPerSegment = llvm::divideCeil(
-      segmentRows * sweeps.front().queryHeads, recordsPerMergeTask);
+      countMostCacheRecords() * sweeps.front().queryHeads, recordsPerMergeTask);
   sweepTask = buildSweepTask(kernels.drop_back().take_back(sweeps.size()));
   mergeTask = buildMergeTask();
 }
@@ -103,15 +109,15 @@ static Plan findPlan(TaskBuilder &task, const Sweep &sweep) {
 LLVM::LLVMFuncOp Planner::buildSweepTask(ArrayRef<KernelOp> kernels) {
   TaskBuilder any(b.lowering, "kvq.sweep");
   Value sweepIndex = findPlan(any, sweeps.front())
-                         .read<Split>(any.div(any.taskIndex(), teams))
+                         .read<Split>(any.div(any.taskIndex(), tasksPerSplit))
                          .sweep;
   for (auto [index, each] : llvm::enumerate(kernels)) {
     KernelOp kernel = each;
     TaskBuilder task(b.lowering, kernel.getName());
     Plan given = findPlan(task, sweeps[index]);
-    auto split = given.read<Split>(task.div(task.taskIndex(), teams));
+    auto split = given.read<Split>(task.div(task.taskIndex(), tasksPerSplit));
     lowerSweep(task, cast<wg::ForEachSplitOp>(kernel.getGrid()), given, split,
-               task.rem(task.taskIndex(), teams));
+               task.rem(task.taskIndex(), tasksPerSplit));
     any.when(any.equal(sweepIndex, index), [&] {
       LLVM::CallOp::create(any, task.finish(),
                            ValueRange{any.planAddress(), any.taskIndex()});
@@ -126,15 +132,15 @@ LLVM::LLVMFuncOp Planner::buildMergeTask() {
   Plan given = findPlan(task, sweeps.front());
   auto segment =
       given.read<Segment>(task.div(task.taskIndex(), mergeTasksPerSegment));
-  Value first = task.mul(task.rem(task.taskIndex(), mergeTasksPerSegment),
-                         recordsPerMergeTask);
   Value all = task.mul(segment.rows, heads);
-  task.forEach(first, task.min(all, task.add(first, recordsPerMergeTask)), 1,
-               [&](Value record) {
-                 Value row = task.div(record, heads);
-                 mergeRow(task, merge, given, segment, row,
-                          task.rem(record, heads));
-               });
+  Value each = task.ceilDiv(all, mergeTasksPerSegment);
+  Value first =
+      task.mul(task.rem(task.taskIndex(), mergeTasksPerSegment), each);
+  task.forEach(
+      first, task.min(all, task.add(first, each)), 1, [&](Value query) {
+        Value row = task.div(query, heads);
+        mergeRow(task, merge, given, segment, row, task.rem(query, heads));
+      });
   return task.finish();
 }
 
@@ -282,7 +288,7 @@ void Planner::addSegment(const Sequence &sequence, Value firstRow) {
 }
 
 void Planner::runPlan() {
-  b.runTasks(sweepTask, b.mul(get(splits), teams));
+  b.runTasks(sweepTask, b.mul(get(splits), tasksPerSplit));
   b.runTasks(mergeTask, b.mul(get(segments), mergeTasksPerSegment));
   for (Value variable : {segments, splits, records})
     b.store(b.index(0), variable);
@@ -300,9 +306,7 @@ void Planner::clearRows(Value first, Value end) {
 void Planner::run() {
   const int64_t rowBytes = Plan::rowBytes(sweeps.front());
   const int64_t ofOneSegment =
-      std::max(segmentRows,
-               mostSplits * std::min(segmentRows, longestSpeculation)) +
-      mostOtherSplits * segmentRows;
+      countMostCacheRecords() + mostOtherSplits * segmentRows;
   Value rows = b.view(batch.query).sizes[0];
   recordCapacity = b.min(b.mul(rows, mostSplits + mostOtherSplits),
                          std::max(ofOneSegment, usualRecordBytes / rowBytes));

@@ -52,7 +52,7 @@ public:
 private:
   RowEvaluator evaluatorOf(Value query);
   void stageQueries();
-  void startSoftmax();
+  void startSoftmax(Value mass);
   void addStep(const Step &step);
   /// Turns the logits into weights, for one register's worth of queries.
   void weigh(const Step &step, const DenseMap<Value, Matrix> &buffers,
@@ -154,7 +154,7 @@ void SweepLowering::stageQueries() {
     }
 }
 
-void SweepLowering::startSoftmax() {
+void SweepLowering::startSoftmax(Value mass) {
   auto start = [&](Value scalar) {
     Matrix lanes(b, 1, std::max(team.sweep.tileQueries(), b.unit.lanes));
     lanes.fill(b, scalar);
@@ -163,9 +163,7 @@ void SweepLowering::startSoftmax() {
   Value zero = b.f32(0);
   // From a finite start, the difference to a hidden token's -inf is no NaN.
   state.maxima = start(b.f32(std::numeric_limits<float>::lowest()));
-  state.masses = start(ops.start.getNanIf()
-                           ? b.select(b.isNot(source.hasBadPage()), zero, NAN)
-                           : zero);
+  state.masses = start(mass);
   state.decays = start(zero);
   state.weights = products.allocateLogits();
   state.output = products.allocateOutput(team.sweep.valueChannels());
@@ -258,6 +256,9 @@ void SweepLowering::run(const Plan &plan) {
   const int64_t step = team.sweep.stepTokens;
   const int64_t heads = countHeadsOfTask(team.sweep);
   Value firstHead = team.kvHead;
+  Value mass = b.f32(0);
+  if (ops.start.getNanIf())
+    mass = b.select(b.isNot(source.hasBadPage()), mass, NAN);
   // Each head's buffers are made in the first's place, and copied to their own.
   Value start = b.allocate(0);
   int64_t stateBytes = -b.countAllocatedBytes();
@@ -265,7 +266,7 @@ void SweepLowering::run(const Plan &plan) {
     Value turn = b.sub(b.index(heads - 1), done);
     team.kvHead = b.add(firstHead, turn);
     stageQueries();
-    startSoftmax();
+    startSoftmax(mass);
     stateBytes += b.countAllocatedBytes();
     b.when(b.less(b.index(0), turn), [&] {
       Value own = b.offset(start, b.mul(turn, stateBytes));
@@ -295,6 +296,10 @@ void SweepLowering::run(const Plan &plan) {
   });
 }
 
+int64_t countTasksOfSplit(const Sweep &sweep) {
+  return sweep.teamsPerWorker() / countHeadsOfTask(sweep);
+}
+
 void lowerSweep(TaskBuilder &b, wg::ForEachSplitOp grid, const Plan &plan,
                 const Split &split, Value index) {
   const Sweep sweep = Sweep::around(grid);
@@ -302,13 +307,12 @@ void lowerSweep(TaskBuilder &b, wg::ForEachSplitOp grid, const Plan &plan,
   if (!ops)
     return b.lowering.refuse(grid, "one softmax, in one loop over all steps");
   Team team{sweep, plan.read<Segment>(split.segment), split,
-            b.div(index, sweep.teamsPerGroup),
+            b.mul(b.div(index, sweep.teamsPerGroup), countHeadsOfTask(sweep)),
             b.mul(b.rem(index, sweep.teamsPerGroup), sweep.queriesPerTeam)};
   team.queries =
       b.signedMin(b.sub(b.mul(team.segment.rows, sweep.group), team.firstQuery),
                   sweep.queriesPerTeam);
-  Value isFirst = b.equal(b.rem(team.kvHead, countHeadsOfTask(sweep)), 0);
-  Value hasWork = b.bitAnd(isFirst, b.less(index, sweep.teamsPerWorker()));
+  Value hasWork = b.less(index, countTasksOfSplit(sweep));
   b.when(b.bitAnd(hasWork, b.signedLess(b.index(0), team.queries)),
          [&] { SweepLowering(b, team, *ops).run(plan); });
 }

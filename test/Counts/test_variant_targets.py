@@ -65,12 +65,14 @@ def test_a_prefill_is_mostly_matrix_work(case):
     assert_met(targets.prefill_on_matrix_cores(case, count_kvq.decode(case)))
 
 
-def test_fp4_values_cost_less_than_decoded_ones():
-    case = Case("gfx950", ULTRAQUANT, "soa")
+@pytest.mark.parametrize("group", [8, 16])
+def test_fp4_values_cost_less_than_decoded_ones(group):
+    case = Case("gfx950", ULTRAQUANT, "soa", group=group)
     in_fp4 = count_kvq.decode(case, "product-bits=8", checked=False).token
     decoded = count_kvq.decode(case).token
     assert in_fp4.slots < decoded.slots
-    assert in_fp4.lds_clocks < decoded.lds_clocks
+    # Up to 8 queries, decoded values are not transposed, and FP4 ones still are.
+    assert (in_fp4.lds_clocks < decoded.lds_clocks) == (group > 8)
 
 
 def test_ultraquant_against_fp8():

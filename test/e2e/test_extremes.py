@@ -94,6 +94,20 @@ def test_a_token_of_zero_value_far_above_the_rest(target, config, lead):
     check_within_largest_value(target, config, batch)
 
 
+@on_every_chip(
+    Config("turboquant_4bit_nc", "soa", 128, 8, 1, 16),
+    Config("ultraquant_4bit", "soa", 128, 32, 1, 16),
+    Config("turboquant_4bit_nc", "aos", 128, 8, 1, 16, max_query_len=40),
+)
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_one_query_far_from_the_usual_size(target, config, factor):
+    """Only its wave applies the queries' own units. The keys make up for its size."""
+    batch = random_batch(config, [200], query_lengths=[config.max_query_len or 1])
+    scale(batch["query"][-1, -1], factor)
+    scale(batch["key"], min(1 / factor, 1))
+    check_attention(target, config, fill_cache(config, batch))
+
+
 def test_large_offsets_that_cancel_between_tokens(target, config):
     batch = random_batch(config, [200])
     scale(batch["query"], 0.01)

@@ -2,9 +2,24 @@
 
 #include "Distribution.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 #include "mlir/IR/Matchers.h"
 
 namespace mlir::kvq::tile {
+
+/// Weights that are rounded in pairs and widened again. LLVM would round each
+/// alone, and ptxas then pack them in the wrong order and swap them.
+static Value keepInPairs(LaneBuilder &b, Operation *op, Value words) {
+  auto rounded = op->getOperand(0).getDefiningOp<arith::TruncFOp>();
+  if (!isa<arith::ExtFOp>(op) || !rounded ||
+      !rounded.getIn().getDefiningOp<math::Exp2Op>())
+    return words;
+  Values pinned;
+  for (int64_t i : llvm::seq(cast<VectorType>(words.getType()).getDimSize(0)))
+    pinned.push_back(lane::PinOp::create(b, b.extract(words, i)));
+  return b.vectorOf(pinned);
+}
 
 namespace {
 /// Runs an elementwise op, or a splat constant, on the lane's elements.
@@ -37,7 +52,8 @@ struct ElementwisePattern : ConversionPattern {
       return failure();
     SmallVector<Value> plain;
     for (auto [operand, tile] : llvm::zip(operands, op->getOperandTypes()))
-      plain.push_back(isTile(tile) ? b.unpack(operand, tile) : operand);
+      plain.push_back(isTile(tile) ? b.unpack(keepInPairs(b, op, operand), tile)
+                                   : operand);
     Operation *clone =
         rewriter.create(op->getLoc(), op->getName().getIdentifier(), plain,
                         type, op->getAttrs());

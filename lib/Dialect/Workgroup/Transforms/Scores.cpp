@@ -9,6 +9,10 @@ namespace mlir::kvq::wg {
 
 /// The largest magnitude of a query, once scaled.
 static constexpr double queryMagnitude = 256;
+/// Most queries take one gain instead. It suits those whose largest magnitude
+/// then lies in this range, which leaves their small channels as much of f16's.
+static constexpr double usualGain = 0x1p9, leastUsual = 0x1p7,
+                        mostUsual = 0x1p15;
 static constexpr double largestByte = 127;
 /// Magnitudes that sum to no more than this project to within f16's range.
 static constexpr double sketchedMagnitudes = 0x1p16;
@@ -28,6 +32,7 @@ public:
 
 private:
   Value normalize(Value rows);
+  Value keepUsualGain(Value largest, Value unit);
   void splitIntoTerms(Value columns);
   void splitIntoFp8Terms(Value columns);
   Value multiply(Value codes, Value start) const;
@@ -46,6 +51,10 @@ private:
   Value sketch, channelSums;
   /// For each query, what turns a product into a score.
   Value toScore;
+  /// If set, `toScore` is one constant. These are the queries' own factors, and
+  /// whether any of a wave's is not 1.
+  Value units, hasUnits;
+  double commonFactor = 0;
 };
 } // namespace
 
@@ -65,8 +74,8 @@ Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
       exactType(findExactType(op.getQueries())) {
   TileRowBuilder rowBuilder(b, keys.channels, TileRowBuilder::Rounding::Any);
   Value rows = rowBuilder.fillPadding(op.getQueries(), 0);
-  toScore = b.fill(perRow(shapeOf(rows)),
-                   op.getScale().convertToDouble() / keys.gain());
+  commonFactor = op.getScale().convertToDouble() / keys.gain();
+  toScore = b.fill(perRow(shapeOf(rows)), commonFactor);
   if (!keys.operandType().isBF16())
     rows = normalize(rows);
   toScore = b.transpose(toScore);
@@ -84,11 +93,27 @@ Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
         keys.gain());
 }
 
+/// With a factor for each token and one for each query, every logit would take
+/// two multiplications. So only an unusual query keeps its own `unit`.
+Value Queries::keepUsualGain(Value largest, Value unit) {
+  Value gained = b.mul(largest, usualGain);
+  Value isUsual =
+      b.bitAnd(b.atMost(b.fill(shapeOf(gained), leastUsual), gained),
+               b.less(gained, mostUsual));
+  isUsual = b.bitOr(isUsual, b.equal(largest, 0));
+  unit = b.select(b.isNot(isUsual), unit, 1 / usualGain);
+  // The copy takes the scores' layout, in which a wave has all of its queries.
+  Value columns = b.transpose(b.mul(unit, usualGain));
+  units = BroadcastOp::create(b, columns.getType(), columns);
+  hasUnits = AnyOp::create(b, b.isNot(b.equal(units, 1)), /*per_wave=*/true);
+  return unit;
+}
+
 /// Scales each query to suit f16 and E4M3.
 Value Queries::normalize(Value rows) {
-  Value largest =
-      b.max(b.reduceRows(Combiner::Max, math::AbsFOp::create(b, rows)),
-            smallestQuery);
+  Value exactLargest =
+      b.reduceRows(Combiner::Max, math::AbsFOp::create(b, rows));
+  Value largest = b.max(exactLargest, smallestQuery);
   double magnitude = queryMagnitude;
   if (keys.inBytes) {
     magnitude = largestByte;
@@ -103,7 +128,12 @@ Value Queries::normalize(Value rows) {
   // A power of two keeps a 16-bit query exact.
   if (exactType && !keys.inBytes)
     unit = b.mul(b.powerOfTwoBelow(unit), 2);
-  toScore = b.mul(toScore, unit);
+  // Consumers have no registers to keep the keys' scales for a second try.
+  if (keys.hasScale() && !keys.hasOffset() && !keys.encoding.hasSketch() &&
+      keys.decoder != Decoder::ScaledMfma && !sweep.hasProducers())
+    unit = keepUsualGain(exactLargest, unit);
+  else
+    toScore = b.mul(toScore, unit);
   return b.mul(rows, b.expand(b.reciprocal(unit), rows));
 }
 
@@ -165,6 +195,10 @@ Value Queries::multiply(Value codes, Value start) const {
   Value sum = start ? start : zeros;
   for (Value term : terms)
     sum = addProduct(levels, term, sum);
+  if (units)
+    sum = b.changeIf(hasUnits, sum, [&]() -> SmallVector<Value> {
+             return {b.mul(sum, b.expand(units, shape))};
+           }).front();
   if (scale)
     sum = b.mul(sum, b.expand(scale, shape));
   if (channelSums) {
@@ -179,6 +213,8 @@ Value Queries::multiply(Value codes, Value start) const {
 
 Value Queries::score(Value codes, Value start) const {
   Value product = multiply(codes, start);
+  if (units)
+    return b.mul(product, commonFactor / usualGain);
   return b.mul(product, b.expand(toScore, product));
 }
 

@@ -34,9 +34,17 @@ static void buildPairTables(KernelOp kernel) {
   });
 }
 
+/// Not all waves take a branch, so a tile from outside it is written before it.
+static Value stageOnce(ConvertLayoutOp op, Value &buffer) {
+  TileBuilder b(op.getLoc(),
+                op.getSource().getParentBlock()->findAncestorOpInBlock(*op));
+  return buffer = buffer ? buffer : stageForWaves(b, op);
+}
+
 /// Once in a split, an exchange in rounds is quick enough, and takes less LDS.
 static void moveBetweenWaves(ForEachSplitOp splits) {
-  splits.walk([](ConvertLayoutOp op) {
+  DenseMap<std::pair<Value, Type>, Value> staged;
+  splits.walk([&](ConvertLayoutOp op) {
     auto steps = op->getParentOfType<scf::ForOp>();
     if (!steps)
       return;
@@ -51,7 +59,7 @@ static void moveBetweenWaves(ForEachSplitOp splits) {
                        llvm::IsaPred<LdsStoreOp>) == 1)
       buffer = load.getBuffer();
     else if (crossesWaves(op))
-      buffer = stageForWaves(b, op);
+      buffer = stageOnce(op, staged[{op.getSource(), op.getType()}]);
     if (!buffer)
       return;
     op.replaceAllUsesWith(

@@ -48,17 +48,15 @@ static Value findBarrier(LaneBuilder &b, Value ring, LdsType type, bool isFree,
 
 static Values ring(LaneBuilder &b, RingOp op, RingOp::Adaptor lane) {
   b.when(b.equal(b.threadId(), 0), [&] {
-    // Each producer's lane arrives for its own writes, and one lane of each
-    // consumer.
-    for (auto [isFree, count] :
-         {std::pair(false, groupWaves * b.kernel.target.lanes),
-          std::pair(true, countConsumers(b.kernel))})
+    // Each lane arrives for its own accesses, which racecheck can follow.
+    for (auto [isFree, waves] : {std::pair(false, groupWaves),
+                                 std::pair(true, countConsumers(b.kernel))})
       for (int64_t stage : llvm::seq(op.getType().getColumns()))
         lane::InitBarrierOp::create(b,
                                     findBarrier(b, lane.getBarriers(),
                                                 op.getType(), isFree,
                                                 b.i32(stage)),
-                                    b.i32(count));
+                                    b.i32(waves * b.kernel.target.lanes));
   });
   return {lane.getBarriers()};
 }
@@ -90,15 +88,7 @@ static Values leaveStage(LaneBuilder &b, LeaveStageOp op,
   Value turn = readTurn(b, op.getRing());
   Value barrier = findBarrier(b, lane.getRing(), type, !isProducer(op),
                               b.rem(turn, type.getColumns()));
-  auto arrive = [&] {
-    lane::ArriveOp::create(b, barrier, op.getAfterCopies());
-  };
-  if (isProducer(op)) {
-    arrive();
-  } else {
-    lane::SyncOp::create(b);
-    b.when(b.equal(b.laneId(), 0), arrive);
-  }
+  lane::ArriveOp::create(b, barrier, op.getAfterCopies());
   LLVM::StoreOp::create(b, b.rem(b.add(turn, 1), 2 * type.getColumns()),
                         b.kernel.turns.at(op.getRing().getDefiningOp()));
   return {};

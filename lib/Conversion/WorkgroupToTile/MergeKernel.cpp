@@ -177,8 +177,7 @@ static std::pair<Splits, Value> findSplits(KernelBuilder &b,
   Value index =
       ReadOp::create(b, b.scratch(), plan.scratch.ownerOffset(b, row));
   index = b.min(index, b.saturatingSub(countSegments(b, plan), 1));
-  Value length =
-      ReadOp::create(b, b.scratch(), plan.scratch.lengthOffset(b, index));
+  Value length = plan.scratch.read(b, index, SegmentField::Length);
   Segment segment = readSegment(b, plan, index, length);
   Value queryToken = b.sub(row, segment.firstRow);
   Value holdsRow = b.bitAnd(b.less(queryToken, segment.count),

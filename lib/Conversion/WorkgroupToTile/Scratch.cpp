@@ -2,8 +2,6 @@
 
 namespace mlir::kvq::wg {
 
-static constexpr int64_t sectorBytes = 32;
-
 Value Size::evaluate(KernelBuilder &b, const Batch &batch) const {
   Value sum = b.i64(constant);
   auto addTerm = [&](Value tensor, int64_t factor) {
@@ -32,8 +30,7 @@ Scratch::Scratch(const Sweep &sweep, Size start)
   int64_t cuts = sweep.cutsSequences() ? 1 : 0;
   // No segment is shorter than a row, and a sector keeps what follows aligned.
   Size sectors = Size{.perSequence = 1, .perRow = cuts} * sectorBytes;
-  lengths = segments + sectors;
-  finished = lengths + sectors * (sweep.kind == SweepKind::Only ? 0 : 1);
+  finished = segments + sectors;
   rowRecords =
       finished + Size{.perRow = sweep.finishesRows() ? sectorBytes : 0};
   workerRecords = rowRecords + Size{.perRow = rowBytes};
@@ -51,23 +48,19 @@ Value Scratch::at(KernelBuilder &b, Size start, Value index,
   return b.add(bytes, b.matching(start.evaluate(b, batch), bytes));
 }
 
-static Size fieldOffset(SegmentField field) {
-  return {4 * static_cast<int64_t>(field)};
+Value Scratch::fieldOffset(KernelBuilder &b, Value segment,
+                           SegmentField field) const {
+  return at(b, segments + Size{4 * static_cast<int64_t>(field)}, segment,
+            sectorBytes);
 }
 
 Value Scratch::read(KernelBuilder &b, Value segment, SegmentField field) const {
-  Value offset = at(b, segments + fieldOffset(field), segment, sectorBytes);
-  return ReadOp::create(b, b.scratch(), offset);
+  return ReadOp::create(b, b.scratch(), fieldOffset(b, segment, field));
 }
 
 void Scratch::write(KernelBuilder &b, Value segment, SegmentField field,
                     Value value) const {
-  Value offset = at(b, segments + fieldOffset(field), segment, sectorBytes);
-  WriteOp::create(b, value, b.scratch(), offset);
-}
-
-Value Scratch::lengthOffset(KernelBuilder &b, Value segment) const {
-  return at(b, lengths, segment, 4);
+  WriteOp::create(b, value, b.scratch(), fieldOffset(b, segment, field));
 }
 
 Value Scratch::finishedOffset(KernelBuilder &b, Value row) const {

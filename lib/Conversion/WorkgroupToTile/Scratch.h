@@ -37,8 +37,13 @@ enum class SegmentField : uint8_t {
   FirstRow,
   Count,
   Horizon,
-  Base
+  Base,
+  /// The tokens that the sweep reads for it.
+  Length
 };
+
+/// A segment's fields fill a sector, so a workgroup waits for L2 only once.
+inline constexpr int64_t sectorBytes = 32;
 
 /// Offsets are i64. Indices may be scalars or tiles.
 class Scratch {
@@ -48,8 +53,7 @@ public:
   Value read(KernelBuilder &b, Value segment, SegmentField field) const;
   void write(KernelBuilder &b, Value segment, SegmentField field,
              Value value) const;
-  /// The tokens that the sweep reads for each segment, side by side.
-  Value lengthOffset(KernelBuilder &b, Value segment) const;
+  Value fieldOffset(KernelBuilder &b, Value segment, SegmentField field) const;
   /// The first record of a query row, and of a worker.
   Value rowOffset(KernelBuilder &b, Value row) const;
   Value workerOffset(KernelBuilder &b, Value worker) const;
@@ -68,7 +72,7 @@ private:
   Batch batch;
   int64_t rowBytes = 0;
   int64_t workerBytes = 0;
-  Size segments, lengths, finished, rowRecords, workerRecords;
+  Size segments, finished, rowRecords, workerRecords;
 };
 
 } // namespace mlir::kvq::wg

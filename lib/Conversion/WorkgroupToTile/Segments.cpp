@@ -123,8 +123,7 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   Value length = measureSegment(b, plan, rows, whole, segment);
 
   const Scratch &scratch = plan.scratch;
-  Value lengthOffset = scratch.lengthOffset(b, index);
-  WriteOp::create(b, length, b.scratch(), lengthOffset);
+  scratch.write(b, index, SegmentField::Length, length);
   scratch.write(b, index, SegmentField::Sequence, segment.sequence);
   scratch.write(b, index, SegmentField::FirstRow, segment.firstRow);
   scratch.write(b, index, SegmentField::Count, segment.count);

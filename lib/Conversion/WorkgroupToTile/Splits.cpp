@@ -240,7 +240,7 @@ static Split beginSplits(KernelBuilder &b, const SweepPlan &plan,
         plan.batch.isSparse() ? Value() : b.pointer(plan.batch.seqLens, 4);
     maxLength = plan.maxLength(b);
   } else {
-    Value offset = plan.scratch.lengthOffset(b, b.i32(0));
+    Value offset = plan.scratch.fieldOffset(b, b.i32(0), SegmentField::Length);
     lengths = LLVM::GEPOp::create(b, b.scratch().getType(), b.getI8Type(),
                                   b.scratch(), ValueRange(offset));
     maxLength = b.i32(limits::sequence);
@@ -253,6 +253,8 @@ static Split beginSplits(KernelBuilder &b, const SweepPlan &plan,
       ifSet(plan.workers), ifSet(plan.schedule.getSplits()),
       ifSet(plan.keptTokens()), /*sparse=*/plan.kind == SweepKind::Long,
       ifSet(plan.schedule.getSplitCost()), /*ascending=*/plan.cutsSequences());
+  if (plan.kind != SweepKind::Only)
+    splits.setStride(sectorBytes);
   Block *body = b.createBlock(&splits.getRegion());
   auto next = [&] { return body->addArgument(b.getI32Type(), b.getLoc()); };
   return {next(), next(), next(), next()};

@@ -66,7 +66,8 @@ Value Divider::stepsOf(Value length) {
 Value Divider::lengthOf(Value sequence) {
   if (!op.getLengths())
     return op.getMaxLength();
-  Value length = ReadOp::create(b, op.getLengths(), b.wideMul(sequence, 4));
+  Value length =
+      ReadOp::create(b, op.getLengths(), b.wideMul(sequence, op.getStride()));
   return clampLength(length, op.getMaxLength());
 }
 
@@ -75,7 +76,7 @@ Value Divider::stepsOfSequencesFrom(Value first) {
   Value rows = b.iota(onePerLane, Axis::Row);
   Value sequences = b.add(rows, b.expand(first, onePerLane));
   Value last = b.expand(b.sub(op.getBatch(), 1), onePerLane);
-  Value offsets = b.wideMul(b.min(sequences, last), 4);
+  Value offsets = b.wideMul(b.min(sequences, last), op.getStride());
   Value lengths = clampLength(
       b.load(op.getLengths(), b.i64(0), offsets, 4, onePerLane, b.getI32Type()),
       b.expand(op.getMaxLength(), onePerLane));

@@ -32,6 +32,7 @@ public:
 
 private:
   Value normalize(Value rows);
+  bool suitsUsualGain() const;
   Value keepUsualGain(Value largest, Value unit);
   void splitIntoTerms(Value columns);
   void splitIntoFp8Terms(Value columns);
@@ -93,6 +94,19 @@ Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
         keys.gain());
 }
 
+/// The branch for unusual queries costs a lone wave of few logits more than it
+/// saves, as it does where the decoder applies groups' scales. Consumers have
+/// no registers to keep the keys' scales for a step's second try.
+bool Queries::suitsUsualGain() const {
+  constexpr int64_t fewestLogitsPerLane = 16;
+  if (!keys.hasScale() || keys.groups > 1 || keys.hasOffset() ||
+      keys.encoding.hasSketch() || keys.decoder == Decoder::ScaledMfma ||
+      sweep.hasProducers())
+    return false;
+  return sweep.teamWaves() > 1 || sweep.stepTokens * sweep.tileQueries() >=
+                                      fewestLogitsPerLane * sweep.target->lanes;
+}
+
 /// With a factor for each token and one for each query, every logit would take
 /// two multiplications. So only an unusual query keeps its own `unit`.
 Value Queries::keepUsualGain(Value largest, Value unit) {
@@ -128,9 +142,7 @@ Value Queries::normalize(Value rows) {
   // A power of two keeps a 16-bit query exact.
   if (exactType && !keys.inBytes)
     unit = b.mul(b.powerOfTwoBelow(unit), 2);
-  // Consumers have no registers to keep the keys' scales for a second try.
-  if (keys.hasScale() && !keys.hasOffset() && !keys.encoding.hasSketch() &&
-      keys.decoder != Decoder::ScaledMfma && !sweep.hasProducers())
+  if (suitsUsualGain())
     unit = keepUsualGain(exactLargest, unit);
   else
     toScore = b.mul(toScore, unit);

@@ -48,6 +48,7 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     The body gets the sequence, its length clamped to `0 ... max_length`, and the
     split's first token and its end. A split is never empty, and those of one
     sequence go to consecutive workers. With no `lengths`, each is `max_length`.
+    Otherwise they lie `stride` bytes apart.
   }];
   let arguments = (ins
     I32:$worker, Optional<GlobalPointer>:$lengths, I32:$batch, I32:$max_length,
@@ -57,7 +58,8 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$keep,
     UnitAttr:$sparse,
     OptionalAttr<ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<16>]>>:$start_cost,
-    UnitAttr:$ascending);
+    UnitAttr:$ascending,
+    DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositivePowerOf2, IntMinValue<4>, IntMaxValue<256>]>, "4">:$stride);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `of` $worker (`lengths` $lengths^)? `[` $batch `]` `up` `to` $max_length

@@ -57,6 +57,13 @@ private:
   WaveShape smallest(int64_t registers) const {
     return {block, sweep.shortestStep(), registers};
   }
+  /// Each wave has one step's loads under way, and together they must keep HBM
+  /// busy. Waves that read the same bytes add none.
+  int64_t countWantedTokens(const WaveShape &shape) const {
+    return llvm::PowerOf2Ceil(
+        llvm::divideCeil(target.bytesInFlight * countSharers(shape),
+                         countWaves(shape) * tokenBytes));
+  }
   WaveShape fitQueries(WaveShape shape);
   WaveShape fitTokens(WaveShape shape);
   WaveShape choose();
@@ -140,11 +147,7 @@ WaveShape ScheduleSearch::fitQueries(WaveShape shape) {
 
 /// The longest step that fits and is of use.
 WaveShape ScheduleSearch::fitTokens(WaveShape shape) {
-  // Each wave has one step's loads under way, and together they must keep HBM
-  // busy. Waves that read the same bytes add none.
-  int64_t wanted = llvm::PowerOf2Ceil(
-      llvm::divideCeil(target.bytesInFlight * countSharers(shape),
-                       countWaves(shape) * tokenBytes));
+  int64_t wanted = countWantedTokens(shape);
   // A sixteenth of the registers for scores, as a step makes several of each.
   int64_t scores =
       std::min(shape.registers, usualRegisters) / 16 * target.lanes;
@@ -181,12 +184,17 @@ WaveShape ScheduleSearch::choose() {
       fits(medium))
     return medium;
 
-  // Twice the registers halve the waves. That is worth it to stop spilling, or
-  // to read once a cache that no other segment shares.
+  // Twice the registers halve the waves. That is worth it to stop spilling, to
+  // read once a cache that no other segment shares, or to lengthen a step whose
+  // scalars would leave most lanes idle.
   if (target.maxRegistersPerLane > usualRegisters) {
     WaveShape large = fitQueries(smallest(target.maxRegistersPerLane));
+    int64_t tokens = fitTokens(usual).tokens;
+    bool isCutShort =
+        tokens < std::min(countWantedTokens(usual), target.lanes / 2);
     if (!fits(smallest(usualRegisters)) ||
-        (large.queries > usual.queries && !sweep.cutsSequences()))
+        ((large.queries > usual.queries || isCutShort) &&
+         !sweep.cutsSequences()))
       return fitTokens(large);
   }
   // An option may ask for more queries than the registers hold.

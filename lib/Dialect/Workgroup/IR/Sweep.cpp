@@ -196,13 +196,19 @@ static LogicalResult adoptLowering(Sweep &sweep) {
   return success();
 }
 
-/// Such decoders give two channels of a token in a register. Any instruction
-/// but a paired one would need them transposed.
-static bool decodesPairsOfValues(const Sweep &sweep) {
+/// Some decoders give two channels of a token in a register, which only a
+/// paired instruction takes as they are. Spreading its weights costs less than
+/// permuting a table's results, and about what it saves on a scaled product's
+/// terms.
+static bool gainsFromPairing(const Sweep &sweep) {
   Decoding values = sweep.decoding(Side::Value);
-  return values.encoding.getBits() == 4 && !values.hasOffset() &&
-         values.decoder != Decoder::BitArithmetic &&
-         values.decoder != Decoder::ScaledMfma;
+  if (values.encoding.getBits() != 4 || values.hasOffset() ||
+      values.decoder == Decoder::BitArithmetic ||
+      values.decoder == Decoder::ScaledMfma)
+    return false;
+  return values.decoder == Decoder::PairLut ||
+         (sweep.decoder(Side::Key, 0) == Decoder::ScaledMfma &&
+          sweep.batch.lowering.getQueryTerms() > 1);
 }
 
 /// The lowering's instruction, or a twin of it that suits the schedule better.
@@ -223,7 +229,7 @@ static const MatrixInstruction *chooseInstruction(const Sweep &sweep) {
     return usual->larger;
   if (usual->narrower && sweep.teamWaves() == 1 &&
       sweep.queriesPerTeam <= usual->narrower->n() &&
-      isFilled(*usual->narrower->paired) && decodesPairsOfValues(sweep))
+      isFilled(*usual->narrower->paired) && gainsFromPairing(sweep))
     return usual->narrower;
   return usual;
 }

@@ -57,19 +57,19 @@ static FailureOr<int64_t> countResident(const Sweep &sweep,
        target.ldsBytesPerUnit / (footprint->ldsBytes + reservedLdsBytes)});
 }
 
-/// A team's copies of records pay only if they free the registers for another
+/// A team's copies of slots pay only if they free the registers for another
 /// team.
 static LogicalResult fitResident(const Sweep &sweep, ScheduleDraft &draft) {
-  draft.copyRecords = false;
+  draft.copySlots = false;
   FailureOr<int64_t> plain = countResident(sweep, draft);
   if (failed(plain))
     return failure();
-  draft.copyRecords = *plain < mostTeams && suitsCopies(sweep);
+  draft.copySlots = *plain < mostTeams && suitsCopies(sweep);
   FailureOr<int64_t> copying =
-      draft.copyRecords ? countResident(sweep, draft) : plain;
+      draft.copySlots ? countResident(sweep, draft) : plain;
   if (failed(copying))
     return failure();
-  draft.copyRecords = *copying > *plain;
+  draft.copySlots = *copying > *plain;
   draft.resident = std::max(*plain, *copying);
   return success();
 }

@@ -12,22 +12,21 @@ struct ScheduleDraft {
     return {s.getWaveQueries(),       s.getStepTokens(),  s.getWaves(),
             s.getWorkgroups(),        s.getSplits(),      s.getSegmentTokens(),
             s.getWarmSteps(),         s.getLoadAhead(),   s.getQueryInLds(),
-            s.getCopyRecords(),       s.getCooperative(), s.getSplitCost(),
+            s.getCopySlots(),         s.getCooperative(), s.getSplitCost(),
             s.getProducerRegisters(), s.getStages(),      s.getChannelWaves(),
             s.getResident()};
   }
   ScheduleAttr build(MLIRContext *context) const {
-    return ScheduleAttr::get(context, waveQueries, stepTokens, waves,
-                             workgroups, splits, segmentTokens, warmSteps,
-                             loadAhead, queryInLds, copyRecords, cooperative,
-                             splitCost, producerRegisters, stages, channelWaves,
-                             resident);
+    return ScheduleAttr::get(
+        context, waveQueries, stepTokens, waves, workgroups, splits,
+        segmentTokens, warmSteps, loadAhead, queryInLds, copySlots, cooperative,
+        splitCost, producerRegisters, stages, channelWaves, resident);
   }
 
   int64_t waveQueries = 0, stepTokens = 0, waves = 0, workgroups = 0,
           splits = 0;
   int64_t segmentTokens = 0, warmSteps = 0;
-  bool loadAhead = true, queryInLds = false, copyRecords = false,
+  bool loadAhead = true, queryInLds = false, copySlots = false,
        cooperative = false;
   int64_t splitCost = 0, producerRegisters = 0, stages = 0;
   int64_t channelWaves = 1, resident = 1;

@@ -100,7 +100,7 @@ static ScheduleAttr getTrialSchedule(const Sweep &sweep,
                        .workgroups = 1,
                        .segmentTokens = sweep.cutsSequences() ? segment : 0,
                        .queryInLds = shape.keepsQueryInLds,
-                       .copyRecords = suitsCopies(sweep)}
+                       .copySlots = suitsCopies(sweep)}
       .build(sweep.batch.op->getContext());
 }
 
@@ -110,8 +110,8 @@ bool isLaborious(const Sweep &sweep) {
 
 /// Where a head's rows are off by different amounts, their reads meet in banks.
 bool suitsCopies(const Sweep &sweep) {
-  Section record = CacheGeometry(sweep.batch.cache.getType()).record();
-  return sweep.canCopyRecords() && record.tokenStride % widestAccess == 0;
+  Section slot = CacheGeometry(sweep.batch.cache.getType()).slot();
+  return sweep.canCopySlots() && slot.tokenStride % widestAccess == 0;
 }
 
 ScheduleAttr getSmallestSchedule(const Sweep &sweep) {
@@ -234,7 +234,7 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       options.workgroups != 0 ? options.workgroups : target.computeUnits;
 
   int64_t pitch =
-      findCopyPitch(CacheGeometry(sweep.batch.cache.getType()).record());
+      findCopyPitch(CacheGeometry(sweep.batch.cache.getType()).slot());
   int64_t warmSteps = countWarmSteps(shape, waves, step);
   bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
   return ScheduleDraft{
@@ -247,7 +247,7 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       .warmSteps = warms ? std::min(warmSteps, mostWarmedSteps) : 0,
       .loadAhead = loadsAhead,
       .queryInLds = shape.keepsQueryInLds,
-      .copyRecords =
+      .copySlots =
           suitsCopies(sweep) && leavesRoom(target, waves * step * pitch)}
       .build(sweep.batch.op->getContext());
 }

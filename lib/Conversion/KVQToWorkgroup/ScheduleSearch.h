@@ -48,7 +48,7 @@ ScheduleAttr getSmallestSchedule(const Sweep &sweep);
 
 /// Whether decoding has rows to realign, or scales for groups of channels.
 bool isLaborious(const Sweep &sweep);
-/// Whether the cache's records gain from passing through LDS.
+/// Whether the cache's slots gain from passing through LDS.
 bool suitsCopies(const Sweep &sweep);
 
 } // namespace mlir::kvq::wg

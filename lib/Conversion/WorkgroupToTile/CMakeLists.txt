@@ -5,11 +5,11 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   KernelBuilder.cpp
   MergeKernel.cpp
   MergeResults.cpp
-  RecordCopy.cpp
   RowTiles.cpp
   Scratch.cpp
   Segments.cpp
   Sequences.cpp
+  SlotCopy.cpp
   SplitResults.cpp
   Splits.cpp
   SweepGrid.cpp

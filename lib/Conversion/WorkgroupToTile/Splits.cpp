@@ -98,7 +98,7 @@ void SplitExpander::beginStep(TokensOp op) {
     return;
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
-  else if (plan.sharesOutTokens() || step.records ||
+  else if (plan.sharesOutTokens() || step.slots ||
            (plan.stagesSteps() && plan.target->loadsToLds))
     loop->setAttr(looksAheadAttrName, b.getUnitAttr());
   if (plan.schedule.getWarmSteps() == 0)

@@ -41,7 +41,7 @@ Value findTeam(KernelBuilder &b, const SweepPlan &plan) {
   int64_t waves = plan.workgroupWaves();
   // Teams that find each other's lines in L1 stay together: those of one KV
   // head, and of all where rows are realigned.
-  bool sharesLines = plan.realigns() && !plan.schedule.getCopyRecords();
+  bool sharesLines = plan.realigns() && !plan.schedule.getCopySlots();
   int64_t hand =
       std::lcm(2, sharesLines ? plan.teamsPerWorker() : plan.teamsPerGroup);
   if (!plan.target->hasOneL2 || plan.workers == 0 || plan.cutsSequences() ||

@@ -29,8 +29,7 @@ private:
                   int64_t band) const;
   /// The fewest tokens that span whole lines of the widest access.
   int64_t countAlignedTokens() const {
-    return widestAccess /
-           std::gcd(2, cache.alignmentOf(cache.geometry.record()));
+    return widestAccess / std::gcd(2, cache.alignmentOf(cache.geometry.slot()));
   }
   Value offsetsInBand(const Section &section, const Layout &rows,
                       int64_t band) const;
@@ -183,12 +182,9 @@ RowAddresses PagedSource::locate(const Step &step, const Section &section,
 
 void PagedSource::begin(Step &step, ArrayRef<LoadSectionOp> loads) const {
   step.pages = findPages(step);
-  auto copied = llvm::filter_to_vector(loads, [&](LoadSectionOp load) {
-    return cache.geometry.isInRecord(findSection(cache.geometry, load));
-  });
-  if (plan.schedule.getCopyRecords() && !copied.empty())
-    step.records.emplace(b, cache, copied, [&](const Layout &rows) {
-      return locate(step, cache.geometry.record(), rows);
+  if (plan.schedule.getCopySlots() && !loads.empty())
+    step.slots.emplace(b, cache, loads, [&](const Layout &rows) {
+      return locate(step, cache.geometry.slot(), rows);
     });
 }
 
@@ -196,13 +192,12 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
   const Layout &layout = layoutOf(op);
   Section section = findSection(cache.geometry, op);
   int64_t alignment = cache.alignmentOf(section);
-  // Bands start aligned, so a record is off by the same amount in every step.
-  if (step.records && cache.geometry.isInRecord(section))
-    return step.records->read(b, op, section,
-                              offsetsInBand(cache.geometry.record(),
-                                            perRow(layout),
-                                            countAlignedTokens()),
-                              alignment);
+  // Bands start aligned, so a slot is off by the same amount in every step.
+  if (step.slots)
+    return step.slots->read(b, op, section,
+                            offsetsInBand(cache.geometry.slot(), perRow(layout),
+                                          countAlignedTokens()),
+                            alignment);
   RowAddresses rows = locate(step, section, perRow(layout));
   Type element = op.getType().getElementType();
   int64_t width = element.getIntOrFloatBitWidth() / 8;

@@ -4,8 +4,8 @@
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOTILE_TOKENSOURCE_H
 
-#include "RecordCopy.h"
 #include "Segments.h"
+#include "SlotCopy.h"
 
 namespace mlir::kvq::wg {
 
@@ -21,7 +21,7 @@ struct Step {
   Segment segment;
   Value token, end, firstSeen;
   SmallVector<Page> pages;
-  std::optional<RecordCopy> records;
+  std::optional<SlotCopy> slots;
 };
 
 class TokenSource {

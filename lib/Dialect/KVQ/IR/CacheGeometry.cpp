@@ -23,7 +23,7 @@ struct Unplaced {
 } // namespace
 
 CacheGeometry::CacheGeometry(CacheType type)
-    : layout(type.getFormat().getLayout()) {
+    : layout(type.getFormat().getLayout()), heads(type.getKvHeads()) {
   constexpr int rankOfFields = 4;
   const FormatFields format = type.getFormat().getFields();
   parts.resize(type.getParts(Side::Key).size() + 1);
@@ -53,14 +53,12 @@ CacheGeometry::CacheGeometry(CacheType type)
     });
   slotSize = llvm::alignTo(slotSize, format.slotAlignment);
   const int64_t tokens = type.getBlockSize();
-  const int64_t heads = type.getKvHeads();
   blockSize = tokens * heads * slotSize;
 
   // A block starts with one record for each token and head. Under soa the
   // fields leave the records, for planes that follow them.
   const bool hasPlanes = layout == CacheLayout::SoA;
   const int64_t recordBytes = hasPlanes ? codeBytes : slotSize;
-  recordSection = {0, heads * recordBytes, recordBytes, recordBytes};
   int64_t recordOffset = 0;
   int64_t planeOffset = tokens * heads * recordBytes;
   for (const Unplaced &each : order) {

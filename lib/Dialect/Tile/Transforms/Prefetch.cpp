@@ -206,8 +206,8 @@ static void copyOneStepEarly(scf::ForOp loop, CopyToLdsOp copy) {
   eraseRepeatedBarriers(loop.getBody());
 }
 
-/// The reads that come later than the scores join them, or else all join the
-/// first. Gives the last.
+/// Moves later reads up to the end of the scores, when the keys' registers are
+/// free, so that the next copy can start there. Gives the last read.
 static Operation *readEarly(scf::ForOp loop, ArrayRef<ReadRowsOp> reads) {
   Operation *end = findEndOfDecoding(loop.getBody());
   Operation *last = reads.front();

@@ -163,8 +163,8 @@ LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
           refuse)) ||
       failed(checkChannelWaves(sweep, schedule, refuse)))
     return failure();
-  if (schedule.getCopyRecords() && (hasProducers || !sweep.canCopyRecords()))
-    return refuse() << "no copy_records, which needs unaligned slots in pages, "
+  if (schedule.getCopySlots() && (hasProducers || !sweep.canCopySlots()))
+    return refuse() << "no copy_slots, which needs unaligned slots in pages, "
                     << "a chip with no unaligned access, and no producers";
   if (hasProducers)
     return checkProducers(sweep, schedule, refuse);

@@ -139,7 +139,7 @@ bool Sweep::realigns() const {
   return needsRealigning(*target, geometry.sections(Side::Value).front());
 }
 
-bool Sweep::canCopyRecords() const {
+bool Sweep::canCopySlots() const {
   CacheType cache = batch.cache.getType();
   CacheGeometry geometry(cache);
   if (!target || target->unalignedAccess || !readsCache() || batch.isSparse() ||
@@ -157,7 +157,7 @@ Packing Sweep::packing(const RowPart &part) const {
   Packing widest(part.encoding, part.channels);
   // Lanes that read neighbouring words of a copy meet in no bank.
   constexpr int64_t word = 4;
-  return schedule.getCopyRecords() && word % widest.bytes == 0
+  return schedule.getCopySlots() && word % widest.bytes == 0
              ? Packing(part.encoding, part.channels, word)
              : widest;
 }

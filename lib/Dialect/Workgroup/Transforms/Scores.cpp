@@ -52,7 +52,7 @@ private:
   Value sketch, channelSums;
   /// For each query, what turns a product into a score.
   Value toScore;
-  /// If set, `toScore` is one constant. These are the queries' own factors, and
+  /// With the usual gain, these replace it: each query's own factor, and
   /// whether any of a wave's is not 1.
   Value units, hasUnits;
   double commonFactor = 0;

@@ -31,12 +31,8 @@ public:
     return side == Side::Key ? parts[part] : parts.back();
   }
 
-  /// The sections that one token and head keep together: all of them under aos,
-  /// and the codes under soa.
-  Section record() const { return recordSection; }
-  bool isInRecord(const Section &section) const {
-    return section.offset < recordSection.bytes;
-  }
+  /// All sections together, as they lie under aos.
+  Section slot() const { return {0, heads * slotSize, slotSize, slotSize}; }
 
   /// Whether the storage's run-time strides of dimensions 1 and 2 replace every
   /// section's tokenStride and headStride. If not, a block must be dense.
@@ -44,9 +40,9 @@ public:
 
 private:
   CacheLayout layout;
+  int64_t heads;
   int64_t slotSize = 0;
   int64_t blockSize = 0;
-  Section recordSection{};
   /// The key's, and then the value's.
   SmallVector<SmallVector<Section, 3>, 2> parts;
 };

@@ -115,7 +115,7 @@ def Tile_ScheduleAttr : Tile_Attr<"Schedule", "schedule"> {
     DefaultValuedParameter<"int64_t", "0">:$warm_steps,
     DefaultValuedParameter<"bool", "true">:$load_ahead,
     DefaultValuedParameter<"bool", "false">:$query_in_lds,
-    DefaultValuedParameter<"bool", "false">:$copy_records,
+    DefaultValuedParameter<"bool", "false">:$copy_slots,
     DefaultValuedParameter<"bool", "false">:$cooperative,
     DefaultValuedParameter<"int64_t", "0">:$split_cost,
     DefaultValuedParameter<"int64_t", "0">:$producer_registers,

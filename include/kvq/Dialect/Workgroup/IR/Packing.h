@@ -42,11 +42,11 @@ inline bool needsRealigning(const Target &target, const Section &section) {
          (section.offset | section.tokenStride | section.headStride) % 4 != 0;
 }
 
-/// The bytes from one record's copy in LDS to the next. They hold the lines
+/// The bytes from one slot's copy in LDS to the next. They hold the lines
 /// around it, and the word that an unaligned read takes beyond its end. With an
 /// odd number of lines, eight rows start in different banks.
-inline int64_t findCopyPitch(const Section &record) {
-  int64_t lines = llvm::divideCeil(record.bytes, widestAccess) + 1;
+inline int64_t findCopyPitch(const Section &slot) {
+  int64_t lines = llvm::divideCeil(slot.bytes, widestAccess) + 1;
   return (lines | 1) * widestAccess;
 }
 

@@ -119,7 +119,7 @@ struct Sweep {
   /// Whether the cache's rows must be realigned as they are loaded.
   bool realigns() const;
   /// Whether the cache has slots whose codes are not aligned in full.
-  bool canCopyRecords() const;
+  bool canCopySlots() const;
   Packing packing(const RowPart &part) const;
   int64_t valueChannels() const {
     return batch.cache.getType().getChannels(Side::Value);

@@ -31,9 +31,9 @@ def copying(target, config, options=""):
     if target.chip != "sm_90":
         pytest.skip("other chips load from any address")
     text = kvq.emit(config, target.chip, "lowering", pipeline_options=options)
-    text = re.sub(r"(, copy_records = true)", "", text)
+    text = re.sub(r"(, copy_slots = true)", "", text)
     text, count = re.subn(
-        r"(schedule<[^>]*(workgroups|splits = 3)[^>]*)>", r"\1, copy_records = true>", text
+        r"(schedule<[^>]*(workgroups|splits = 3)[^>]*)>", r"\1, copy_slots = true>", text
     )
     assert count == 1
     return target.program(text, options)

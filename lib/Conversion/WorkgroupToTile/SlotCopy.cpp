@@ -1,4 +1,4 @@
-#include "RecordCopy.h"
+#include "SlotCopy.h"
 
 #include "kvq/Dialect/Workgroup/IR/Packing.h"
 
@@ -38,10 +38,10 @@ static Value shiftsOf(KernelBuilder &b, Value offsets) {
   return b.bitAnd(b.resize(offsets, b.getI32Type()), widestAccess - 1);
 }
 
-RecordCopy::RecordCopy(KernelBuilder &b, const CacheAccess &cache,
-                       ArrayRef<LoadSectionOp> loads,
-                       function_ref<RowAddresses(const Layout &)> locate)
-    : pitch(findCopyPitch(cache.geometry.record())) {
+SlotCopy::SlotCopy(KernelBuilder &b, const CacheAccess &cache,
+                   ArrayRef<LoadSectionOp> loads,
+                   function_ref<RowAddresses(const Layout &)> locate)
+    : pitch(findCopyPitch(cache.geometry.slot())) {
   Layout rows = findCopiedRows(loads, b.target);
   int64_t ofWave =
       spread(rows.lanes, -1).row + spread(rows.registers, -1).row + 1;
@@ -52,13 +52,12 @@ RecordCopy::RecordCopy(KernelBuilder &b, const CacheAccess &cache,
   Value lines = b.bitAnd(offsets, -widestAccess);
   CopyRowsOp::create(
       b, cache.pointer, bases, bandStarts ? b.add(lines, bandStarts) : lines,
-      shiftsOf(b, offsets), buffer, cache.geometry.record().bytes, pitch);
+      shiftsOf(b, offsets), buffer, cache.geometry.slot().bytes, pitch);
   AwaitCopiesOp::create(b);
 }
 
-Value RecordCopy::read(KernelBuilder &b, LoadSectionOp op,
-                       const Section &section, Value offsets,
-                       int64_t alignment) const {
+Value SlotCopy::read(KernelBuilder &b, LoadSectionOp op, const Section &section,
+                     Value offsets, int64_t alignment) const {
   int64_t columns = 8 * section.bytes / op.getType().getElementTypeBitWidth();
   return ReadRowsOp::create(
       b, op.getType(), buffer, b.add(shiftsOf(b, offsets), section.offset),

@@ -30,9 +30,9 @@ def microseconds(calls: Sequence[Call], least_calls: int = LEAST_CALLS) -> float
     samples = []
     for _ in range(1 + REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.slot()
+        start.record()
         graph.replay()
-        end.slot()
+        end.record()
         end.synchronize()
         samples.append(start.elapsed_time(end) * 1e3 / len(sequence))
     return float(statistics.median(samples[1:]))

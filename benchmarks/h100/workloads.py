@@ -92,6 +92,9 @@ def attention_step(bundle: Bundle, config: Config, workload: Workload) -> list[T
         # Any codes will do, so the tokens need neither their own positions nor raw slots.
         places = {"positions": torch.zeros_like(slots).int(), "raw_slot_mapping": slots * 0 - 1}
         tokens = tokens_to_store(config, cache, slots) | of_format | places
+        # Otherwise the stored values would cancel their mean, to far below f16's precision of it.
+        if "value_mean" in tokens:
+            tokens["value"] += tokens["value_mean"]
         launchers(bundle["store"], [tokens])[0]()
     step = batch_of(workload) | of_format
     if config.raw_chunk:

@@ -178,7 +178,9 @@ struct Table {
                                   .transposition = movmatrix,
                                   .transposingLoad = ldmatrix,
                                   .permutesByNibbles = true,
+                                  .readsTakeSlots = true,
                                   .needsScalarsLast = true,
+                                  .votesAtBarrier = true,
                                   .warmsRanges = true,
                                   .hasOneL2 = true,
                                   .overlapsLaunches = true}};

@@ -34,7 +34,7 @@ SYNONYMS = [
     ["aos", "soa"],
     ["sum", "min", "max"],
     ["scaled_mfma", "hardware_conversion", "bit_arithmetic", "pair_lut", "byte_permute"],
-    ["fp8_shift", "passthrough", "pair_lut"],
+    ["fp4_shift", "fp8_shift", "passthrough", "pair_lut"],
     ["mfma_16x16x16_f16", "mfma_16x16x32_f16", "mfma_scale_16x16x128_fp4_fp8", "mma_16x8x16_f16"],
 ]
 FORGED_ATTRIBUTES = [

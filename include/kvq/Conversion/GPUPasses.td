@@ -17,6 +17,7 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     | `bit_arithmetic` | Uniform values | Masks each code into an f16 subnormal |
     | `pair_lut` | 2 to 4 bits; 2, 8 or 32 KiB of LDS | Reads two codes' levels from a table |
     | `byte_permute` | 2 to 4 bits | Picks the levels from a table in registers |
+    | `fp4_shift` | MXFP4 or NVFP4 values | Shifts each code into an f16 |
     | `fp8_shift` | Either kind of FP8 | Shifts each byte into an f16 |
     | `passthrough` | bf16 or f16 | Feeds the matrix unit as loaded |
 

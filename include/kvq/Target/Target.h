@@ -129,6 +129,8 @@ struct Target {
   bool cutsPairs = false;
   /// Its permutation of bytes is steered by nibbles, and not by bytes.
   bool permutesByNibbles = false;
+  /// A read of LDS takes an issue slot from the vector instructions.
+  bool readsTakeSlots = false;
   /// What its FP8 conversions read.
   Fp8Kind fp8 = Fp8Kind::OCP;
   /// Has an f16 dot product that accumulates in f32.
@@ -138,6 +140,8 @@ struct Target {
   /// A load with a cache line for each lane is slow if it misses L1, so it
   /// should follow the wide loads of those lines.
   bool needsScalarsLast = false;
+  /// A barrier can tell all threads whether a condition holds in one.
+  bool votesAtBarrier = false;
   /// One instruction can ask the L2 cache for a range of memory.
   bool warmsRanges = false;
   /// All units share one L2 cache, so a line that two of them read leaves HBM

@@ -15,6 +15,8 @@ static constexpr int64_t mostTeams = 3;
 /// Producers' time hardly grows with the queries, and is less from here on.
 static constexpr int64_t mostQueries = 48;
 static constexpr int64_t warmSteps = 2;
+/// Preparing the queries and writing the results, in steps.
+static constexpr int64_t splitCost = 5;
 
 static bool suitsOneGroup(const Sweep &sweep) {
   int64_t queries = sweep.queryTokens * sweep.group;
@@ -91,7 +93,7 @@ static FailureOr<ScheduleAttr> fitTeam(const Sweep &sweep,
                           options.warm && sweep.canWarm() ? warmSteps : 0,
                       .queryInLds = sweep.instruction->hasGroupForm,
                       .cooperative = true,
-                      .splitCost = 1,
+                      .splitCost = splitCost,
                       .channelWaves = waves};
   for (bool loadsAhead : {true, false}) {
     // Such a team has neither the registers to spare, nor any gain.

@@ -91,11 +91,13 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
 }
 
 /// Whether a producer's share of a usual step is too large for its registers.
-/// Laborious codes take about twice as many.
+/// Codes take about twice as many if they are realigned, or worked out in f32.
 static bool producersWouldSpill(const Sweep &sweep) {
+  bool takesMore =
+      sweep.readsCache() &&
+      (sweep.realigns() || sweep.decoding(Side::Value).multipliesOut());
   return paddedChannels(sweep.valueChannels()) >
-         mostLdsOperandRows /
-             (sweep.readsCache() && isLaborious(sweep) ? 2 : 1);
+         mostLdsOperandRows / (takesMore ? 2 : 1);
 }
 
 /// Sets the stages to the most that fit, which may be none.

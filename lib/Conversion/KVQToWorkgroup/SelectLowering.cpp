@@ -13,9 +13,10 @@ using namespace wg;
 
 /// Of two that cost the same, the earlier wins.
 static constexpr std::array decoders{
-    Decoder::ScaledMfma, Decoder::HardwareConversion, Decoder::BitArithmetic,
-    Decoder::PairLut,    Decoder::BytePermute,        Decoder::Fp8Shift,
-    Decoder::Passthrough};
+    Decoder::ScaledMfma,    Decoder::HardwareConversion,
+    Decoder::BitArithmetic, Decoder::Fp4Shift,
+    Decoder::PairLut,       Decoder::BytePermute,
+    Decoder::Fp8Shift,      Decoder::Passthrough};
 /// The LDS to leave, for each lane of a wave, to the exchanges between lanes.
 static constexpr int64_t exchangeBytesPerLane = 256;
 
@@ -76,9 +77,8 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job, StringRef side,
     return !isTurnedOff(decoder) && !job.findObstacle(decoder) &&
            (decoder != Decoder::PairLut || fitsTable);
   });
-  std::ranges::sort(possible, {}, [&](Decoder decoder) {
-    return std::pair(cost(decoder), decoder);
-  });
+  llvm::stable_sort(possible,
+                    [&](Decoder a, Decoder b) { return cost(a) < cost(b); });
   if (possible.size() == 1)
     return explain(possible.front(), "nothing else can decode them here");
   return explain(possible.front(),

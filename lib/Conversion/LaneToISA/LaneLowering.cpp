@@ -55,6 +55,7 @@ bool LaneLowering::targetHas(Operation *op) const {
             GroupBarrierOp, SetRegistersOp>(
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
+      .Case([&](VoteOp) { return target->votesAtBarrier; })
       .Case([&](WarmOp) { return target->warmsRanges; })
       .Case([&](PermuteBytesOp op) {
         return !op.getNibbles() || target->permutesByNibbles;

@@ -27,8 +27,8 @@ private:
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
               WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp, CopyOp,
               AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
-              GroupBarrierOp, SetRegistersOp, AwaitLaunchOp, LoadTransposedOp>(
-            [&](auto known) { return build(known); })
+              VoteOp, GroupBarrierOp, SetRegistersOp, AwaitLaunchOp,
+              LoadTransposedOp>([&](auto known) { return build(known); })
         .Case([&](LdsMmaOp product) { return buildWgmma(*this, product); });
   }
 
@@ -77,10 +77,12 @@ private:
     return vector::FromElementsOp::create(*this, op.getType(), sums);
   }
 
-  Value build(AnyOp op) {
-    return NVVM::VoteSyncOp::create(*this, op.getType(), allLanes(),
-                                    op.getCondition(), NVVM::VoteSyncKind::any);
+  Value anyLane(Value condition) {
+    return NVVM::VoteSyncOp::create(*this, getI1Type(), allLanes(), condition,
+                                    NVVM::VoteSyncKind::any);
   }
+
+  Value build(AnyOp op) { return anyLane(op.getCondition()); }
 
   Value shuffle(NVVM::ShflKind kind, Value source, Value lane) {
     Value lanes = allLanes();
@@ -188,7 +190,18 @@ private:
     return {};
   }
 
-  /// Barrier 0 is the whole workgroup's.
+  Value build(VoteOp op) {
+    Value some =
+        NVVM::BarrierOp::create(
+            *this, getI32Type(), /*barrierId=*/Value(),
+            /*numberOfThreads=*/Value(),
+            getAttr<NVVM::BarrierReductionAttr>(NVVM::BarrierReduction::OR),
+            resize(op.getCondition(), getI32Type()))
+            .getRes();
+    // Only a wave's own vote tells ptxas that its lanes agree.
+    return anyLane(isNot(equal(some, 0)));
+  }
+
   Value build(GroupBarrierOp op) {
     // Each count of threads needs a barrier of its own, and 0 is the
     // workgroup's.

@@ -295,7 +295,7 @@ static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
   auto decodePair = [&](int64_t reg) -> Value {
     Value scale;
     if (op.getScales())
-      scale = b.extract(lane.getScales(),
+      scale = b.extract(b.unpack(lane.getScales(), op.getScales().getType()),
                         reducedRegister(pairs, reg, layoutOf(op.getScales())));
     Value pair;
     if (op.getDecoder() == Decoder::PairLut) {
@@ -303,7 +303,8 @@ static Value decodePairs(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane,
     } else {
       auto [word, byte] = findNibbles(b, codes, positions, reg);
       if (op.getDecoder() == Decoder::HardwareConversion)
-        return lane::FromFp4Op::create(b, word, byte, scale ? scale : b.f32(1));
+        return lane::FromFp4Op::create(
+            b, word, byte, scale ? b.resize(scale, b.getF32Type()) : b.f32(1));
       pair = permutePair(b, levelBytes, word, byte);
     }
     return scale ? scalePair(b, pair, scale) : pair;
@@ -337,6 +338,46 @@ static Value maskCodes(LaneBuilder &b, const CodeStream &codes, int64_t low,
     both = b.shiftRight(both, 8);
   int64_t ones = (1 << codes.bits) - 1;
   return b.bitAnd(both, ones << (low % 8) | ones << (high % 8 + 16));
+}
+
+/// For the low or the high code of each byte, leaves its sign and its magnitude
+/// where the top byte of an f16 has them. The other bits are of no use.
+static Value spreadFp4(LaneBuilder &b, Value word, bool isHigh) {
+  constexpr int64_t signs = 0x80808080;
+  // A rotation, as LLVM would narrow a shift's mask, which costs an
+  // instruction.
+  Value magnitudes =
+      isHigh ? b.bitOr(b.shiftRight(word, 3), b.shiftLeft(word, 29))
+             : b.bitOr(b.shiftLeft(word, 1), b.shiftRight(word, 31));
+  return b.bitOr(
+      b.bitAnd(isHigh ? word
+                      : b.bitOr(b.shiftLeft(word, 4), b.shiftRight(word, 28)),
+               signs),
+      b.bitAnd(magnitudes, ~signs));
+}
+
+/// Codes at the same place of two rows are brought together first, so that four
+/// pairs share that. Others are spread where they lie.
+static Value shiftFp4(LaneBuilder &b, const CodeStream &codes, int64_t low,
+                      int64_t high) {
+  constexpr int64_t signsAndMagnitudes = 0x8E008E00;
+  Value pair;
+  if (low % 16 == high % 16) {
+    int64_t first = low / 16 * 2;
+    int64_t second = high / 16 * 2;
+    Value both = b.pickBytes({codes.byte(first), codes.byte(first + 1),
+                              codes.byte(second), codes.byte(second + 1)});
+    pair = b.shiftLeft(spreadFp4(b, both, low % 8 != 0), low % 16 < 8 ? 8 : 0);
+  } else {
+    auto topByte = [&](int64_t position) {
+      auto [word, byte] = codes.byte(position / 8);
+      return Pick{spreadFp4(b, word, position % 8 != 0), byte};
+    };
+    Pick first = topByte(low);
+    Pick second = topByte(high);
+    pair = b.pickBytes({first, first, second, second});
+  }
+  return b.bitAnd(pair, signsAndMagnitudes);
 }
 
 /// An E4M3 is the top of an f16 whose exponent has one bit fewer. Only its NaN
@@ -374,11 +415,14 @@ static Values decode(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane) {
   CodeStream codes(b, op, lane.getCodes());
   if (op.getType().getElementType().isInteger())
     return {decodeBytes(b, op, codes)};
-  if (codes.bits != 8 && op.getDecoder() != Decoder::BitArithmetic)
+  if (codes.bits != 8 && op.getDecoder() != Decoder::BitArithmetic &&
+      op.getDecoder() != Decoder::Fp4Shift)
     return {decodePairs(b, op, lane, codes)};
   auto decodePair = [&](int64_t low, int64_t high) {
     if (op.getDecoder() == Decoder::BitArithmetic)
       return maskCodes(b, codes, low, high);
+    if (op.getDecoder() == Decoder::Fp4Shift)
+      return shiftFp4(b, codes, low, high);
     if (op.getDecoder() == Decoder::HardwareConversion)
       return convertFp8(b, codes, low / 8, high / 8);
     return shiftFp8(b, codes.byte(low / 8), codes.byte(high / 8), op.getFnuz());

@@ -98,6 +98,14 @@ static int32_t bytesTo(LdsType buffer, Coordinate at) {
                               collect(buffer.getAddressBits(), at));
 }
 
+/// The index that the matrix unit takes as its `index`th along an axis.
+static int64_t findTaken(LdsType buffer, Axis axis, int64_t index) {
+  int64_t taken = 0;
+  for (auto [place, position] : llvm::enumerate(orderAlong(buffer, axis)))
+    taken |= (index >> place & 1) << position;
+  return taken;
+}
+
 static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
                         LdsMatmulOp::Adaptor lane) {
   const MatrixInstruction &instruction =
@@ -107,11 +115,14 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
   SmallVector<int32_t> lhsOffsets;
   SmallVector<int32_t> rhsOffsets;
   int64_t depth = op.getTransposed() ? lhs.getRows() : lhs.getColumns();
+  auto bytesToColumn = [&](int64_t index) {
+    return bytesTo(lhs, {0, findTaken(lhs, Axis::Column, index)});
+  };
   for (int64_t k = 0; k < depth; k += instruction.k()) {
-    lhsOffsets.push_back(
-        bytesTo(lhs, op.getTransposed() ? Coordinate{k, 0} : Coordinate{0, k}));
+    lhsOffsets.push_back(op.getTransposed() ? bytesTo(lhs, {k, 0})
+                                            : bytesToColumn(k));
     if (rhs)
-      rhsOffsets.push_back(bytesTo(rhs, {k, 0}));
+      rhsOffsets.push_back(bytesTo(rhs, {findTaken(rhs, Axis::Row, k), 0}));
   }
   Value right = lane.getRhs();
   if (rhs)
@@ -122,8 +133,8 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
   if (int64_t rows = spread(layoutOf(op).waves, groupWaves).row)
     left = b.add(left,
                  b.mul(b.div(b.waveId(), groupWaves), bytesTo(lhs, {0, rows})));
-  int32_t stride = op.getTransposed() ? bytesTo(lhs, {0, swizzledRowBytes / 2})
-                                      : widestAccess;
+  int32_t stride =
+      op.getTransposed() ? bytesToColumn(swizzledRowBytes / 2) : widestAccess;
   bool startsAtZero = matchPattern(op.getAddend(), m_AnyZeroFloat());
   auto type = cast<VectorType>(lane.getAddend().getType());
   if (instruction.takesBytes) {
@@ -133,10 +144,25 @@ static Values ldsMatmul(LaneBuilder &b, LdsMatmulOp op,
                                /*addend=*/Value(), lhsOffsets, rhsOffsets));
     return {startsAtZero ? sums : b.add(sums, lane.getAddend())};
   }
-  return {lane::LdsMmaOp::create(
-      b, type, left, right, startsAtZero ? Value() : lane.getAddend(),
-      lhsOffsets, rhsOffsets, stride, op.getTransposed(), /*blocks=*/false,
-      lhs.getElement().isBF16())};
+  // The tile's register for each of the instruction's.
+  const Layout &layout = layoutOf(op);
+  auto places =
+      llvm::map_to_vector(llvm::seq(layout.registerCount()), [&](int64_t reg) {
+        Coordinate at = layout.coordinateOf(reg);
+        if (op.getTransposed())
+          at.row = findTaken(lhs, Axis::Column, at.row);
+        return layout.registerOf(at);
+      });
+  Value addend;
+  if (!startsAtZero)
+    addend = b.gather(lane.getAddend(), b.getF32Type(), std::ssize(places),
+                      [&](int64_t reg) { return places[reg]; });
+  Value sums = lane::LdsMmaOp::create(
+      b, type, left, right, addend, lhsOffsets, rhsOffsets, stride,
+      op.getTransposed(), /*blocks=*/false, lhs.getElement().isBF16());
+  return {b.gather(sums, b.getF32Type(), std::ssize(places), [&](int64_t reg) {
+    return llvm::find(places, reg) - places.begin();
+  })};
 }
 
 /// This is the transpose of the lanes' product, whose left operand is in LDS.
@@ -308,6 +334,23 @@ static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
   return sums;
 }
 
+static Values squaresInF32(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  Value halves = b.unpack(source, op.getSource().getType());
+  // Each half of a word adds to a sum of its own, which shortens their chains.
+  Values low(layoutOf(op).registerCount(), b.f32(-0.0));
+  Values high(low);
+  for (int64_t reg : llvm::seq(from.registerCount())) {
+    Value level = b.resize(b.extract(halves, reg), b.getF32Type());
+    Value &sum =
+        (reg % 2 == 0 ? low : high)[reducedRegister(from, reg, layoutOf(op))];
+    sum = b.fma(level, level, sum);
+  }
+  for (auto [sum, other] : llvm::zip(low, high))
+    sum = b.add(sum, other);
+  return low;
+}
+
 static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
   const Layout &from = layoutOf(op.getSource());
   Values sums(layoutOf(op).registerCount(), b.i32(0));
@@ -325,10 +368,7 @@ static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
 /// operand's registers are a right operand of the same rows.
 static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
   const Layout &from = layoutOf(op.getSource());
-  // Between a group's products, fewer instructions matter more than copies.
-  const MatrixInstruction &instruction =
-      from.waves.empty() ? *b.kernel.target.normInstruction
-                         : *findMatrixInstruction(op.getInstructionAttr());
+  const MatrixInstruction &instruction = *b.kernel.target.normInstruction;
   const Layout &square = instruction.result;
   int64_t lhsRegisters = instruction.lhs.registerCount();
   Value laneRow = b.laneCoordinate(square, Axis::Row);
@@ -370,12 +410,18 @@ static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
 
 static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
                           SquaredNormOp::Adaptor lane) {
-  auto *square = b.kernel.target.hasHalfDot ? squaresByDot : squaresByProduct;
+  const Layout &from = layoutOf(op.getSource());
+  const Target &target = b.kernel.target;
+  auto *square = squaresInF32;
   if (op.getSource().getType().getElementType().isInteger())
     square = squaresOfBytes;
+  else if (target.hasHalfDot && from.registerOf({0, 1}) == 1)
+    square = squaresByDot;
+  // A wave's own products are slow between those of its group.
+  else if (target.normInstruction && op.getInstruction() && from.waves.empty())
+    square = squaresByProduct;
   Values sums = square(b, op, lane.getSource());
-  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums),
-                        layoutOf(op.getSource()), layoutOf(op))};
+  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, layoutOf(op))};
 }
 
 static Values accumulate(LaneBuilder &b, AccumulateOp op,

@@ -57,11 +57,19 @@ static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
   if (APFloat limit(0.0F);
       compare && compare.getPredicate() == arith::CmpFPredicate::OLT &&
       matchPattern(compare.getLhs(), m_ConstantFloat(&limit))) {
-    const Layout &layout = layoutOf(op.getSource());
-    Value largest = b.reduceRegisters(Combiner::Max, compare.getRhs(), layout,
-                                      layout.reducedTo(1, 1));
+    // A few short chains end sooner than one, and all else waits for them.
+    constexpr int64_t mostInChain = 8;
+    int64_t count = layoutOf(op.getSource()).registerCount();
+    Value largest;
+    for (int64_t first = 0; first < count; first += mostInChain) {
+      Value ofChain = b.extract(compare.getRhs(), first);
+      for (int64_t reg :
+           llvm::seq(first + 1, std::min(first + mostInChain, count)))
+        ofChain = b.max(ofChain, b.extract(compare.getRhs(), reg));
+      largest = largest ? b.max(largest, ofChain) : ofChain;
+    }
     return {lane::AnyOp::create(
-        b, b.less(b.extract(compare.getLhs(), 0), b.extract(largest, 0)))};
+        b, b.less(b.extract(compare.getLhs(), 0), largest))};
   }
   // As a vector, LLVM would pack the flags into a word.
   Value own = b.extract(lane.getSource(), 0);
@@ -69,6 +77,13 @@ static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
        llvm::seq<int64_t>(1, layoutOf(op.getSource()).registerCount()))
     own = b.bitOr(own, b.extract(lane.getSource(), reg));
   return {lane::AnyOp::create(b, own)};
+}
+
+static Values vote(LaneBuilder &b, VoteOp, VoteOp::Adaptor lane) {
+  // The barrier asks every lane, so its wave need not ask first.
+  auto inWave = lane.getCondition().getDefiningOp<lane::AnyOp>();
+  return {lane::VoteOp::create(b, inWave ? inWave.getCondition()
+                                         : lane.getCondition())};
 }
 
 static Values transpose(LaneBuilder &, TransposeOp, TransposeOp::Adaptor lane) {
@@ -107,7 +122,7 @@ static Values prefixSum(LaneBuilder &b, PrefixSumOp,
 }
 
 void addShapePatterns(Distribution &distribution) {
-  distribution.add(workgroupId, waveId, splat, poison, iota, scalar, any,
+  distribution.add(workgroupId, waveId, splat, poison, iota, scalar, any, vote,
                    transpose, interleave, broadcast, reduce, prefixSum);
 }
 

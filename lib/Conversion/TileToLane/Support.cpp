@@ -188,13 +188,6 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
         return op->emitOpError() << "expected a load, as " << target.chip
                                  << " needs no alignment";
       })
-      .Case([&](SquaredNormOp norm) -> LogicalResult {
-        if (norm.getInstruction() || target.hasHalfDot ||
-            getElementTypeOrSelf(norm.getSource()).isInteger())
-          return success();
-        return op->emitOpError() << "expected an instruction, as "
-                                 << target.chip << " has no dot product";
-      })
       .Case([&](TransformOp transform) -> LogicalResult {
         if (RowProduct(target).takes(layoutOf(transform)))
           return success();

@@ -1,6 +1,7 @@
 // DEFINE: %{select} = kvq-opt %s --kvq-select-lowering
 // RUN: %{select}=chip=gfx950 | FileCheck %s --check-prefixes=CHECK,GFX950
 // RUN: %{select}=chip=gfx942 | FileCheck %s --check-prefixes=CHECK,GFX942
+// RUN: %{select}=chip=sm_90 | FileCheck %s --check-prefixes=CHECK,SM90
 // RUN: %{select}="chip=gfx950 scaled-mfma=false" | FileCheck %s --check-prefixes=CHECK,UNSCALED
 // RUN: %{select}="chip=gfx942 pair-lut=false" | FileCheck %s --check-prefixes=CHECK,NO-LUT
 // RUN: %{select}="chip=gfx950 wide-mfma=false" | FileCheck %s --check-prefixes=CHECK,NARROW
@@ -27,6 +28,7 @@
 // CHECK-LABEL: func @turboquant(
 // GFX950:   <chip = "gfx950", key = pair_lut, value = bit_arithmetic, instruction = "mfma_16x16x32_f16">
 // GFX942:   <chip = "gfx942", key = pair_lut, value = bit_arithmetic, instruction = "mfma_16x16x16_f16">
+// SM90:     key = pair_lut, value = bit_arithmetic,
 // UNSCALED: key = pair_lut, value = bit_arithmetic,
 // NO-LUT:   key = byte_permute, value = bit_arithmetic,
 // NARROW:   instruction = "mfma_16x16x16_f16">
@@ -41,8 +43,9 @@ func.func @turboquant(%q: !q, %c: !turbo, %table: !table, %lens: !lens) -> !q {
 // CHECK-LABEL: func @ultraquant(
 // GFX950:   key = scaled_mfma, value = hardware_conversion, {{.*}} query_terms = 3>
 // GFX942:   key = pair_lut, value = pair_lut, instruction = "mfma_16x16x16_f16">
+// SM90:     key = pair_lut, value = fp4_shift,
 // UNSCALED: key = hardware_conversion, value = hardware_conversion,
-// NO-LUT:   key = byte_permute, value = byte_permute, {{.*}} nothing else can decode them here
+// NO-LUT:   key = byte_permute, value = fp4_shift, {{.*}} nothing else can decode them here
 // NARROW:   key = scaled_mfma, {{.*}} instruction = "mfma_16x16x16_f16"
 // TERMS:    key = scaled_mfma, {{.*}} query_terms = 2>
 // FORCED:   key = byte_permute, value = pair_lut,

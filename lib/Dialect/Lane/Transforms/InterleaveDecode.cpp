@@ -2,9 +2,11 @@
 
 #include "kvq/Dialect/Lane/IR/Lane.h"
 #include "kvq/Dialect/Lane/Transforms/Passes.h"
+#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/SetVector.h"
 
 namespace mlir::kvq::lane {
 #define GEN_PASS_DEF_INTERLEAVEDECODEPASS
@@ -99,6 +101,59 @@ static void interleaveWithStores(Block *step) {
   sink(step->getTerminator()->getOperands(), step->getTerminator());
 }
 
+/// Moves `load` and the arithmetic on it to just before `point`, unless
+/// something needs it earlier.
+static bool delay(Operation *load, Operation *point) {
+  llvm::SmallSetVector<Operation *, 16> moved;
+  moved.insert(load);
+  for (Operation *op = load->getNextNode(); op != point;
+       op = op->getNextNode()) {
+    auto usesMoved = [&](Operation *inner) {
+      return WalkResult(
+          failure(llvm::any_of(inner->getOperands(), [&](Value operand) {
+            return moved.contains(operand.getDefiningOp());
+          })));
+    };
+    if (!op->walk(usesMoved).wasInterrupted())
+      continue;
+    if (op->getNumRegions() != 0 || !isPure(op))
+      return false;
+    moved.insert(op);
+  }
+  for (Operation *op : moved)
+    op->moveBefore(point);
+  return true;
+}
+
+static void delayAll(ArrayRef<Operation *> loads, Operation *point) {
+  OpBuilder b(point);
+  // Without this, ptxas moves them on to their first use.
+  if (llvm::count_if(loads,
+                     [&](Operation *load) { return delay(load, point); }) != 0)
+    SyncOp::create(b, point->getLoc());
+}
+
+/// Halfway through a run of a group's products, the codes that they have used
+/// up leave registers for the loads that only later ones need.
+static void loadAmongProducts(Block *step) {
+  SmallVector<Operation *> loads;
+  SmallVector<Operation *> products;
+  for (Operation &op : *step) {
+    auto load = dyn_cast<LLVM::LoadOp>(op);
+    if (load && products.empty() &&
+        load.getAddr().getType().getAddressSpace() == tile::globalAddressSpace)
+      loads.push_back(load);
+    if (isa<LdsMmaOp>(op))
+      products.push_back(&op);
+    if (!isa<gpu::BarrierOp, VoteOp, scf::YieldOp>(op))
+      continue;
+    if (products.size() > 2)
+      delayAll(loads, products[products.size() / 2]);
+    loads.clear();
+    products.clear();
+  }
+}
+
 static void interleave(Block *block) {
   if (!block->mightHaveTerminator())
     return;
@@ -109,6 +164,7 @@ static void interleave(Block *block) {
   for (LdsMmaOp product : llvm::reverse(products))
     if (product.getBlocks())
       sink(product.getRhs(), product);
+  loadAmongProducts(block);
   if (!block->getOps<ArriveOp>().empty() &&
       isa<scf::ForOp>(block->getParentOp()))
     interleaveWithStores(block);

@@ -108,6 +108,8 @@ static SmallVector<float> findFixedLevels(DecodeOp op, int64_t bits) {
   for (unsigned code : llvm::seq(1U << bits))
     if (op.getDecoder() == Decoder::HardwareConversion)
       levels.push_back(fromE2M1(code));
+    else if (op.getDecoder() == Decoder::Fp4Shift)
+      levels.push_back(fromE2M1(code) * fp4ShiftGain);
     else if (op.getDecoder() == Decoder::BitArithmetic)
       levels.push_back(std::ldexp(static_cast<float>(code), -24));
   return levels;
@@ -138,6 +140,8 @@ static bool decodesWidth(Decoder decoder, int64_t bits) {
   switch (decoder) {
   case Decoder::HardwareConversion:
     return bits == 4 || bits == 8;
+  case Decoder::Fp4Shift:
+    return bits == 4;
   case Decoder::Fp8Shift:
     return bits == 8;
   case Decoder::Passthrough:
@@ -179,7 +183,7 @@ LogicalResult DecodeOp::verify() {
   TileShape shape = shapeOf(getResult());
   bool areFloats = *bits >= 8 && decoder != Decoder::BitArithmetic;
   if (!decodesWidth(decoder, *bits) || (getFnuz() && *bits != 8) ||
-      (areFloats &&
+      ((areFloats || decoder == Decoder::Fp4Shift) &&
        (getScales() || (shape.layout && shape.layout->registers.empty()))))
     return emitOpError() << "expected codes and scales that "
                          << stringifyDecoder(decoder) << " takes, but got "

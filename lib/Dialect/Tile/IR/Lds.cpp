@@ -52,14 +52,25 @@ static int64_t countInSwizzledRow(Type element) {
   return 8 * swizzledRowBytes / element.getIntOrFloatBitWidth();
 }
 
+SmallVector<unsigned> orderAlong(LdsType buffer, Axis axis) {
+  SmallVector<unsigned> positions;
+  for (Bit bit : buffer.getAddressBits())
+    if (bit.axis == axis)
+      positions.push_back(bit.position);
+  return positions;
+}
+
 LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
-                       int64_t together) {
+                       int64_t together, ArrayRef<unsigned> innerOrder) {
   Bits all = listBits(rows, columns);
   auto rank = [&](Bit bit) {
     bool isInner = bit.axis == inner;
+    int64_t place = bit.position;
+    if (isInner && !innerOrder.empty())
+      place = llvm::find(innerOrder, bit.position) - innerOrder.begin();
     bool isNear =
-        1 << bit.position < (isInner ? countInSwizzledRow(element) : together);
-    return std::tuple(!isNear, !isInner, bit.position);
+        1 << place < (isInner ? countInSwizzledRow(element) : together);
+    return std::tuple(!isNear, !isInner, place);
   };
   std::ranges::sort(all, {}, rank);
   return LdsType::get(element.getContext(), rows, columns, element, all,
@@ -306,7 +317,17 @@ static bool isOperand(LdsType buffer, Axis inner, int64_t together) {
                  countInSwizzledRow(buffer.getElement()) ==
              0 &&
          buffer == getOperandType(buffer.getRows(), buffer.getColumns(),
-                                  buffer.getElement(), inner, together);
+                                  buffer.getElement(), inner, together,
+                                  orderAlong(buffer, inner));
+}
+
+/// The rows of a transposed operand may come in any order that leaves the
+/// result's lanes and waves their own.
+static bool keepsThreads(LdsType lhs, const Layout &result) {
+  SmallVector<unsigned> order = orderAlong(lhs, Axis::Column);
+  return llvm::all_of(result.threads(), [&](Bit bit) {
+    return bit.axis != Axis::Row || order[bit.position] == bit.position;
+  });
 }
 
 /// `operand`, repeated in the instruction's own order.
@@ -345,6 +366,11 @@ LogicalResult LdsMatmulOp::verify() {
       isOperand(lhs, Axis::Column, lhs.getRows()) &&
       result ==
           repeat(known->result, m, n).repeatedOverWaves(Axis::Row, shares) &&
+      (getTransposed() ? keepsThreads(lhs, *result.layout)
+       : rhs ? orderAlong(lhs, Axis::Column) == orderAlong(rhs, Axis::Row)
+             : llvm::is_sorted(orderAlong(lhs, Axis::Column))) &&
+      (!rhs || !getTransposed() ||
+       llvm::is_sorted(orderAlong(rhs, Axis::Row))) &&
       (rhs ? rhs.getRows() == k && rhs.getElement() == lhs.getElement() &&
                  std::cmp_equal(llvm::PowerOf2Ceil(rhs.getColumns()), n) &&
                  isOperand(rhs, Axis::Row, groupColumns)

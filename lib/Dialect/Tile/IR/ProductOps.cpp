@@ -194,17 +194,16 @@ LogicalResult SquaredNormOp::verify() {
   std::optional<Layout> layout = shapeOf(getSource()).layout;
   Renaming m;
   Renaming k;
-  if (Type element = getElementTypeOrSelf(getSource());
-      element.isInteger() || !getInstruction()) {
-    Bits word = Layout::rowMajor(1, 32 / element.getIntOrFloatBitWidth(), 1, 1)
-                    .registers;
+  if (getElementTypeOrSelf(getSource()).isInteger()) {
+    Bits word{columnBit(0), columnBit(1)};
     if (layout &&
         ArrayRef(layout->registers).take_front(word.size()) != ArrayRef(word))
       return emitOpError() << "expected words of neighbouring columns, but got "
                            << getSource().getType();
-  } else if (!instruction || instruction->scaled || instruction->readsLds ||
-             (layout && (!startsWith(*layout, instruction->lhs, m, k) ||
-                         !k.sumsEachOnce())))
+  } else if (getInstruction() &&
+             (!instruction || instruction->scaled || instruction->readsLds ||
+              (layout && (!startsWith(*layout, instruction->lhs, m, k) ||
+                          !k.sumsEachOnce()))))
     return emitOpError() << "expected the left operand of the f16 instruction '"
                          << getInstruction().value_or("") << "', but got "
                          << getSource().getType();

@@ -40,7 +40,7 @@ static Accesses findFirstAccesses(Operation &op) {
           .insert(findAllocation(operand).getSlot().value_or(0));
   for (Region &region : op.getRegions())
     for (Operation &inner : region.getOps()) {
-      if (isa<gpu::BarrierOp>(inner))
+      if (isa<gpu::BarrierOp, VoteOp>(inner))
         break;
       accesses.add(findFirstAccesses(inner));
     }
@@ -65,7 +65,7 @@ static Accesses insertBarriers(Block &block, Accesses pending) {
       gpu::BarrierOp::create(b, op.getLoc());
       pending = {};
     }
-    if (isa<gpu::BarrierOp>(op))
+    if (isa<gpu::BarrierOp, VoteOp>(op))
       pending = {};
     pending.add(op.getNumRegions() == 0 ? first : left);
   }
@@ -87,6 +87,8 @@ static DenseSet<Value> findWaveDependent(gpu::GPUFuncOp kernel) {
     if (!dependent.insert(value).second)
       continue;
     for (Operation *user : value.getUsers()) {
+      if (isa<VoteOp>(user))
+        continue;
       bool yields = user->hasTrait<OpTrait::IsTerminator>();
       if (yields)
         user = user->getParentOp();
@@ -107,7 +109,8 @@ static LogicalResult checkUniformity(gpu::GPUFuncOp kernel) {
   auto isDependent = [&](Value value) { return dependent.contains(value); };
   auto check = [&](Operation *barrier) -> WalkResult {
     auto exchange = dyn_cast<ConvertLayoutOp>(barrier);
-    if (!isa<gpu::BarrierOp>(barrier) && !(exchange && crossesWaves(exchange)))
+    if (!isa<gpu::BarrierOp, VoteOp>(barrier) &&
+        !(exchange && crossesWaves(exchange)))
       return WalkResult::advance();
     for (Operation *op = barrier->getParentOp(); op != kernel;
          op = op->getParentOp())

@@ -120,6 +120,22 @@ static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
   }
 }
 
+/// Whether `op` loads scalars, or codes that a step first hands to other waves.
+static bool isNeededAtOnce(Operation *op) {
+  auto load = dyn_cast<LoadOp>(op);
+  return load && hasLayout(load.getType()) &&
+         (layoutOf(load).columnRun() == 1 ||
+          llvm::any_of(load->getUsers(), llvm::IsaPred<LdsStoreOp>));
+}
+
+/// With no registers to spare for a whole step, loads take those that the
+/// scores have left.
+static void moveToLastProduct(ValueRange loads, scf::ForOp loop) {
+  Operation *last = llvm::to_vector(loop.getOps<GroupMatmulOp>()).back();
+  for (Value load : loads)
+    load.getDefiningOp()->moveBefore(last);
+}
+
 static SmallVector<Operation *> listInOrder(scf::ForOp loop, const OpSet &ops) {
   SmallVector<Operation *> list;
   for (Operation &op : *loop.getBody())
@@ -248,14 +264,14 @@ static void copyOneStepEarly(scf::ForOp loop, CopyRowsOp copy) {
   eraseDead(slice);
 }
 
-/// Makes the loop carry the result of each of these kinds of op from the step
-/// before.
-template <typename... Accesses>
-static scf::ForOp runOneStepEarly(scf::ForOp loop) {
+/// Makes the loop carry the result of each wanted access from the step before.
+static scf::ForOp
+runOneStepEarly(scf::ForOp loop, function_ref<bool(Operation *)> isWanted,
+                function_ref<void(ValueRange, scf::ForOp)> place) {
   SmallVector<Value> accessed;
   OpSet needed;
   for (Operation &op : *loop.getBody())
-    if (OpSet slice; isa<Accesses...>(op) && collectSlice(&op, loop, slice)) {
+    if (OpSet slice; isWanted(&op) && collectSlice(&op, loop, slice)) {
       accessed.push_back(op.getResult(0));
       needed.insert_range(slice);
     }
@@ -281,10 +297,8 @@ static scf::ForOp runOneStepEarly(scf::ForOp loop) {
           value.replaceAllUsesWith(argument);
         return ahead;
       }));
-  if (isProducer(longer))
-    moveAfterHandOver(ahead, longer);
-  else
-    moveAfterDecoding(ahead, longer);
+  if (place)
+    place(ahead, longer);
   eraseDead(slice);
   return longer;
 }
@@ -319,8 +333,12 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
       for (CopyRowsOp copy : llvm::to_vector(loop.getOps<CopyRowsOp>()))
         copyOneStepEarly(loop, copy);
       if (streams)
-        loop = runOneStepEarly<LoadOp>(loop);
-      runOneStepEarly<ReadOp, GatherOp>(loop);
+        loop = runOneStepEarly(loop, llvm::IsaPred<LoadOp>,
+                               isProducer(loop) ? moveAfterHandOver
+                                                : moveAfterDecoding);
+      else if (!loop.getOps<GroupMatmulOp>().empty())
+        loop = runOneStepEarly(loop, isNeededAtOnce, moveToLastProduct);
+      runOneStepEarly(loop, llvm::IsaPred<ReadOp, GatherOp>, nullptr);
     });
   }
 };

@@ -114,6 +114,12 @@ std::optional<std::string> DecodeJob::findObstacle(Decoder decoder) const {
     if (bits > 4)
       return needs("codes of at most 4 bits");
     break;
+  case Decoder::Fp4Shift:
+    if (bits != 4 || !levelsAre(levels, fromE2M1))
+      return needs("MXFP4 or NVFP4");
+    if (side == Side::Key)
+      return "its results are too small for the range of the keys' scales";
+    break;
   case Decoder::Fp8Shift:
     if (!fp8Kind())
       return needs("FP8");
@@ -142,9 +148,12 @@ static double instructionsPerPair(const DecodeJob &job, Decoder decoder) {
   case Decoder::BitArithmetic:
     return 1.5;
   case Decoder::PairLut:
-    return (job.encoding.getBits() == 3 ? 2 : 1) + groupScale + pairingTokens;
+    return (job.encoding.getBits() == 3 ? 2 : 1) + groupScale + pairingTokens +
+           (job.target.readsTakeSlots ? 1 : 0);
   case Decoder::BytePermute:
     return (job.target.permutesByNibbles ? 5 : 7) + groupScale + pairingTokens;
+  case Decoder::Fp4Shift:
+    return 4;
   case Decoder::Fp8Shift:
     return job.fp8Kind() == Fp8Kind::FNUZ ? 9 : 6;
   case Decoder::Passthrough:

@@ -33,12 +33,13 @@ static Value reduceColumns(TileBuilder &b, const Sweep &sweep,
       combiner, giveToAll(b, b.reduce(combiner, tile, own.rows, own.columns)));
 }
 
-static Value anyInTeam(TileBuilder &b, Value tile) {
+static Value anyInTeam(TileBuilder &b, const Target &target, Value tile) {
+  Value own = AnyOp::create(b, tile, /*per_wave=*/true);
+  if (target.votesAtBarrier)
+    return VoteOp::create(b, own);
   Layout flags = *findWavesResults(layoutOf(tile)).layout;
   flags = flags.reducedTo(flags.extent(Axis::Row), 1);
-  Value own =
-      b.resize(AnyOp::create(b, tile, /*per_wave=*/true), b.getI32Type());
-  Value all = giveToAll(b, b.expand(own, flags));
+  Value all = giveToAll(b, b.expand(b.resize(own, b.getI32Type()), flags));
   return AnyOp::create(b, b.isNot(b.equal(all, 0)));
 }
 
@@ -50,7 +51,8 @@ static void combine(SoftmaxStepOp op, const Sweep &sweep) {
     return withoutPadding(b, sweep, b.sub(logits, b.expand(shift, logits)), 0);
   };
   Value largest = b.fill(shapeOf(logits), op.getLargestLog2());
-  Value overflows = anyInTeam(b, b.less(largest, below(op.getShift())));
+  Value overflows =
+      anyInTeam(b, *sweep.target, b.less(largest, below(op.getShift())));
   SmallVector<Value> state{op.getShift()};
   llvm::append_range(state, op.getSums());
   state = b.changeIf(overflows, state, [&] {

@@ -142,18 +142,8 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
         llvm::erase(layout.registers, bit);
       }
   };
-  // The bit of the bank that an index's bit flips, as a mask.
-  auto bankOf = [&](Bit bit) {
-    int64_t flipped = int64_t{1} << bit.position;
-    if (bit.axis == Axis::Column)
-      flipped = flipped * elementBytes / widestAccess;
-    return flipped % (1 << laneBitsAtOnce);
-  };
-  take(laneBitsAtOnce, [&](Bit bit) {
-    return bankOf(bit) != 0 &&
-           !llvm::is_contained(llvm::map_range(layout.lanes, bankOf),
-                               bankOf(bit));
-  });
+  // The L1 cache serves them in one pass for each line that they touch.
+  take(laneBitsAtOnce, [](Bit) { return true; });
   // Floats have many runs in a row. A lane's then share the row's address.
   if (run * elementBytes == widestAccess)
     take(Log2_64(target.lanes), [](Bit bit) { return bit.axis == Axis::Row; });

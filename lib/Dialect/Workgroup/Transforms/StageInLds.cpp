@@ -69,20 +69,27 @@ static void moveBetweenWaves(ForEachSplitOp splits) {
 }
 
 /// Codes that only change waves leave their registers before the next step's
-/// arrive. They are read behind the step's first barrier, so that its second
-/// keeps them from the next step's.
-static void exchangeCodesEarly(LdsStoreOp store) {
+/// arrive. They are read between the step's two barriers, so that its second
+/// keeps them from the next step's. Where registers are too few to load ahead,
+/// that is once the weights have left theirs.
+static void exchangeCodesEarly(LdsStoreOp store, const Sweep &sweep) {
   Operation *buffer = store.getBuffer().getDefiningOp();
   if (!store.getValue().getDefiningOp<LoadSectionOp>())
     return;
   store->moveAfter(store.getValue().getDefiningOp());
   buffer->moveBefore(store);
-  auto followsBarrier = [](Operation *op) {
+  bool awaitsWeights =
+      sweep.multipliesAsGroup() && !sweep.schedule.getLoadAhead();
+  auto comesBeforeRead = [&](Operation *op) {
+    if (auto weights = dyn_cast<LdsStoreOp>(op); awaitsWeights)
+      return weights && llvm::any_of(weights.getBuffer().getUsers(),
+                                     llvm::IsaPred<GroupMatmulOp>);
     auto load = dyn_cast<LdsLoadOp>(op);
-    return load && !load.getBuffer().getType().getPerWave();
+    return isa<VoteOp>(op) ||
+           (load && !load.getBuffer().getType().getPerWave());
   };
   Operation *first = store;
-  while (first && !followsBarrier(first))
+  while (first && !comesBeforeRead(first))
     first = first->getNextNode();
   for (Operation *user : llvm::to_vector(buffer->getUsers()))
     if (first && isa<LdsLoadOp>(user) && user != first)
@@ -101,28 +108,50 @@ static Value findPrepared(Value queries) {
   return exchange && crossesWaves(exchange) ? exchange.getSource() : queries;
 }
 
+/// Neighbouring producers load neighbouring codes, and so decode channels that
+/// lie far apart. In this order those share a swizzled row, and so no bank.
+static SmallVector<unsigned> orderChannels(Value rows, int64_t channelWaves) {
+  int64_t width = getElementTypeOrSelf(rows).getIntOrFloatBitWidth() / 8;
+  const Layout &writer = layoutOf(rows);
+  int64_t channels = writer.extent(Axis::Column);
+  SmallVector<unsigned> ofLanes;
+  for (Bit bit :
+       ArrayRef(writer.lanes)
+           .take_front(llvm::Log2_64(swizzledRowBytes / widestAccess)))
+    if (bit.axis == Axis::Column && width << bit.position >= widestAccess &&
+        1 << bit.position < channels / channelWaves)
+      ofLanes.push_back(bit.position);
+  auto order = llvm::filter_to_vector(
+      llvm::seq(llvm::Log2_64(channels)), [&](unsigned position) {
+        return !llvm::is_contained(ofLanes, position);
+      });
+  int64_t inRow = std::min(channels, swizzledRowBytes / width);
+  order.insert(order.begin() + llvm::Log2_64(inRow) - ofLanes.size(),
+               ofLanes.begin(), ofLanes.end());
+  return order;
+}
+
 /// The queries go to LDS too. In registers they would take a quarter of a
 /// lane's, and ptxas 12.8 to 13.0 then overwrites them with the weights.
 static void stageOperands(ForEachSplitOp splits, const Sweep &sweep) {
-  DenseMap<Value, Value> buffers;
-  auto bufferOf = [&](Value tile, Axis inner, int64_t columns,
-                      int64_t together) {
-    Value &buffer = buffers[tile];
-    TileBuilder b(tile.getLoc(), tile.getContext());
-    b.setInsertionPointAfterValue(tile);
-    if (!buffer)
-      buffer =
-          store(b, tile,
-                getOperandType(shapeOf(tile).rows, columns,
-                               getElementTypeOrSelf(tile), inner, together));
-    return buffer;
-  };
+  DenseMap<std::pair<Value, Type>, Value> buffers;
   splits.walk([&](MatmulOp op) {
     if (!findMatrixInstruction(op.getInstruction())->readsLds ||
         !hasLayout(op.getType()))
       return;
     auto transpose = op.getLhs().getDefiningOp<TransposeOp>();
     Value rows = transpose ? transpose.getSource() : op.getLhs();
+    SmallVector<unsigned> channels = orderChannels(rows, sweep.channelWaves());
+    auto bufferOf = [&](Value tile, Axis inner, int64_t columns,
+                        int64_t together) {
+      LdsType type =
+          getOperandType(shapeOf(tile).rows, columns,
+                         getElementTypeOrSelf(tile), inner, together, channels);
+      TileBuilder b(tile.getLoc(), tile.getContext());
+      b.setInsertionPointAfterValue(tile);
+      Value &buffer = buffers[{tile, type}];
+      return buffer = buffer ? buffer : store(b, tile, type);
+    };
     Value lhs =
         bufferOf(rows, Axis::Column, shapeOf(rows).columns, shapeOf(rows).rows);
     Value rhs = op.getRhs();
@@ -235,7 +264,7 @@ static void stageSteps(ForEachSplitOp splits) {
     splits.walk(keepRareScalarsInLds);
   splits.walk(stageFp4Codes);
   if (sweep.sharesOutTokens())
-    splits.walk(exchangeCodesEarly);
+    splits.walk([&](LdsStoreOp store) { exchangeCodesEarly(store, sweep); });
   if (sweep.hasProducers()) {
     stageOperands(splits, sweep);
     addStages(splits, sweep);

@@ -47,6 +47,21 @@ Value StepReader::dropNonFinite(Value condition, Value bias) {
   return after[1];
 }
 
+/// The decoder leaves the levels far too small. A wave's ratios are below 2, so
+/// they can make up for that too.
+Value StepReader::shiftFp4(Type type, Value ratios) const {
+  auto shifted = llvm::map_to_vector(
+      decoding.levels, [](float level) { return level * fp4ShiftGain; });
+  Value tile =
+      DecodeOp::create(b, type, Decoder::Fp4Shift, packets, /*scales=*/Value(),
+                       /*table=*/Value(), /*learned=*/{}, shifted,
+                       /*fnuz=*/false, /*period=*/nullptr);
+  Value &lifted = ratios && !decoding.isStaged ? ratios : tile;
+  lifted = b.mul(lifted, 1 / fp4ShiftGain);
+  return ratios ? b.mul(tile, b.expand(b.resize(ratios, b.getF16Type()), tile))
+                : tile;
+}
+
 Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
                          Value ratios) const {
   Type type =
@@ -55,6 +70,11 @@ Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
   IntegerAttr period;
   if (decoder == Decoder::BitArithmetic)
     period = b.getI64IntegerAttr(decoding.gainPeriod());
+  if (decoder == Decoder::Fp4Shift)
+    return shiftFp4(type, ratios);
+  // They take fewer registers and bytes of LDS on their way.
+  if (ratios && decoder != Decoder::HardwareConversion)
+    ratios = b.resize(ratios, b.getF16Type());
   return DecodeOp::create(b, type, decoder, packets, ratios, /*table=*/Value(),
                           learned, decoded.levels,
                           decoding.fp8Kind() == Fp8Kind::FNUZ, period);
@@ -116,16 +136,10 @@ Value StepReader::squaredLevels() const {
                             TileRowBuilder::Rounding::Any);
   Value halves = rowBuilder.clearPadding(operand);
   Type perToken = tileType(perRow(shapeOf(halves)), b.getF32Type());
-  if (decoding.inBytes || (decoding.isStaged && decoding.target.hasHalfDot))
-    return SquaredNormOp::create(b, perToken, halves, StringAttr());
-  if (decoding.side == Side::Key && !decoding.isStaged)
-    return SquaredNormOp::create(b, perToken, halves,
-                                 b.getStringAttr(decoding.instruction.name));
-  // Only in a left operand's layout can a dot product sum the rows.
-  Value columns = b.transpose(b.resize(halves, b.getF32Type()));
-  Value sums =
-      AccumulateOp::create(b, b.fill(shapeOf(columns), 0), columns, columns);
-  return b.transpose(b.reduceColumns(Combiner::Sum, sums));
+  bool isLeftOperand = decoding.side == Side::Key && !decoding.isStaged;
+  return SquaredNormOp::create(
+      b, perToken, halves,
+      isLeftOperand ? b.getStringAttr(decoding.instruction.name) : nullptr);
 }
 
 Value StepReader::inverseNorm(Value squares) const {

@@ -19,6 +19,7 @@ public:
   Value dropNonFinite(Value condition, Value bias);
 
 private:
+  Value shiftFp4(Type type, Value ratios) const;
   Value decode(Decoder decoder, const DecodedLevels &decoded,
                Value ratios) const;
   Value levels(bool finite);

@@ -177,6 +177,12 @@ def Lane_AwaitPhaseOp : Lane_Op<"await_phase"> {
   let arguments = (ins I32:$barrier, I32:$parity);
 }
 
+def Lane_VoteOp : Lane_Op<"vote"> {
+  let summary = "A `gpu.barrier` that tells whether the condition holds in some thread";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+}
+
 def Lane_GroupBarrierOp : Lane_Op<"group_barrier"> {
   let summary = "A barrier for the waves of `count` groups, from `group` on";
   let arguments = (ins I32:$group,

@@ -81,6 +81,8 @@ inline constexpr double freshWeightLog2 = 6;
 /// Rounds a level as the decoders do.
 APFloat toHalf(double level);
 float fromE2M1(size_t code);
+/// An f16 whose exponent and mantissa start as an E2M1's is this many times it.
+inline constexpr float fp4ShiftGain = 0x1p-14;
 
 /// A tile's extents, and its layout once it has one.
 struct TileShape {
@@ -134,9 +136,11 @@ namespace mlir::kvq::tile {
 LdsType getPairTableType(MLIRContext *context, int64_t levels);
 /// The buffer in which the matrix unit wants elements whose neighbours
 /// along `inner` lie together. Up to `together` of the other axis follow each
-/// run of them.
+/// run of them. The unit takes `inner`'s bits in `innerOrder`, or as they are.
 LdsType getOperandType(int64_t rows, int64_t columns, Type element, Axis inner,
-                       int64_t together);
+                       int64_t together, ArrayRef<unsigned> innerOrder = {});
+/// The positions of an axis's bits, as they come in the buffer's order.
+SmallVector<unsigned> orderAlong(LdsType buffer, Axis axis);
 /// The buffer in which a `group_matmul` wants the right operand for `lhs`: in
 /// blocks of 8 by 8, whose neighbours along `inner` lie together.
 LdsType getBlockedType(const Layout &lhs, int64_t columns, Type element,

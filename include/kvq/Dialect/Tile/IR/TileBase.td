@@ -59,7 +59,8 @@ def Tile_Decoder : Tile_Enum<"Decoder", "how codes reach the matrix unit", [
     I32EnumCase<"PairLut", 3, "pair_lut">,
     I32EnumCase<"BytePermute", 4, "byte_permute">,
     I32EnumCase<"Fp8Shift", 5, "fp8_shift">,
-    I32EnumCase<"Passthrough", 6, "passthrough">]>;
+    I32EnumCase<"Passthrough", 6, "passthrough">,
+    I32EnumCase<"Fp4Shift", 7, "fp4_shift">]>;
 def Tile_DecoderAttr : EnumAttr<Tile_Dialect, Tile_Decoder, "decoder">;
 
 def Tile_Combiner : Tile_Enum<"Combiner", "how elements are combined", [

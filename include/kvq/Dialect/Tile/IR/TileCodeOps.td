@@ -96,7 +96,8 @@ def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
   let summary = "Turns packets of codes into 16-bit floats, or signed bytes";
   let description = [{
     An element is `levels[code]`, times its group's power of two in `scales`.
-    `pair_lut` reads `table`. `hardware_conversion` needs E2M1 levels.
+    `pair_lut` reads `table`. `hardware_conversion` needs E2M1 levels, and
+    `fp4_shift` those times 2^-14, with no scales.
     `bit_arithmetic` masks each code where it lies, which leaves an f16
     subnormal: its levels are `code * 2^-24`, and a code that starts at bit `s`
     of a byte comes out `2^s` times larger. It counts those bits anew after
@@ -111,7 +112,7 @@ def Tile_DecodeOp : Tile_Op<"decode", [Pure, AttrSizedOperandSegments]> {
   }];
   let arguments = (ins Tile_DecoderAttr:$decoder,
                        TileOf<[I8, I16, I24, I32]>:$codes,
-                       Optional<TileOf<[F32]>>:$scales,
+                       Optional<TileOf<[F16, F32]>>:$scales,
                        Optional<Tile_LdsType>:$table,
                        Variadic<TileOf<[F32]>>:$learned, DenseF32ArrayAttr:$levels,
                        UnitAttr:$fnuz, OptionalAttr<Alignment>:$period);

@@ -124,6 +124,13 @@ def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [MemoryEffects<[MemWrite<Lds>]>
   let assemblyFormat = "attr-dict";
 }
 
+def Tile_VoteOp : Tile_Op<"vote", [MemoryEffects<[MemWrite<Lds>]>]> {
+  let summary = "A `gpu.barrier` that tells whether the condition holds in some wave";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$condition attr-dict";
+}
+
 def Tile_PairTableOp : Tile_Op<"pair_table", [AllTypesMatch<["buffer", "result"]>]> {
   let summary = "Fills a buffer with the two f16 levels of each pair of codes";
   let description = [{

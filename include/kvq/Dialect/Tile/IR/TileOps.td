@@ -290,6 +290,8 @@ def Tile_LdsMatmulOp : Tile_Op<"lds_matmul", [AllTypesMatch<["addend", "result"]
     A buffer's order starts with 128 bytes of neighbours along one axis, and then
     8 along the other. `lhs` may hold the operand `transposed`. Tiles have the
     instruction's own order. Groups share out the result's columns, or its rows.
+    The bits of `lhs`'s column may be in any order, which a summed axis must have
+    in `rhs` too.
   }];
   let arguments = (ins StrAttr:$instruction,
                        Arg<Tile_LdsType, "", [MemRead<Lds>]>:$lhs,
@@ -368,8 +370,8 @@ def Tile_ScaledMatmulOp : Tile_Op<"scaled_matmul", [Pure]> {
 
 def Tile_SquaredNormOp : Tile_ReshapingOp<"squared_norm", TileOf<[F16, I8]>,
                                           TileOf<[F32]>> {
-  let summary = "The sum of squares of each row of a matrix operand";
-  let description = "With no `instruction`, it needs a chip with a dot product.";
+  let summary = "The sum of squares of each row";
+  let description = "The matrix unit may sum the left operand of an `instruction`.";
   let arguments = (ins TileOf<[F16, I8]>:$source, OptionalAttr<StrAttr>:$instruction);
 }
 

@@ -142,10 +142,10 @@ struct Sweep {
     return sharesOutTokens() && channelWaves() % groupWaves == 0 &&
            schedule.getQueryInLds() && instruction->hasGroupForm;
   }
-  /// Whether each query's unit and shift stay in LDS too. Only the many queries
-  /// of several groups are worth the reads.
+  /// Whether each query's unit and shift stay in LDS too. That is worth the
+  /// reads where registers are too few to load ahead.
   bool keepsScalarsInLds() const {
-    return multipliesAsGroup() && channelWaves() > groupWaves;
+    return multipliesAsGroup() && !schedule.getLoadAhead();
   }
   /// Those that take different queries.
   int64_t queryWaves() const { return teamWaves() / channelWaves(); }

@@ -40,8 +40,7 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
                         const Packing &packing, const Target &target);
 
 /// How the producers share a step's decoded rows. A lane takes `run` channels
-/// or fewer, and neighbouring lanes write to different banks of a swizzled
-/// buffer.
+/// or fewer, and neighbouring lanes take neighbouring runs.
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
                       int64_t elementBytes, const Target &target);
 

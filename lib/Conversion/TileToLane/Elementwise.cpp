@@ -3,7 +3,6 @@
 #include "Distribution.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
-
 #include "mlir/IR/Matchers.h"
 
 namespace mlir::kvq::tile {

@@ -59,3 +59,13 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
     gpu.return
   }
 }
+
+// -----
+
+gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
+  gpu.func @vote(%condition: i1) {
+    // expected-error @+1 {{needs an instruction that gfx942 lacks}}
+    %0 = kvq_lane.vote %condition
+    gpu.return
+  }
+}

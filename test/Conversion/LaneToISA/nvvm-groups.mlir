@@ -23,6 +23,14 @@ gpu.module @kernels attributes {kvq_tile.chip = "sm_90"} {
     gpu.return
   }
 
+  // CHECK-LABEL: gpu.func @vote
+  // CHECK: nvvm.barrier #nvvm.reduction<or>
+  // CHECK: nvvm.vote.sync any
+  gpu.func @vote(%condition: i1) {
+    %0 = kvq_lane.vote %condition
+    gpu.return
+  }
+
   // CHECK-LABEL: gpu.func @beside
   // CHECK-NEXT: nvvm.griddepcontrol{{ +}}launch_dependents
   // CHECK-NEXT: llvm.fence

@@ -14,6 +14,9 @@
 #subnormals = array<f32: 0., 0x33800000, 0x34000000, 0x34400000, 0x34800000, 0x34A00000, 0x34C00000,
     0x34E00000, 0x35000000, 0x35100000, 0x35200000, 0x35300000,
     0x35400000, 0x35500000, 0x35600000, 0x35700000>
+// Each E2M1 times 2^-14.
+#shifted = array<f32: 0., 0x38000000, 0x38800000, 0x38C00000, 0x39000000, 0x39400000, 0x39800000, 0x39C00000,
+    -0., 0xB8000000, 0xB8800000, 0xB8C00000, 0xB9000000, 0xB9400000, 0xB9800000, 0xB9C00000>
 
 gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   // CHECK-LABEL: func @hardware_conversion(
@@ -74,6 +77,18 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
   gpu.func @bit_arithmetic(%byte: i8) attributes {known_block_size = array<i32: 64, 1, 1>} {
     %codes = tensor.splat %byte : tensor<16x8xi8, #two_rows>
     %x = kvq_tile.decode bit_arithmetic %codes {levels = #subnormals, period = 2}
+        from tensor<16x8xi8, #two_rows> to tensor<16x16xf16, #paired_rows>
+    gpu.return
+  }
+
+  // Both pairs take their bytes from one permutation. The mask leaves each f16's sign and three bits.
+  // CHECK-LABEL: func @fp4_shift(
+  // CHECK: kvq_lane.permute_bytes
+  // CHECK-COUNT-2: arith.constant -[[#0x100000000 - 0x8E008E00]] : i32
+  // CHECK-NOT: {{llvm.load|f16}}
+  gpu.func @fp4_shift(%byte: i8) attributes {known_block_size = array<i32: 64, 1, 1>} {
+    %codes = tensor.splat %byte : tensor<16x8xi8, #two_rows>
+    %x = kvq_tile.decode fp4_shift %codes {levels = #shifted}
         from tensor<16x8xi8, #two_rows> to tensor<16x16xf16, #paired_rows>
     gpu.return
   }

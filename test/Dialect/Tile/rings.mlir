@@ -106,6 +106,19 @@ func.func @not_swizzled(%a: !plain, %b: tensor<64x64xf16, #sums>, %c: tensor<64x
 
 // -----
 
+#sums = #kvq_tile.layout<registers = [r0, c3, r3, r4, r5], lanes = [r1, r2, c0, c1, c2], waves = [c4, c5]>
+!keys = !kvq_tile.lds<64x64xf16, order = [c0, c1, c2, c5, c3, c4, r0, r1, r2, r3, r4, r5], swizzled>
+!alike = !kvq_tile.lds<64x64xf16, order = [r0, r1, r2, r5, r3, r4, c0, c1, c2, c3, c4, c5], swizzled>
+!sorted = !kvq_tile.lds<64x64xf16, order = [r0, r1, r2, r3, r4, r5, c0, c1, c2, c3, c4, c5], swizzled>
+func.func @channels_in_another_order(%a: !keys, %alike: !alike, %sorted: !sorted, %c: tensor<64x64xf32, #sums>) {
+  %0 = kvq_tile.lds_matmul "wgmma_f16" %a * %alike + %c : !keys, !alike, tensor<64x64xf32, #sums>
+  // expected-error @+1 {{expected operands that wgmma_f16 can multiply}}
+  %1 = kvq_tile.lds_matmul "wgmma_f16" %a * %sorted + %c : !keys, !sorted, tensor<64x64xf32, #sums>
+  return
+}
+
+// -----
+
 #words = #kvq_tile.layout<registers = [c0], lanes = [c1, c2, r0, r1, r2]>
 #rows = #kvq_tile.layout<registers = [], lanes = [_, _, r0, r1, r2]>
 func.func @short_runs(%p: !llvm.ptr<1>, %base: i64, %offsets: tensor<8x1xi64, #rows>,

@@ -11,7 +11,8 @@ def InterleaveDecodePass
     scheduler does not undo an order that holds all of it at once. This moves
     the pure ops that lead to each `kvq_lane.mma`'s left operand down to their
     first use in the block. A producer likewise decodes a few stores' worth at a
-    time.
+    time. Loads that come before a run of a group's products move to its middle,
+    where the codes that it has used up leave them registers.
   }];
 }
 

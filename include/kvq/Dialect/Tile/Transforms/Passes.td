@@ -53,7 +53,9 @@ def PrefetchPass : Pass<"kvq-prefetch", "::mlir::gpu::GPUModuleOp"> {
     their use, and the block-table reads that they depend on one step further.
     So do copies to LDS, which then fill two stages in turn.
     A wave's copy of rows has one stage, and starts when the last one is read.
-    A loop marked `kvq_tile.looks_ahead` moves only those reads and copies.
+    A loop marked `kvq_tile.looks_ahead` moves only those reads and copies. With
+    a group's products it also moves the loads that a step needs at once, to
+    just before the last product.
 
     The loads are issued together, after the scores' product or a team's
     decoding has freed registers. A producer issues a small load when the last

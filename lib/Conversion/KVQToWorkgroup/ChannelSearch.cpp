@@ -27,6 +27,9 @@ static bool suitsOneGroup(const Sweep &sweep) {
   if (!instruction.hasGroupForm)
     return sweep.batch.format().isLatent && queries <= instruction.n() &&
            channels >= groupWaves * fewestChannelsPerWave;
+  // One wave's registers hold no step of such a head beside its sums.
+  if (channels > mostLdsOperandRows)
+    return queries <= mostQueries;
   // A wave of its own holds the sums of this many, and needs no barrier.
   constexpr int64_t sumsOfOneWave = 16 * 128;
   return queries > instruction.n() && queries * channels > sumsOfOneWave &&
@@ -44,6 +47,14 @@ static bool suitsTwoGroups(const Sweep &sweep) {
           queries <= mostQueries);
 }
 
+/// Realigning or scaling a wide head's codes takes registers that no tile
+/// shows.
+static int64_t countMostTeams(const Sweep &sweep) {
+  return sweep.valueChannels() > mostLdsOperandRows && isLaborious(sweep)
+             ? fewestGroups
+             : mostTeams;
+}
+
 static FailureOr<int64_t> countResident(const Sweep &sweep,
                                         ScheduleDraft draft) {
   const Target &target = *sweep.target;
@@ -53,7 +64,7 @@ static FailureOr<int64_t> countResident(const Sweep &sweep,
   if (failed(footprint))
     return failure();
   return std::min(
-      {mostTeams,
+      {countMostTeams(sweep),
        target.registersPerSimd / (draft.waves / groupWaves) /
            (footprint->mostRegisters + target.workingRegisters),
        target.ldsBytesPerUnit / (footprint->ldsBytes + reservedLdsBytes)});
@@ -66,7 +77,7 @@ static LogicalResult fitResident(const Sweep &sweep, ScheduleDraft &draft) {
   FailureOr<int64_t> plain = countResident(sweep, draft);
   if (failed(plain))
     return failure();
-  draft.copySlots = *plain < mostTeams && suitsCopies(sweep);
+  draft.copySlots = *plain < countMostTeams(sweep) && suitsCopies(sweep);
   FailureOr<int64_t> copying =
       draft.copySlots ? countResident(sweep, draft) : plain;
   if (failed(copying))

@@ -32,9 +32,9 @@ static int64_t countPerUnit(const ScheduleDraft &draft) {
 static bool hasEnoughQueries(const Sweep &sweep) {
   if (sweep.cutsSequences())
     return sweep.batch.maxQueryLen > longestSpeculation;
-  // One wave's registers hold too few queries of such a head.
+  // One wave's registers hold no step of such a head beside its sums.
   if (sweep.valueChannels() > mostLdsOperandRows)
-    return sweep.queryTokens * sweep.group > sweep.instruction->n();
+    return true;
   return sweep.queryTokens * sweep.group >
          sweep.target->groupInstruction->n() * (isLaborious(sweep) ? 1 : 2);
 }
@@ -59,10 +59,9 @@ static int64_t countExchangeRegisters(const Sweep &sweep) {
   return sweep.decoding(Side::Value).encoding.getBits() == 8 ? 24 : 32;
 }
 
-/// Gives producers that decode all that the consumers do not need, if that is
-/// enough.
-static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
-  const Target &target = *sweep.target;
+/// What a consumer cannot do without.
+static int64_t countConsumerRegisters(const Sweep &sweep,
+                                      const ScheduleDraft &draft) {
   // A sketch has scores of its own, as each further stored part of the keys
   // does unless it can add to the first's.
   Decoding keys = sweep.decoding(Side::Key);
@@ -71,31 +70,46 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
       (keys.operandType().isF16() &&
        listDecodedParts(sweep.batch.cache.getType(), Side::Key).size() > 1);
   auto countRegisters = [&](int64_t perQuery) {
-    return perQuery * draft.waveQueries / target.lanes;
+    return perQuery * draft.waveQueries / sweep.target->lanes;
   };
-  int64_t needed =
-      countRegisters(paddedChannels(sweep.valueChannels()) /
-                     draft.channelWaves) +
-      std::max(countRegisters(draft.stepTokens * (scoresTwice ? 2 : 1)),
-               draft.channelWaves > 1 ? countExchangeRegisters(sweep) : 0) +
-      workingRegisters;
-  for (draft.producerRegisters = onlyCopies(sweep) && draft.channelWaves == 1
-                                     ? fewestProducerRegisters
-                                     : target.startRegisters(draft.waves);
-       draft.producerRegisters >= fewestProducerRegisters;
-       draft.producerRegisters -= 8)
-    if (needed <=
-        target.consumerRegisters(draft.waves, draft.producerRegisters))
-      return true;
-  return false;
+  int64_t scores = countRegisters(draft.stepTokens * (scoresTwice ? 2 : 1));
+  // These stay in the product's registers, which must lie in one run.
+  if (scoresTwice || keys.hasExactScale())
+    scores += scores / 4;
+  return countRegisters(paddedChannels(sweep.valueChannels()) /
+                        draft.channelWaves) +
+         std::max(scores,
+                  draft.channelWaves > 1 ? countExchangeRegisters(sweep) : 0) +
+         workingRegisters;
+}
+
+/// Gives producers all that the consumers have no use for, if that is enough.
+static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
+  const Target &target = *sweep.target;
+  int64_t most = target.consumerRegisters(draft.waves, fewestProducerRegisters);
+  int64_t wanted = countConsumerRegisters(sweep, draft);
+  if (wanted > most)
+    return false;
+  // A turning mean has a query and a product of its own.
+  if (onlyCopies(sweep) || (sweep.readsCache() && sweep.batch.ropeTable))
+    wanted = most;
+  draft.producerRegisters = target.startRegisters(draft.waves);
+  while (target.consumerRegisters(draft.waves, draft.producerRegisters) <
+         wanted)
+    draft.producerRegisters -= 8;
+  return true;
 }
 
 /// Whether a producer's share of a usual step is too large for its registers.
-/// Codes take about twice as many if they are realigned, or worked out in f32.
+/// Codes take about twice as many if they are bytes, realigned, or worked out
+/// in f32.
 static bool producersWouldSpill(const Sweep &sweep) {
-  bool takesMore =
-      sweep.readsCache() &&
-      (sweep.realigns() || sweep.decoding(Side::Value).multipliesOut());
+  auto hasBytes = [&](Side side) {
+    return sweep.decoding(side).encoding.getBits() == 8;
+  };
+  bool takesMore = sweep.readsCache() &&
+                   (sweep.realigns() || llvm::any_of(bothSides, hasBytes) ||
+                    sweep.decoding(Side::Value).multipliesOut());
   return paddedChannels(sweep.valueChannels()) >
          mostLdsOperandRows / (takesMore ? 2 : 1);
 }

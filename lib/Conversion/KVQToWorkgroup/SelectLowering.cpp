@@ -77,8 +77,9 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job, StringRef side,
     return !isTurnedOff(decoder) && !job.findObstacle(decoder) &&
            (decoder != Decoder::PairLut || fitsTable);
   });
-  llvm::stable_sort(possible,
-                    [&](Decoder a, Decoder b) { return cost(a) < cost(b); });
+  std::ranges::sort(possible, {}, [&](Decoder decoder) {
+    return std::pair(cost(decoder), llvm::find(decoders, decoder));
+  });
   if (possible.size() == 1)
     return explain(possible.front(), "nothing else can decode them here");
   return explain(possible.front(),

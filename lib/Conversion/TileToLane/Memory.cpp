@@ -101,11 +101,9 @@ static Values gather(LaneBuilder &b, GatherOp op, GatherOp::Adaptor lane) {
 
 /// LLVM would sink a tile's arithmetic into the branch that stores it, but not
 /// its exchanges between lanes. Both halves of each butterfly then stay live.
-static Value finishFirst(LaneBuilder &b, Value tile) {
-  constexpr int64_t halfOfAllRegisters = 128;
+static Value finishFirst(LaneBuilder &b, StoreOp op, Value tile) {
   auto type = cast<VectorType>(tile.getType());
-  if (type.getNumElements() < halfOfAllRegisters ||
-      !type.getElementType().isF32())
+  if (!isWide(type.getNumElements(), op) || !type.getElementType().isF32())
     return tile;
   Values numbers;
   for (int64_t i : llvm::seq(type.getNumElements())) {
@@ -118,7 +116,7 @@ static Value finishFirst(LaneBuilder &b, Value tile) {
 }
 
 static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {
-  Value tile = finishFirst(b, lane.getValue());
+  Value tile = finishFirst(b, op, lane.getValue());
   Runs runs(b, op.getValue().getType(), op.getAlignment(), op.getColumns(),
             op.getColumnBits().value_or(ArrayRef<int32_t>()));
   int64_t copies = 0;

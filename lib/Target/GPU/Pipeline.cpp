@@ -59,6 +59,7 @@ static void addScheduling(OpPassManager &passes,
   if (options.prefetch)
     kernels.addPass(tile::createPrefetchPass());
   kernels.addPass(createCSEPass());
+  kernels.addPass(tile::createOrderWideTilesPass());
 }
 
 static void addDistribution(OpPassManager &passes) {

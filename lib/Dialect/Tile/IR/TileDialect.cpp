@@ -153,6 +153,13 @@ APFloat toHalf(double level) {
   return half;
 }
 
+bool isWide(int64_t elementsPerLane, Operation *op) {
+  constexpr int64_t halfOfAllRegisters = 128;
+  // A consumer may have little more than half of them.
+  return elementsPerLane >=
+         halfOfAllRegisters / (op->getParentOfType<SpecializeOp>() ? 2 : 1);
+}
+
 float fromE2M1(size_t code) {
   return APFloat(APFloat::Float4E2M1FN(), APInt(4, code)).convertToFloat();
 }

@@ -2,6 +2,7 @@ kvq_add_mlir_library(KVQTileTransforms
   CopyToLds.cpp
   DivideWork.cpp
   InsertBarriers.cpp
+  OrderWideTiles.cpp
   Prefetch.cpp
   Slice.cpp
   SpecializeWaves.cpp

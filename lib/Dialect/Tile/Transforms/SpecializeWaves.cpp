@@ -83,11 +83,11 @@ static void loadScalarsFirst(LdsLoadOp load) {
 
 /// Whether the groups take the same queries, and share out the output's
 /// channels.
-static bool sharesQueries(Region &consumers) {
+static bool sharesQueries(Region &work) {
   auto check = [](LdsMatmulOp product) {
     return WalkResult(failure(spread(layoutOf(product).waves, -1).row != 0));
   };
-  return consumers.walk(check).wasInterrupted();
+  return work.walk(check).wasInterrupted();
 }
 
 /// Where they are shared, another group may still need the last split's.
@@ -104,19 +104,22 @@ static void guardQueries(Region &consumers, bool areShared) {
 }
 
 /// A kernel may have been edited.
-static LogicalResult checkBuffer(LdsAllocOp buffer, scf::ForOp steps) {
+static LogicalResult checkBuffer(LdsAllocOp buffer, scf::ForOp steps,
+                                 bool areShared) {
   auto isInStep = [&](Operation *user) {
     return user->getParentOfType<scf::ForOp>() == steps;
   };
-  auto readsAsRhs = [&](Operation *user) {
+  // Only shared queries have a barrier that lets any wave read any of them.
+  auto takesAsQueries = [&](Operation *user) {
     auto product = dyn_cast<LdsMatmulOp>(user);
-    return isa<LdsStoreOp>(user) || (product && product.getLhs() != buffer);
+    return isa<LdsStoreOp>(user) || (areShared && isa<LdsLoadOp>(user)) ||
+           (product && product.getLhs() != buffer);
   };
   bool fits = buffer.getStages()
                   ? steps && buffer->getParentOp() == steps &&
                         llvm::all_of(buffer->getUsers(), isInStep)
                   : buffer.getType().getPerWave() ||
-                        llvm::all_of(buffer->getUsers(), readsAsRhs);
+                        llvm::all_of(buffer->getUsers(), takesAsQueries);
   if (fits)
     return success();
   return buffer.emitOpError("expected the queries, or a buffer with stages in "
@@ -142,9 +145,10 @@ static LogicalResult specialize(gpu::GPUFuncOp kernel, int64_t registers) {
     buffers.push_back(op);
     steps = op.getStages() ? op->getParentOfType<scf::ForOp>() : steps;
   });
+  bool areShared = sharesQueries(work.getRegion());
   llvm::MapVector<std::pair<int, uint64_t>, SmallVector<LdsAllocOp>> rings;
   for (LdsAllocOp buffer : buffers) {
-    if (failed(checkBuffer(buffer, steps)))
+    if (failed(checkBuffer(buffer, steps, areShared)))
       return failure();
     if (std::optional<uint64_t> stages = buffer.getStages())
       rings[{*stages <= 2 && holdsKeys(buffer), *stages}].push_back(buffer);
@@ -165,7 +169,6 @@ static LogicalResult specialize(gpu::GPUFuncOp kernel, int64_t registers) {
         "expected buffers with stages to hold nothing that "
         "depends on a product");
 
-  bool areShared = sharesQueries(roles.getConsumers());
   // So many channels leave no registers for scalars to wait in.
   if (!areShared)
     roles.getConsumers().walk(loadScalarsFirst);

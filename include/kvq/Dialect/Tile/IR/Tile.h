@@ -78,6 +78,9 @@ inline constexpr int64_t swizzledRows = 8;
 /// out of f16's subnormals and leaves room to grow.
 inline constexpr double freshWeightLog2 = 6;
 
+/// Whether two such tiles of f32 would take all of a lane's registers at `op`.
+bool isWide(int64_t elementsPerLane, Operation *op);
+
 /// Rounds a level as the decoders do.
 APFloat toHalf(double level);
 float fromE2M1(size_t code);

@@ -13,7 +13,7 @@ namespace mlir::kvq::wg {
 
 /// More would shorten the work for each row; fewer, the time of a small call.
 static constexpr int64_t usualChannelsPerLane = 16;
-static constexpr int64_t mostChannelsPerLane = 32;
+static constexpr int64_t mostChannelsPerLane = 64;
 
 namespace {
 class RowOutliner : public KernelOutliner {

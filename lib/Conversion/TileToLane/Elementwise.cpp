@@ -14,10 +14,7 @@ static Value keepInPairs(LaneBuilder &b, Operation *op, Value words) {
   if (!isa<arith::ExtFOp>(op) || !rounded ||
       !rounded.getIn().getDefiningOp<math::Exp2Op>())
     return words;
-  Values pinned;
-  for (int64_t i : llvm::seq(cast<VectorType>(words.getType()).getDimSize(0)))
-    pinned.push_back(lane::PinOp::create(b, b.extract(words, i)));
-  return b.vectorOf(pinned);
+  return b.pin(words);
 }
 
 namespace {

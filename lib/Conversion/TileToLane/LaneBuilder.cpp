@@ -215,6 +215,14 @@ Value LaneBuilder::pack(Value plain) {
                                          padTo(*this, plain, 4 / width));
 }
 
+Value LaneBuilder::pin(Value vector) {
+  Value words = reinterpret(vector, getI32Type());
+  SmallVector<Value> pinned;
+  for (int64_t index : llvm::seq(lengthOf(vector)))
+    pinned.push_back(lane::PinOp::create(*this, extract(words, index)));
+  return reinterpret(vectorOf(pinned), getElementTypeOrSelf(vector));
+}
+
 Value LaneBuilder::exchange(Value vector, int64_t mask) {
   Value words = reinterpret(vector, getI32Type());
   SmallVector<Value> results;

@@ -69,6 +69,8 @@ public:
   /// Between a lane vector and a plain vector of the tile's elements.
   Value unpack(Value packed, Type tile);
   Value pack(Value plain);
+  /// These words, which LLVM must have computed by here.
+  Value pin(Value vector);
 
   /// The 32-bit elements of the lane whose id is this one's xor `mask`.
   Value exchange(Value vector, int64_t mask);

@@ -105,14 +105,7 @@ static Value finishFirst(LaneBuilder &b, StoreOp op, Value tile) {
   auto type = cast<VectorType>(tile.getType());
   if (!isWide(type.getNumElements(), op) || !type.getElementType().isF32())
     return tile;
-  Values numbers;
-  for (int64_t i : llvm::seq(type.getNumElements())) {
-    Value word =
-        arith::BitcastOp::create(b, b.getI32Type(), b.extract(tile, i));
-    numbers.push_back(arith::BitcastOp::create(b, b.getF32Type(),
-                                               lane::PinOp::create(b, word)));
-  }
-  return vector::FromElementsOp::create(b, type, numbers);
+  return b.pin(tile);
 }
 
 static Values store(LaneBuilder &b, StoreOp op, StoreOp::Adaptor lane) {

@@ -127,7 +127,7 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
 }
 
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
-                      int64_t elementBytes, const Target &target) {
+                      const Target &target) {
   constexpr int64_t longestRun = 32;
   // This many lanes' widest accesses fill the banks.
   constexpr size_t laneBitsAtOnce = 3;
@@ -144,9 +144,8 @@ Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
   };
   // The L1 cache serves them in one pass for each line that they touch.
   take(laneBitsAtOnce, [](Bit) { return true; });
-  // Floats have many runs in a row. A lane's then share the row's address.
-  if (run * elementBytes == widestAccess)
-    take(Log2_64(target.lanes), [](Bit bit) { return bit.axis == Axis::Row; });
+  // A lane works out the address and the scalars of each of its rows.
+  take(Log2_64(target.lanes), [](Bit bit) { return bit.axis == Axis::Row; });
   take(Log2_64(target.lanes), [](Bit) { return true; });
   return layout.repeatedOverWaves(Axis::Row, groupWaves);
 }

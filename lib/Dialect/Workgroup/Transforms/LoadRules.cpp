@@ -69,11 +69,7 @@ Layout RuleCollector::decodedLayout(LoadSectionOp load) const {
       });
     return layout;
   }
-  bool isBytes =
-      sweep->decoding(load.getSide().value_or(Side::Key), load.getPart())
-          .inBytes;
-  return producerLayout(shapeOf(load).rows, channels, run, isBytes ? 1 : 2,
-                        target);
+  return producerLayout(shapeOf(load).rows, channels, run, target);
 }
 
 /// A step's scalars cost least with one token in each lane, unless a lane's

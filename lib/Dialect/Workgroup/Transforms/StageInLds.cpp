@@ -141,7 +141,9 @@ static void stageOperands(ForEachSplitOp splits, const Sweep &sweep) {
       return;
     auto transpose = op.getLhs().getDefiningOp<TransposeOp>();
     Value rows = transpose ? transpose.getSource() : op.getLhs();
-    SmallVector<unsigned> channels = orderChannels(rows, sweep.channelWaves());
+    bool areValues = llvm::any_of(rows.getUsers(), llvm::IsaPred<TransposeOp>);
+    SmallVector<unsigned> channels =
+        orderChannels(rows, areValues ? sweep.channelWaves() : 1);
     auto bufferOf = [&](Value tile, Axis inner, int64_t columns,
                         int64_t together) {
       LdsType type =

@@ -42,7 +42,7 @@ Layout chooseLoadLayout(const Layout &wanted, int64_t channelRun,
 /// How the producers share a step's decoded rows. A lane takes `run` channels
 /// or fewer, and neighbouring lanes take neighbouring runs.
 Layout producerLayout(int64_t tokens, int64_t channels, int64_t run,
-                      int64_t elementBytes, const Target &target);
+                      const Target &target);
 
 /// The same for a team of `waves` with no producers. Only as many waves decode
 /// as get runs that long, as each repeats the work on addresses and scalars.

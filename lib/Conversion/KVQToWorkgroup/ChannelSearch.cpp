@@ -37,13 +37,13 @@ static bool suitsOneGroup(const Sweep &sweep) {
 }
 
 /// With producers, each group would score all tokens of so wide a head again.
-/// They decode a latent only once, though, which wins where it is realigned and
-/// the queries leave few registers.
+/// They decode a latent only once, though, which wins where that is laborious
+/// and the queries leave few registers.
 static bool suitsTwoGroups(const Sweep &sweep) {
   int64_t queries = sweep.queryTokens * sweep.group;
   return sweep.instruction->hasGroupForm && queries > sweep.instruction->n() &&
          sweep.valueChannels() > mostLdsOperandRows &&
-         (!sweep.batch.format().isLatent || !sweep.realigns() ||
+         (!sweep.batch.format().isLatent || !isLaborious(sweep) ||
           queries <= mostQueries);
 }
 

@@ -27,23 +27,6 @@ static int64_t countPerUnit(const ScheduleDraft &draft) {
   return draft.waves == groupWaves ? 2 : 1;
 }
 
-/// A step through LDS costs about as much as two waves that each decode for
-/// themselves, and less where that is laborious.
-static bool hasEnoughQueries(const Sweep &sweep) {
-  if (sweep.cutsSequences())
-    return sweep.batch.maxQueryLen > longestSpeculation;
-  // One wave's registers hold no step of such a head beside its sums.
-  if (sweep.valueChannels() > mostLdsOperandRows)
-    return true;
-  return sweep.queryTokens * sweep.group >
-         sweep.target->groupInstruction->n() * (isLaborious(sweep) ? 1 : 2);
-}
-
-static bool suitsOptions(const SelectSchedulePassOptions &options) {
-  return allowsTeams(options) &&
-         (options.stepTokens == 0 || options.stepTokens >= shortestStep);
-}
-
 static bool onlyCopies(const Sweep &sweep) {
   return llvm::all_of(bothSides, [&](Side side) {
     return llvm::all_of(sweep.parts(side), [](const RowPart &part) {
@@ -51,6 +34,25 @@ static bool onlyCopies(const Sweep &sweep) {
       return code && code.getIntOrFloatBitWidth() == 16;
     });
   });
+}
+
+/// A step through LDS costs about as much as two waves that each decode for
+/// themselves, and less where that is laborious.
+static bool hasEnoughQueries(const Sweep &sweep) {
+  if (sweep.cutsSequences())
+    return sweep.batch.maxQueryLen > longestSpeculation;
+  // One wave's registers hold too few queries of such a head, and no step of
+  // 16-bit floats.
+  if (sweep.valueChannels() > mostLdsOperandRows)
+    return sweep.queryTokens * sweep.group > sweep.instruction->n() ||
+           onlyCopies(sweep);
+  return sweep.queryTokens * sweep.group >
+         sweep.target->groupInstruction->n() * (isLaborious(sweep) ? 1 : 2);
+}
+
+static bool suitsOptions(const SelectSchedulePassOptions &options) {
+  return allowsTeams(options) &&
+         (options.stepTokens == 0 || options.stepTokens >= shortestStep);
 }
 
 /// In place of the scores', those that join the groups' channels into rows.

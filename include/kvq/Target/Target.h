@@ -45,6 +45,7 @@ struct MatrixInstruction {
   int64_t n() const { return rhs.extent(Axis::Column); }
   int64_t k() const { return lhs.extent(Axis::Column); }
   const MatrixInstruction &onChip() const { return native ? *native : *this; }
+  bool isPaired() const { return k() < onChip().k(); }
   /// The bit of the lane id that tells the columns' two copies apart, as a
   /// mask.
   int64_t copyLaneMask() const { return native ? n() : 0; }

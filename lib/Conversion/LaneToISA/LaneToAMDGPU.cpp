@@ -7,6 +7,7 @@
 #include "mlir/Dialect/AMDGPU/IR/AMDGPUDialect.h"
 #include "mlir/Dialect/LLVMIR/ROCDLDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -299,11 +300,43 @@ void cutPairsToHalves(arith::TruncFOp op) {
   op.erase();
 }
 
+Value hideInScalarRegister(ImplicitLocOpBuilder b, int64_t number) {
+  Value constant = arith::ConstantIntOp::create(b, number, /*width=*/64);
+  return LLVM::InlineAsmOp::create(b, constant.getType(), constant, "", "=s,0",
+                                   /*has_side_effects=*/false,
+                                   /*is_align_stack=*/false,
+                                   LLVM::TailCallKind::None, nullptr, nullptr)
+      .getRes();
+}
+
+/// LLVM would add an offset that a load cannot hold again for each load. One
+/// that it cannot see, it adds before the loop.
+void hideFarOffsets(scf::ForOp steps) {
+  constexpr int64_t farthestInLoad = 4095;
+  DenseMap<int64_t, Value> hidden;
+  for (LLVM::GEPOp address : steps.getOps<LLVM::GEPOp>()) {
+    if (address.getDynamicIndices().size() != 1)
+      continue;
+    OpOperand &index = address.getDynamicIndicesMutable()[0];
+    auto sum = index.get().getDefiningOp<arith::AddIOp>();
+    int64_t offset = sum ? getConstantIntValue(sum.getRhs()).value_or(0) : 0;
+    if (offset <= farthestInLoad || !sum.getType().isInteger(64))
+      continue;
+    Value &far = hidden[offset];
+    far = far ? far : hideInScalarRegister({sum.getLoc(), steps}, offset);
+    index.set(sum.getLhs());
+    address.getBaseMutable().assign(
+        OpBuilder(address).clone(*address)->getResult(0));
+    index.set(far);
+  }
+}
+
 struct ConvertKVQToAMDGPUPass
     : impl::ConvertKVQToAMDGPUPassBase<ConvertKVQToAMDGPUPass> {
   void runOnOperation() override {
     getOperation().walk(limitRegisters);
     getOperation().walk(cutPairsToHalves);
+    getOperation().walk(hideFarOffsets);
     if (failed(AMDGPULowering(getOperation()).run(Isa::AMDGPU)))
       signalPassFailure();
     getOperation().walk(separateCopies);

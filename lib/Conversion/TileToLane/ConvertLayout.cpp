@@ -109,9 +109,43 @@ static bool isLaneTransposition(ConvertLayoutOp op, const Target &target) {
          startsWith(layoutOf(op), target.transposition->to);
 }
 
+/// The bit of the lane id that tells copies apart in one layout and shares out
+/// their words in the other, if nothing else changes lanes.
+static std::optional<unsigned> findCopyBit(ConvertLayoutOp op) {
+  Layout copied = layoutOf(op.getSource());
+  Layout shared = layoutOf(op);
+  if (copied.registerCount() < shared.registerCount())
+    std::swap(copied, shared);
+  int64_t bits = op.getType().getElementTypeBitWidth();
+  auto *copy = llvm::mismatch(copied.lanes, shared.lanes).first;
+  if (copy == copied.lanes.end() || *copy != Bit{} ||
+      copied.registerCount() != 2 * shared.registerCount() || bits == 24 ||
+      bits > 32 || shared.registerCount() * bits < 32)
+    return std::nullopt;
+  *copy = copied.registers.pop_back_val();
+  return copied == shared ? std::optional(copy - copied.lanes.begin())
+                          : std::nullopt;
+}
+
+static Value convertBetweenCopies(LaneBuilder &b, ConvertLayoutOp op,
+                                  Value source, unsigned copyBit) {
+  int64_t mask = int64_t{1} << copyBit;
+  int64_t count = cast<VectorType>(source.getType()).getDimSize(0);
+  if (layoutOf(op).lanes[copyBit] != Bit{})
+    return b.select(b.equal(b.bitAnd(b.threadId(), mask), 0),
+                    b.slice(source, 0, count / 2),
+                    b.slice(source, count / 2, count / 2));
+  Value own = b.reinterpret(source, b.getI32Type());
+  Values words;
+  for (Value holder : {b.bitAnd(b.laneId(), ~mask), b.bitOr(b.laneId(), mask)})
+    for (int64_t index : llvm::seq(count))
+      words.push_back(lane::FetchOp::create(b, b.extract(own, index), holder));
+  return b.reinterpret(b.vectorOf(words), getElementTypeOrSelf(source));
+}
+
 int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,
                       int64_t mostBytes) {
-  if (staysInLanes(op) || isLaneTransposition(op, target))
+  if (staysInLanes(op) || findCopyBit(op) || isLaneTransposition(op, target))
     return 0;
   return chooseStaging(op, target, mostBytes).bytes();
 }
@@ -159,6 +193,8 @@ static Values convertLayout(LaneBuilder &b, ConvertLayoutOp op,
   if (staysInLanes(op))
     return {
         b.broadcast(lane.getSource(), from, to, op.getType().getElementType())};
+  if (std::optional<unsigned> copyBit = findCopyBit(op))
+    return {convertBetweenCopies(b, op, lane.getSource(), *copyBit)};
   if (!isLaneTransposition(op, b.kernel.target))
     return {convertThroughLds(b, op, lane)};
 

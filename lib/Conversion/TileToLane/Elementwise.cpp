@@ -17,6 +17,14 @@ static Value keepInPairs(LaneBuilder &b, Operation *op, Value words) {
   return b.pin(words);
 }
 
+/// Scalars that were loaded a step early. LLVM would widen them only after the
+/// next step's load, and so have to copy them first.
+static bool widensCarriedScalars(Operation *op, const Target &target) {
+  return target.isa == Isa::AMDGPU && isa<arith::ExtFOp>(op) &&
+         isa<BlockArgument>(op->getOperand(0)) &&
+         layoutOf(op->getResult(0)).registerCount() == 1;
+}
+
 namespace {
 /// Runs an elementwise op, or a splat constant, on the lane's elements.
 struct ElementwisePattern : ConversionPattern {
@@ -53,7 +61,9 @@ struct ElementwisePattern : ConversionPattern {
     Operation *clone =
         rewriter.create(op->getLoc(), op->getName().getIdentifier(), plain,
                         type, op->getAttrs());
-    rewriter.replaceOp(op, b.pack(clone->getResult(0)));
+    Value result = b.pack(clone->getResult(0));
+    rewriter.replaceOp(
+        op, widensCarriedScalars(op, kernel.target) ? b.pin(result) : result);
     return success();
   }
 

@@ -84,7 +84,7 @@ static Values matmul(LaneBuilder &b, MatmulOp op, MatmulOp::Adaptor lane) {
                              instruction.lhs.registerCount() / 2);
       Value rhs = fragmentAt(b, lane.getRhs(), op.getRhs(), {depth, at.column},
                              instruction.rhs.registerCount() / 2);
-      if (instruction.k() < instruction.onChip().k())
+      if (instruction.isPaired())
         rhs = spreadOverPairs(b, rhs, instruction);
       sum = lane::MmaOp::create(b, instruction.onChip().name, lhs, rhs, sum,
                                 ValueRange(),
@@ -434,6 +434,9 @@ static Values accumulate(LaneBuilder &b, AccumulateOp op,
     (bit.axis == Axis::Column || bit == terms.registers.front() ? kept : summed)
         .push_back(bit);
 
+  // CDNA's FMA takes an f16 as it is, unless it is a packed one.
+  bool widensInFma = b.kernel.target.isa == Isa::AMDGPU &&
+                     op.getLhs().getDefiningOp<arith::ExtFOp>();
   Value sums = lane.getSums();
   for (int64_t round : llvm::seq(int64_t{1} << summed.size())) {
     auto ofRound = [&](Value vector) {
@@ -444,7 +447,16 @@ static Values accumulate(LaneBuilder &b, AccumulateOp op,
                       });
     };
     Value lhs = ofRound(lane.getLhs());
-    sums = b.fma(lhs, ofRound(lane.getRhs()), sums);
+    Value rhs = ofRound(lane.getRhs());
+    if (!widensInFma) {
+      sums = b.fma(lhs, rhs, sums);
+      continue;
+    }
+    sums = b.vectorOf(llvm::map_to_vector(
+        llvm::seq(int64_t{1} << kept.size()), [&](int64_t reg) {
+          return b.fma(b.extract(lhs, reg), b.extract(rhs, reg),
+                       b.extract(sums, reg));
+        }));
   }
   return {sums};
 }

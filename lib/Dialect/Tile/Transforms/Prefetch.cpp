@@ -120,6 +120,16 @@ static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
   }
 }
 
+/// The new value can then take the old one's register.
+static void moveAfterLastUse(ValueRange reads, scf::ForOp loop) {
+  for (auto [value, old] :
+       llvm::zip(reads, loop.getRegionIterArgs().take_back(reads.size())))
+    if (auto read = value.getDefiningOp<ReadOp>(); read && read->hasOneUse())
+      for (Operation *user : old.getUsers())
+        if (user->getBlock() == read->getBlock() && read->isBeforeInBlock(user))
+          read->moveAfter(user);
+}
+
 /// Whether `op` loads scalars, or codes that a step first hands to other waves.
 static bool isNeededAtOnce(Operation *op) {
   auto load = dyn_cast<LoadOp>(op);
@@ -297,8 +307,7 @@ runOneStepEarly(scf::ForOp loop, function_ref<bool(Operation *)> isWanted,
           value.replaceAllUsesWith(argument);
         return ahead;
       }));
-  if (place)
-    place(ahead, longer);
+  place(ahead, longer);
   eraseDead(slice);
   return longer;
 }
@@ -338,7 +347,7 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
                                                 : moveAfterDecoding);
       else if (!loop.getOps<GroupMatmulOp>().empty())
         loop = runOneStepEarly(loop, isNeededAtOnce, moveToLastProduct);
-      runOneStepEarly(loop, llvm::IsaPred<ReadOp, GatherOp>, nullptr);
+      runOneStepEarly(loop, llvm::IsaPred<ReadOp, GatherOp>, moveAfterLastUse);
     });
   }
 };

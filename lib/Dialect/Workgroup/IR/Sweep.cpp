@@ -196,6 +196,12 @@ static LogicalResult adoptLowering(Sweep &sweep) {
   return success();
 }
 
+static bool fills(const Sweep &sweep, const MatrixInstruction &twin) {
+  return llvm::all_of(bothSides, [&](Side side) {
+    return paddedChannels(sweep.parts(side).front().channels) >= twin.m();
+  });
+}
+
 /// Some decoders give two channels of a token in a register, which only a
 /// paired instruction takes as they are. Spreading its weights costs less than
 /// permuting a table's results, and about what it saves on a scaled product's
@@ -203,12 +209,18 @@ static LogicalResult adoptLowering(Sweep &sweep) {
 static bool gainsFromPairing(const Sweep &sweep) {
   Decoding values = sweep.decoding(Side::Value);
   if (values.encoding.getBits() != 4 || values.hasOffset() ||
-      values.decoder == Decoder::BitArithmetic ||
-      values.decoder == Decoder::ScaledMfma)
+      values.decoder == Decoder::BitArithmetic)
     return false;
   return values.decoder == Decoder::PairLut ||
          (sweep.decoder(Side::Key, 0) == Decoder::ScaledMfma &&
           sweep.batch.lowering.getQueryTerms() > 1);
+}
+
+const MatrixInstruction &Sweep::sumInstruction() const {
+  const MatrixInstruction *paired = instruction->paired;
+  return paired && fills(*this, *paired) && gainsFromPairing(*this)
+             ? *paired
+             : *instruction;
 }
 
 /// The lowering's instruction, or a twin of it that suits the schedule better.
@@ -217,19 +229,13 @@ static const MatrixInstruction *chooseInstruction(const Sweep &sweep) {
     return nullptr;
   if (sweep.hasProducers())
     return sweep.target->groupInstruction;
-  auto isFilled = [&](const MatrixInstruction &twin) {
-    return llvm::all_of(bothSides, [&](Side side) {
-      return paddedChannels(sweep.parts(side).front().channels) >= twin.m();
-    });
-  };
   const MatrixInstruction *usual = sweep.instruction;
-  if (usual->larger && sweep.stagesSteps() && isFilled(*usual->larger) &&
+  if (usual->larger && sweep.stagesSteps() && fills(sweep, *usual->larger) &&
       sweep.stepTokens >= usual->larger->m() &&
       sweep.schedule.getWaveQueries() > usual->n())
     return usual->larger;
   if (usual->narrower && sweep.teamWaves() == 1 &&
-      sweep.queriesPerTeam <= usual->narrower->n() &&
-      isFilled(*usual->narrower->paired) && gainsFromPairing(sweep))
+      sweep.queriesPerTeam <= usual->narrower->n() && !sweep.sumsFp4())
     return usual->narrower;
   return usual;
 }

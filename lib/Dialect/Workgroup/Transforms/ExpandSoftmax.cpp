@@ -63,7 +63,8 @@ SmallVector<Type> Softmax::getSumTypes(Type f32) const {
   if (values.hasOffset())
     rows.push_back(sweep.stepTokens);
   // Its product would need the offsets of the other waves' tokens.
-  if (values.hasOffset() && !sweep.sharesOutTokens())
+  if (values.hasOffset() && !sweep.sharesOutTokens() &&
+      sweep.target->isa != Isa::AMDGPU)
     rows.push_back(sweep.instruction->m());
   return llvm::map_to_vector(rows, [&](int64_t count) -> Type {
     return tileType({count, sweep.tileQueries()}, f32);

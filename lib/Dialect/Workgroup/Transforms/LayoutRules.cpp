@@ -96,6 +96,9 @@ SmallVector<LayoutRule> collectLayoutRules(KernelOp kernel,
   if (auto splits = dyn_cast<ForEachSplitOp>(kernel.getGrid()))
     sweep = Sweep::around(splits);
   RuleCollector collector(classes, target, sweep ? &*sweep : nullptr);
+  // This goes before the layout that the scores' product gives.
+  if (sweep && sweep->instruction->native)
+    kernel.walk([&](SoftmaxStepOp op) { collector.shareOutLogits(op); });
   kernel.getBody()->walk([&](Operation *op) { collector.visit(op); });
   SmallVector<LayoutRule> byRank;
   for (auto rank :

@@ -31,6 +31,16 @@ void RuleCollector::needsRhs(OpOperand &rhs, const Product &product) {
                                                queryWaves * channelWaves)));
 }
 
+/// Where the lanes hold each query twice, each copy weighs half of the tokens.
+void RuleCollector::shareOutLogits(SoftmaxStepOp op) {
+  TileShape shape = shapeOf(op.getLogits());
+  Layout layout =
+      Product{sweep->instruction, shape.rows, shape.columns, shape.rows}
+          .result();
+  *llvm::find(layout.lanes, Bit{}) = layout.registers.pop_back_val();
+  suggest(LayoutRule::Anchor, op.getLogits(), fixed(layout));
+}
+
 /// Operands on their way to LDS may have any layout. The queries take one that
 /// loads and stores well.
 void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
@@ -48,7 +58,7 @@ void RuleCollector::visitLdsMatmul(MatmulOp op, Product product) {
 void RuleCollector::exchangeValues(Value levels, Product &product) {
   auto decode = classes.findProducer<DecodeOp>(levels);
   auto load = decode ? findLoad(decode) : nullptr;
-  if (!load || !target.transposingLoad || product.instruction->native ||
+  if (!load || !target.transposingLoad || product.instruction->isPaired() ||
       (tokenWaves == 1 && !target.transposesValues))
     return;
   Packing packing = packingOf(load);

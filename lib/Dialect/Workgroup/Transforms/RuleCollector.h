@@ -24,6 +24,7 @@ public:
         sweep(sweep) {}
 
   void visit(Operation *op);
+  void shareOutLogits(SoftmaxStepOp op);
 
   SmallVector<LayoutRule> rules;
 

@@ -103,7 +103,9 @@ bool Queries::suitsUsualGain() const {
       keys.encoding.hasSketch() || keys.decoder == Decoder::ScaledMfma ||
       sweep.hasProducers())
     return false;
-  return sweep.teamWaves() > 1 || sweep.stepTokens * sweep.tileQueries() >=
+  int64_t columns =
+      std::max(sweep.tileQueries(), sweep.instruction->onChip().n());
+  return sweep.teamWaves() > 1 || sweep.stepTokens * columns >=
                                       fewestLogitsPerLane * sweep.target->lanes;
 }
 

@@ -156,9 +156,7 @@ struct Sweep {
   /// Whether further waves do a team's loading and decoding.
   bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
   /// That of the second product, which sums the values.
-  const MatrixInstruction &sumInstruction() const {
-    return instruction->paired ? *instruction->paired : *instruction;
-  }
+  const MatrixInstruction &sumInstruction() const;
   /// The scaled instruction whose results are laid out as `instruction`'s.
   const MatrixInstruction &scaledInstruction() const;
   /// Whether the values' FP4 codes go to it, against weights of 8 bits.

@@ -17,12 +17,14 @@ static Value keepInPairs(LaneBuilder &b, Operation *op, Value words) {
   return b.pin(words);
 }
 
-/// Scalars that were loaded a step early. LLVM would widen them only after the
-/// next step's load, and so have to copy them first.
+/// A wave's scalars that were loaded a step early. LLVM would widen them only
+/// after the next step's load, and so have to copy them first.
 static bool widensCarriedScalars(Operation *op, const Target &target) {
+  const Layout &layout = layoutOf(op->getResult(0));
   return target.isa == Isa::AMDGPU && isa<arith::ExtFOp>(op) &&
          isa<BlockArgument>(op->getOperand(0)) &&
-         layoutOf(op->getResult(0)).registerCount() == 1;
+         getElementTypeOrSelf(op->getResult(0)).isF32() &&
+         layout.registerCount() == 1 && layout.waves.empty();
 }
 
 namespace {

@@ -30,6 +30,7 @@ MORE_CONFIGS = [
     replace(TURBO, max_query_len=6, raw_chunk=True),
     replace(TURBO, preset="turboquant_3bit_nc", layout="aos", head_dim=96),
     replace(TURBO, preset="turboquant_3bit_nc", head_dim=512, max_query_len=2),
+    replace(TURBO, preset="kvq_4bit", head_dim=512, q_heads=4, max_query_len=None),
     # Teams of two groups: one for a KV head, and two.
     replace(TURBO, head_dim=512, max_query_len=5, window=300),
     replace(TURBO, preset="ultraquant_4bit", head_dim=512, max_query_len=8, sinks=True),

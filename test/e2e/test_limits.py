@@ -31,6 +31,7 @@ def check_both(target, config, lengths):
     [
         Config("turboquant_4bit_nc", "soa", 512, 4, 1, 16),
         Config("turboquant_k8v4", "aos", 320, 4, 1, 32, max_query_len=2),
+        Config("bf16", "aos", 512, 4, 1, 16),
     ],
     start=1,
 )

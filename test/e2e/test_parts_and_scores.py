@@ -105,6 +105,6 @@ def test_keys_in_parts_do_no_work_on_padding():
         assembly = kvq.emit(FORMATS[name], "gfx942", "asm", pipeline_options="step-tokens=16")
         return assembly.count("v_mfma")
 
-    # Each product takes 16 channels, and the values' offsets take one more.
-    assert products("192 as 128 + 64") == (192 + 128) // 16 + 1
-    assert products("192 whole") == (256 + 128) // 16 + 1
+    # Each product takes 16 channels.
+    assert products("192 as 128 + 64") == (192 + 128) // 16
+    assert products("192 whole") == (256 + 128) // 16

@@ -32,6 +32,11 @@ CONFIGS = [
     *(Config(preset, "aos", 128, 32, 8, 16) for preset in FOUR_BIT_PRESETS),
     *PREFILL_CONFIGS[:2],
     replace(PREFILL_CONFIGS[0], raw_chunk=True),
+    Config("fp8", "aos", 128, 32, 8, 16, max_query_len=512),
+    Config("octave_k3v4", "aos", 128, 32, 8, 16, max_query_len=512),
+    *(Config(preset, "aos", 256, 16, 2, 16, max_query_len=512) for preset in ("fp8", "bf16")),
+    *(Config(preset, "aos", 512, 8, 2, 16) for preset in (*FOUR_BIT_PRESETS, "bf16")),
+    Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True),
 ]
 
 
@@ -65,8 +70,9 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
     "configuration",
     [
         Config("kvq_4bit", "soa", 128, 6, 1, 16, max_query_len=512),
-        Config("bf16", "aos", 256, 8, 1, 16, max_query_len=512),
-        Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True),
+        Config("kvq_4bit", "soa", 512, 8, 2, 16, max_query_len=512, rope_channels=128),
+        Config("octave_k3v4", "aos", 256, 16, 2, 16, max_query_len=512),
+        Config("turboquant_4bit_nc", "soa", 576, 32, 1, 64, value_dim=512, latent=True),
     ],
     ids=str,
 )

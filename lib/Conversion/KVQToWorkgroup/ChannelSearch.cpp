@@ -50,7 +50,7 @@ static bool suitsTwoGroups(const Sweep &sweep) {
 /// Realigning or scaling a wide head's codes takes registers that no tile
 /// shows.
 static int64_t countMostTeams(const Sweep &sweep) {
-  return sweep.valueChannels() > mostLdsOperandRows && isLaborious(sweep)
+  return sweep.valueChannels() >= mostLdsOperandRows && isLaborious(sweep)
              ? fewestGroups
              : mostTeams;
 }

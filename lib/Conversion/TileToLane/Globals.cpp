@@ -70,10 +70,11 @@ static LogicalResult declareLds(gpu::GPUFuncOp func, KernelContext &kernel) {
   return success();
 }
 
-/// LLVM keeps these in registers.
+/// LLVM keeps these in registers, if they come before the kernel's first
+/// branch.
 static void declareTurns(gpu::GPUFuncOp func, KernelContext &kernel) {
   for (RingOp ring : func.getOps<RingOp>()) {
-    ArithBuilder b(ring.getLoc(), ring);
+    ArithBuilder b(ring.getLoc(), &func.front().front());
     Value turns =
         LLVM::AllocaOp::create(b, LLVM::LLVMPointerType::get(b.getContext()),
                                b.getI32Type(), b.i32(1));

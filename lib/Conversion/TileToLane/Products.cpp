@@ -317,7 +317,7 @@ static Values scaledSums(LaneBuilder &b, ScaledSumsOp op,
   Values sums;
   for (auto &[block, halves] : codes)
     sums.push_back(lane::MmaOp::create(
-        b, instruction.name, concatenate(b, halves),
+        b, instruction.onChip().name, concatenate(b, halves),
         lane.getWeights()[block * lane.getWeights().size() / codes.size()],
         b.slice(lane.getAddend(), block * sumCount, sumCount), scales));
   return {concatenate(b, sums)};

@@ -76,6 +76,25 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx950"} {
     gpu.return
   }
 
+  // CHECK-LABEL: func @far_offset(
+  // CHECK: %[[FAR:.+]] = llvm.inline_asm "", "=s,0"
+  // CHECK: scf.for %[[PAGE:[a-z0-9]+]]
+  // CHECK: %[[START:.+]] = llvm.getelementptr %arg0[%[[PAGE]]]
+  // CHECK-NEXT: llvm.getelementptr %[[START]][%[[FAR]]]
+  // CHECK: %[[NEAR:.+]] = arith.addi
+  // CHECK-NEXT: llvm.getelementptr %arg0[%[[NEAR]]]
+  gpu.func @far_offset(%cache: !llvm.ptr<1>, %n: i64) {
+    %far = arith.constant 4096 : i64
+    %near = arith.constant 4095 : i64
+    scf.for %page = %n to %n step %n : i64 {
+      %0 = arith.addi %page, %far : i64
+      %1 = llvm.getelementptr %cache[%0] : (!llvm.ptr<1>, i64) -> !llvm.ptr<1>, i8
+      %2 = arith.addi %page, %near : i64
+      %3 = llvm.getelementptr %cache[%2] : (!llvm.ptr<1>, i64) -> !llvm.ptr<1>, i8
+    }
+    gpu.return
+  }
+
   // CHECK-LABEL: func @exact(
   // CHECK-NEXT: llvm.{{(intr.)?}}sqrt
   // CHECK-NEXT: arith.divf

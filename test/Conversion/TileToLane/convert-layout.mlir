@@ -5,6 +5,8 @@
 #other_lanes = #kvq_tile.layout<registers = [c0, c1], lanes = [c2, c3, r0, r1, r2, r3]>
 #large_from = #kvq_tile.layout<registers = [c0, c1, r4, r5], lanes = [r0, r1, r2, r3, c2, c3]>
 #large_to = #kvq_tile.layout<registers = [c0, c1, r4, r5], lanes = [c2, c3, r0, r1, r2, r3]>
+#copied = #kvq_tile.layout<registers = [r0, r3], lanes = [c0, c1, c2, _, r1, r2]>
+#halved = #kvq_tile.layout<registers = [r0], lanes = [c0, c1, c2, r3, r1, r2]>
 
 gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
   // CHECK-NOT: llvm.mlir.global
@@ -20,6 +22,20 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
     %words = kvq_tile.convert_layout %x from tensor<16x16xi32, #from> to tensor<16x16xi32, #same_lanes>
     %y = arith.trunci %x : tensor<16x16xi32, #from> to tensor<16x16xi8, #from>
     %bytes = kvq_tile.convert_layout %y from tensor<16x16xi8, #from> to tensor<16x16xi8, #same_lanes>
+    gpu.return
+  }
+
+  // Each copy keeps half of the words, and later fetches both halves.
+  // CHECK-NOT: llvm.mlir.global
+  // CHECK-LABEL: func @between_copies(
+  // CHECK: arith.select {{.*}} : vector<2xi32>
+  // CHECK-COUNT-4: kvq_lane.fetch
+  // CHECK-NOT: llvm.
+  // CHECK: gpu.return
+  gpu.func @between_copies() attributes {known_block_size = array<i32: 64, 1, 1>} {
+    %x = kvq_tile.iota 0 : tensor<16x8xi32, #copied>
+    %y = kvq_tile.convert_layout %x from tensor<16x8xi32, #copied> to tensor<16x8xi32, #halved>
+    %z = kvq_tile.convert_layout %y from tensor<16x8xi32, #halved> to tensor<16x8xi32, #copied>
     gpu.return
   }
 

@@ -26,7 +26,7 @@ static bool suits(const MatrixInstruction &instruction, const Layout &weights,
 
 LogicalResult ScaledSumsOp::verify() {
   const MatrixInstruction *known = findMatrixInstruction(getInstruction());
-  if (!known || !known->larger || !known->scaled)
+  if (!known || !known->onChip().larger || !known->scaled)
     return emitOpError() << "expected a scaled matrix instruction of 16 rows, "
                          << "but got '" << getInstruction() << "'";
   TileShape sums = shapeOf(getResult());

@@ -41,6 +41,10 @@ static void order(Block *split) {
 namespace {
 struct OrderWideTilesPass : impl::OrderWideTilesPassBase<OrderWideTilesPass> {
   void runOnOperation() override {
+    // LLVM's scheduler for CDNA finds a better order by itself.
+    if (const Target *target = targetOf(getOperation());
+        !target || target->isa != Isa::NVPTX)
+      return;
     SetVector<Block *> splits;
     getOperation().walk([&](Operation *op) {
       if (isa<MatmulOp, LdsMatmulOp, GroupMatmulOp>(op))

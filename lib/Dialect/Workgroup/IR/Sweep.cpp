@@ -209,7 +209,8 @@ static bool fills(const Sweep &sweep, const MatrixInstruction &twin) {
 static bool gainsFromPairing(const Sweep &sweep) {
   Decoding values = sweep.decoding(Side::Value);
   if (values.encoding.getBits() != 4 || values.hasOffset() ||
-      values.decoder == Decoder::BitArithmetic)
+      values.decoder == Decoder::BitArithmetic ||
+      values.decoder == Decoder::ScaledMfma)
     return false;
   return values.decoder == Decoder::PairLut ||
          (sweep.decoder(Side::Key, 0) == Decoder::ScaledMfma &&
@@ -235,7 +236,7 @@ static const MatrixInstruction *chooseInstruction(const Sweep &sweep) {
       sweep.schedule.getWaveQueries() > usual->n())
     return usual->larger;
   if (usual->narrower && sweep.teamWaves() == 1 &&
-      sweep.queriesPerTeam <= usual->narrower->n() && !sweep.sumsFp4())
+      sweep.queriesPerTeam <= usual->narrower->n())
     return usual->narrower;
   return usual;
 }

@@ -62,10 +62,6 @@ SmallVector<Type> Softmax::getSumTypes(Type f32) const {
                             sweep.stepTokens};
   if (values.hasOffset())
     rows.push_back(sweep.stepTokens);
-  // Its product would need the offsets of the other waves' tokens.
-  if (values.hasOffset() && !sweep.sharesOutTokens() &&
-      sweep.target->isa != Isa::AMDGPU)
-    rows.push_back(sweep.instruction->m());
   return llvm::map_to_vector(rows, [&](int64_t count) -> Type {
     return tileType({count, sweep.tileQueries()}, f32);
   });
@@ -91,10 +87,7 @@ Value Softmax::channelGains(TileBuilder &b) const {
 }
 
 Value Softmax::withOffsets(TileBuilder &b, const Sums &sums) const {
-  Value total = b.reduceColumns(Combiner::Sum, sums.excess);
-  // Every row of `cancelling` holds the same sums.
-  if (sums.cancelling)
-    total = b.add(total, b.reduceColumns(Combiner::Max, sums.cancelling));
+  Value total = b.reduceColumns(Combiner::Sum, sums.offsets);
   Value gains = channelGains(b);
   return b.fma(b.expand(total, sums.output), b.expand(gains, sums.output),
                sums.output);
@@ -106,18 +99,11 @@ Sums Softmax::cancelOffsets(TileBuilder &b, Value token,
                             const Sums &sums) const {
   Value isDue = b.equal(
       b.rem(b.add(token, sweep.stepTokens), tokensBetweenCancellations), 0);
-  SmallVector<Value> changed{sums.output};
-  changed.push_back(sums.excess);
-  if (sums.cancelling)
-    changed.push_back(sums.cancelling);
-  changed = b.changeIf(isDue, changed, [&] {
-    SmallVector<Value> after{withOffsets(b, sums)};
-    for (Value term : llvm::drop_begin(changed))
-      after.push_back(b.fill(shapeOf(term), 0));
-    return after;
-  });
-  return {sums.shift, changed[0], sums.mass, changed[1],
-          sums.cancelling ? changed[2] : Value()};
+  SmallVector<Value> changed = b.changeIf(
+      isDue, {sums.output, sums.offsets}, [&]() -> SmallVector<Value> {
+        return {withOffsets(b, sums), b.fill(shapeOf(sums.offsets), 0)};
+      });
+  return {sums.shift, changed[0], sums.mass, changed[1]};
 }
 
 Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
@@ -130,21 +116,14 @@ Sums Softmax::attend(TileBuilder &b, AttendOp op, const Sums &before) const {
   b.setInsertionPoint(op);
   Sums sums = before;
   Value weights = step.weigh(sums);
-  auto multiply = [&](Value &sum, Value perChannel) {
-    sum = MatmulOp::create(b, sweep.sumInstruction().name,
-                           b.transpose(perChannel), weights, sum,
-                           sweep.usedQueries());
-  };
-  if (sums.cancelling)
-    multiply(sums.cancelling,
-             b.expand(step.cancelling,
-                      TileShape(sweep.stepTokens, sweep.instruction->m())));
   if (values.decoder == Decoder::ScaledMfma)
     sums.output = step.sumFp4(weights, sums.output);
   else
-    multiply(sums.output, step.levels());
+    sums.output = MatmulOp::create(b, sweep.sumInstruction().name,
+                                   b.transpose(step.levels()), weights,
+                                   sums.output, sweep.usedQueries());
   Value token = maskOp.getTokens().getDefiningOp<TokensOp>().getFirst();
-  return sums.excess ? cancelOffsets(b, token, sums) : sums;
+  return sums.offsets ? cancelOffsets(b, token, sums) : sums;
 }
 
 /// A token's scale is never zero, so a mean of zero rows is not quite zero.
@@ -157,7 +136,7 @@ Value Softmax::withoutScaleFloor(TileBuilder &b, Value mean) const {
 }
 
 SmallVector<Value> Softmax::finish(TileBuilder &b, const Sums &sums) const {
-  Value output = sums.excess ? withOffsets(b, sums) : sums.output;
+  Value output = sums.offsets ? withOffsets(b, sums) : sums.output;
   output = b.mul(output, b.expand(b.reciprocal(channelGains(b)), output));
   Value mass = b.reduceColumns(Combiner::Sum, sums.mass);
   output = b.mul(output, b.expand(normalizer(b, mass), output));

@@ -99,26 +99,18 @@ static Value accumulate(TileBuilder &b, Value sums, Value weights,
 /// as they do. One far beyond them must not, as its weight may round to zero.
 void StepWeights::addOffsets(Sums &sums, Value weights, Value rounded,
                              Value inLevels) {
-  auto [lowest, highest] = std::ranges::minmax(values.levels);
-  if (sums.cancelling) {
-    cancelling =
-        b.resize(b.min(b.max(inLevels, -highest), -lowest), b.getF16Type());
-    sums.excess =
-        accumulate(b, sums.excess, weights,
-                   b.sub(inLevels, b.resize(cancelling, b.getF32Type())));
-    return;
-  }
+  float highest = std::ranges::max(values.levels);
   Value isFar = b.less(b.fill(shapeOf(inLevels), 4 * highest),
                        math::AbsFOp::create(b, inLevels));
   Value near = b.select(b.isNot(isFar), inLevels, 0);
   Value sum =
-      accumulate(b, sums.excess, b.resize(rounded, b.getF32Type()), near);
-  sums.excess = b.changeIf(AnyOp::create(b, isFar, /*per_wave=*/true), sum,
-                           [&]() -> SmallVector<Value> {
-                             return {accumulate(b, sum, weights,
-                                                b.select(isFar, inLevels, 0))};
-                           })
-                    .front();
+      accumulate(b, sums.offsets, b.resize(rounded, b.getF32Type()), near);
+  sums.offsets = b.changeIf(AnyOp::create(b, isFar, /*per_wave=*/true), sum,
+                            [&]() -> SmallVector<Value> {
+                              return {accumulate(b, sum, weights,
+                                                 b.select(isFar, inLevels, 0))};
+                            })
+                     .front();
 }
 
 /// Rounds to E4M3's precision, at any exponent, by Veltkamp's splitting.
@@ -175,7 +167,7 @@ Value StepWeights::weighAnyStep(Sums &sums) {
 
   Value inverse = inverseScale();
   sums.mass = accumulate(b, sums.mass, weights, inverse);
-  if (sums.excess)
+  if (sums.offsets)
     addOffsets(sums, weights, rounded,
                b.mul(factorOf(b, Factor::Offset, codes, values), inverse));
   return rounded;

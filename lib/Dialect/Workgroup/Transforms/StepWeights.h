@@ -7,17 +7,17 @@
 
 namespace mlir::kvq::wg {
 
-/// What a `!kvq_wg.softmax` holds, with a column for each query. The last two
-/// hold the terms of the values' offset, where there are such.
+/// What a `!kvq_wg.softmax` holds, with a column for each query.
 struct Sums {
-  Value shift, output, mass, excess, cancelling;
+  Value shift, output, mass;
+  /// Null unless the values have offsets.
+  Value offsets;
 
   static Sums from(ValueRange all) {
-    auto at = [&](size_t i) { return i < all.size() ? all[i] : Value(); };
-    return {at(0), at(1), at(2), at(3), at(4)};
+    return {all[0], all[1], all[2], all.size() > 3 ? all[3] : Value()};
   }
   SmallVector<Value> list() const {
-    SmallVector<Value> all{shift, output, mass, excess, cancelling};
+    SmallVector<Value> all{shift, output, mass, offsets};
     llvm::erase(all, Value());
     return all;
   }
@@ -35,9 +35,6 @@ public:
   Value levels() const;
   /// `output` plus the values' FP4 codes times what `weigh` gave.
   Value sumFp4(Value weights, Value output) const;
-
-  /// Set by `weigh`: the part of each offset that must see the rounded weights.
-  Value cancelling;
 
 private:
   Value biasOfLogits() const;

@@ -16,7 +16,7 @@ step workgroup "kvq-outline-kernels{chip=$chip}"
 expand=kvq-expand-variants,kvq-expand-softmax,kvq-expand-codes,kvq-assign-layouts
 clean=loop-invariant-code-motion,cse
 step tile "gpu.module($expand,$clean,kvq-stage-in-lds),kvq-expand-paging,gpu.module($clean,kvq-allocate-lds,kvq-insert-barriers)"
-step scheduled "gpu.module(kvq-divide-work,kvq-prefetch,cse)"
+step scheduled "gpu.module(kvq-divide-work,kvq-prefetch,cse,kvq-order-wide-tiles)"
 step lane "gpu.module(kvq-distribute-to-lanes,cse,kvq-sink-to-waves,kvq-recompute-indices,kvq-interleave-decode)"
 step target "gpu.module(convert-kvq-to-amdgpu)"
 

@@ -71,8 +71,8 @@ def OrderWideTilesPass
     : Pass<"kvq-order-wide-tiles", "::mlir::gpu::GPUModuleOp"> {
   let summary = "Work on one wide tile at a time, before and after the steps";
   let description = [{
-    A back end issues all loads early. With a format's parameters, that is more
-    than the registers hold beside the queries or the output. So the ops on tiles
+    `ptxas` issues all loads early. With a format's parameters, that is more
+    than the registers hold beside the queries or the output. So on `sm_90` the ops on tiles
     that take half of the registers move to their first use, and so do all their
     loads but the first, which become `trailing`.
   }];

@@ -16,6 +16,8 @@ static constexpr int64_t mostStages = 4;
 static constexpr int64_t fewestProducerRegisters = 80;
 /// Those that a consumer needs beside its output and its scores.
 static constexpr int64_t workingRegisters = 40;
+/// In place of the scores', those that join the groups' channels into rows.
+static constexpr int64_t exchangeRegisters = 32;
 /// Preparing the queries and writing the results, in steps.
 static constexpr int64_t splitCost = 3;
 
@@ -55,12 +57,6 @@ static bool suitsOptions(const SelectSchedulePassOptions &options) {
          (options.stepTokens == 0 || options.stepTokens >= shortestStep);
 }
 
-/// In place of the scores', those that join the groups' channels into rows.
-/// That is once in a split, so they give way where producers hold whole bytes.
-static int64_t countExchangeRegisters(const Sweep &sweep) {
-  return sweep.decoding(Side::Value).encoding.getBits() == 8 ? 24 : 32;
-}
-
 /// What a consumer cannot do without.
 static int64_t countConsumerRegisters(const Sweep &sweep,
                                       const ScheduleDraft &draft) {
@@ -81,7 +77,7 @@ static int64_t countConsumerRegisters(const Sweep &sweep,
   return countRegisters(paddedChannels(sweep.valueChannels()) /
                         draft.channelWaves) +
          std::max(scores,
-                  draft.channelWaves > 1 ? countExchangeRegisters(sweep) : 0) +
+                  draft.channelWaves > 1 ? exchangeRegisters : 0) +
          workingRegisters;
 }
 

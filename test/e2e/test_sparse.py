@@ -39,6 +39,15 @@ def test_rows_see_their_slots(target, config):
     check_attention(target, config, batch)
 
 
+@pytest.mark.configs([replace(HEADS, sinks=True), replace(LATENT, q_heads=16)])
+def test_a_split_with_a_whole_list_finishes_its_row(target, config):
+    """Three workgroups cut some of the rows, which are left to the merge."""
+    batch = filled_batch(config, [150, 1, 0, 70] * 8)
+    expected = reference.attention_of(config, batch)
+    options = "" if target.chip == "cpu" else "workgroups=3"
+    assert_within(target.attend(target.program(config, options), batch), expected)
+
+
 def test_a_whole_list_gives_what_the_block_table_does(target):
     batch = filled_batch(HEADS, [2100, 5])
     dense = reference.attention_of(replace(HEADS, sparse=False), batch)
@@ -58,10 +67,10 @@ def test_an_empty_list_gives_zeros(target):
     assert not target.attend(HEADS, batch).astype(float).any()
 
 
-@pytest.mark.parametrize("config_name", ["heads", "latent"])
+@pytest.mark.parametrize("config_name", ["heads", "one split", "latent"])
 @pytest.mark.parametrize("beyond", [0, INT32_MAX])
 def test_a_slot_past_the_cache_is_refused_or_makes_its_row_nan(target, config_name, beyond):
-    config = HEADS if config_name == "heads" else LATENT
+    config = {"heads": HEADS, "one split": replace(HEADS, splits=1), "latent": LATENT}[config_name]
     batch = filled_batch(config, [90, 90, 90])
     expected = reference.attention_of(config, batch)
     batch["slots"][1, 77] = beyond or len(batch["cache"]) * config.block_size

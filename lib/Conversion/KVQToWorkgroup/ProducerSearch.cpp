@@ -76,8 +76,7 @@ static int64_t countConsumerRegisters(const Sweep &sweep,
     scores += scores / 4;
   return countRegisters(paddedChannels(sweep.valueChannels()) /
                         draft.channelWaves) +
-         std::max(scores,
-                  draft.channelWaves > 1 ? exchangeRegisters : 0) +
+         std::max(scores, draft.channelWaves > 1 ? exchangeRegisters : 0) +
          workingRegisters;
 }
 

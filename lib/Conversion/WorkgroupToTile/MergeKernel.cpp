@@ -148,10 +148,17 @@ static void mergeOnlySweep(KernelBuilder &b, MergeOp op, const SweepPlan &plan,
   b.when(b.less(sequence, countSegments(b, plan)), [&] {
     SequenceRows rows = SequenceRows::read(b, batch, sequence);
     SequenceLength length = SequenceLength::read(b, plan, sequence, rows);
-    b.when(b.less(queryToken, rows.count), [&] {
+    Value hasSplits =
+        b.bitAnd(b.less(b.i32(0), length.tokens), b.isNot(length.isBad));
+    Value isOpen = b.less(queryToken, rows.count);
+    if (plan.finishesRows()) {
+      Value hasOne =
+          b.equal(plan.scratch.read(b, sequence, SegmentField::FirstWorker),
+                  plan.scratch.read(b, sequence, SegmentField::LastWorker));
+      isOpen = b.bitAnd(isOpen, b.isNot(b.bitAnd(hasSplits, hasOne)));
+    }
+    b.when(isOpen, [&] {
       slice.row = b.add(rows.range.first, queryToken);
-      Value hasSplits =
-          b.bitAnd(b.less(b.i32(0), length.tokens), b.isNot(length.isBad));
       SmallVector<Value> sums =
           addSplits(b, plan, outputs, slice, {sequence, queryToken, hasSplits},
                     startSums(b, outputs, length.isBad));
@@ -288,7 +295,7 @@ static int64_t findSmallBatch(const SweepPlan &plan, int64_t narrowWaves) {
 /// loading the outputs only once their logits have arrived.
 static int64_t countResident(ArrayRef<SweepPlan> plans) {
   // Narrow slices take three times the registers of wide ones.
-  size_t load = plans.size() * (plans.back().finishesRows() ? 1 : 3);
+  size_t load = plans.size() * (plans.back().marksFinishedRows() ? 1 : 3);
   return load <= 3 ? 7 : 5;
 }
 
@@ -305,7 +312,7 @@ void expandGrid(KernelBuilder &b, MergeOp op) {
     b.setResident(countResident(plans));
   int64_t wide = countSlices(plan, /*hasManySplits=*/false);
   int64_t narrow = countSlices(plan, /*hasManySplits=*/true);
-  if (plans.back().finishesRows()) {
+  if (plans.back().marksFinishedRows()) {
     // It leaves room for the next kernel to start. And with a multiple of a
     // workgroup's waves, none is left over to repeat a row.
     int64_t rows = mergesPerWorkgroup *

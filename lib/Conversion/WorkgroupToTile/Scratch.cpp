@@ -32,7 +32,7 @@ Scratch::Scratch(const Sweep &sweep, Size start)
   Size sectors = Size{.perSequence = 1, .perRow = cuts} * sectorBytes;
   finished = segments + sectors;
   rowRecords =
-      finished + Size{.perRow = sweep.finishesRows() ? sectorBytes : 0};
+      finished + Size{.perRow = sweep.marksFinishedRows() ? sectorBytes : 0};
   workerRecords = rowRecords + Size{.perRow = rowBytes};
   // A segment's only split is its first.
   int64_t splits =

@@ -59,7 +59,7 @@ public:
   Value workerOffset(KernelBuilder &b, Value worker) const;
   /// The segment of a query row. It is stale where the sweep has none.
   Value ownerOffset(KernelBuilder &b, Value row) const;
-  /// Whether the sweep has written a row's results, if it `finishesRows`.
+  /// Whether the sweep has written a row's results, if it `marksFinishedRows`.
   Value finishedOffset(KernelBuilder &b, Value row) const;
 
   int64_t lseOffset = 0;

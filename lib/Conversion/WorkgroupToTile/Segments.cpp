@@ -169,7 +169,7 @@ void expandGrid(KernelBuilder &b, SegmentsOp op) {
     b.when(b.equal(own, number), [&] {
       b.when(b.less(index, countSegments(b, plan)),
              [&] { describeSegment(b, plan, index); });
-      if (plan.finishesRows())
+      if (plan.marksFinishedRows())
         clearFinishedRows(b, plan, index);
     });
 }

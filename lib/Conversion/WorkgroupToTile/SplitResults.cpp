@@ -61,9 +61,10 @@ void finishRows(KernelBuilder &b, const SweepPlan &plan, WritePartialOp op,
   if (Value lse = op.getLse())
     b.store(b.mul(logMass, std::numbers::ln2), b.pointer(lse, 4),
             b.offsetOf(lse, row, queries.head), queries.isOwn, 4);
-  b.store(b.expand(b.i32(1), row), b.scratch(),
-          plan.scratch.finishedOffset(b, row),
-          b.bitAnd(queries.isOwn, b.equal(queries.head, 0)), 4);
+  if (plan.marksFinishedRows())
+    b.store(b.expand(b.i32(1), row), b.scratch(),
+            plan.scratch.finishedOffset(b, row),
+            b.bitAnd(queries.isOwn, b.equal(queries.head, 0)), 4);
 }
 
 } // namespace mlir::kvq::wg

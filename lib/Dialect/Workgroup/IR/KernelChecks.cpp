@@ -421,9 +421,10 @@ LogicalResult OpChecker::checkAttentionOp() {
           .Case([&](WritePartialOp write) {
             return expectResults(write.getMean(), write.getLogMass()) &&
                    expectRows<QueriesOp>(write.getQueries()) &&
-                   expect(sweep->finishesRows() ||
-                              !(write.getOutput() || write.getLse()),
-                          "an output or lse only in a prefill's last sweep") &&
+                   expect(
+                       sweep->finishesRows() ||
+                           !(write.getOutput() || write.getLse()),
+                       "an output or lse only in a sweep that finishes rows") &&
                    succeeded(checkResults(write, *sweep));
           })
           .Case([&](FactorOp factor) { return checkFactor(factor); })

@@ -89,7 +89,13 @@ struct Sweep {
            !batch.isSparse();
   }
   /// Whether a split that has all of its queries' tokens writes their results.
+  /// That is usual in a prefill, and with sparse attention's short lists.
   bool finishesRows() const {
+    return marksFinishedRows() ||
+           (batch.isForGpu() && batch.isSparse() && kind == SweepKind::Only);
+  }
+  /// Whether it also tells the merge, which then looks only at the other rows.
+  bool marksFinishedRows() const {
     return batch.isForGpu() && batch.maxQueryLen > longestSpeculation &&
            (batch.chunkKey ? kind == SweepKind::Chunk
                            : kind == SweepKind::Long && !batch.rawCache);

@@ -43,8 +43,8 @@ FAULTS = [
     Fault(
         "offsets that were folded into the output are counted again",
         *("gfx950", f"{WORKGROUP}/ExpandSoftmax.cpp"),
-        "sums.cancelling ? changed[2] : Value()",
-        "sums.cancelling",
+        "sums.mass, changed[1]}",
+        "sums.mass, sums.offsets}",
     ),
     Fault(
         "the merge counts its last split more than once",

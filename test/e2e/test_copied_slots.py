@@ -51,10 +51,12 @@ def check(target, program, config, is_head_major):
 
 @pytest.mark.parametrize("is_head_major", [False, True], ids=["by token", "by head"])
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.usefixtures("compiler")
 def test_attention(target, name, is_head_major):
     check(target, copying(target, CONFIGS[name]), CONFIGS[name], is_head_major)
 
 
 @pytest.mark.parametrize("options", ["workgroups=1", "workgroups=2 prefetch=false"])
+@pytest.mark.usefixtures("compiler")
 def test_long_splits(target, options):
     check(target, copying(target, TURBO, options), TURBO, is_head_major=False)

@@ -49,6 +49,7 @@ def test_a_rotation_rounded_to_f16_leaves_attention_as_it_is(target):
     )
 
 
+@pytest.mark.usefixtures("compiler")
 def test_rounding_errors_may_all_have_one_sign():
     config = replace(PLAIN, head_dim=128, key_rotation=rounded(hadamard_matrix(128), np.float16))
     assert "rotate_key" in kvq.emit(config, "cpu", "graph")
@@ -59,12 +60,14 @@ def test_rounding_errors_may_all_have_one_sign():
     [rounded(random_rotation(64), ml_dtypes.bfloat16), rounded(np.eye(64) + 4e-4, np.float32)],
     ids=["bf16", "small-errors-that-add-up"],
 )
+@pytest.mark.usefixtures("compiler")
 def test_a_matrix_further_from_orthogonal_is_refused(rotation):
     with pytest.raises(kvq.CompileError, match="needs at least the precision of f16"):
         kvq.emit(replace(PLAIN, key_rotation=rotation), "cpu", "graph")
 
 
 @pytest.mark.parametrize("side", ["key", "value"])
+@pytest.mark.usefixtures("compiler")
 def test_a_table_for_absmax_blocks_is_refused_until_it_is_scaled(side):
     with pytest.raises(kvq.CompileError, match=r"span about -0\.34\d to .* multiply them by 0\.34"):
         kvq.emit(replace(PLAIN, **{side: Codebook(4, centroids=ABSMAX_TABLE)}), "cpu", "graph")
@@ -72,6 +75,7 @@ def test_a_table_for_absmax_blocks_is_refused_until_it_is_scaled(side):
     assert "centroids" in kvq.emit(scaled, "cpu", "graph")
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_stored_program_with_such_a_table_still_runs(tmp_path):
     config = replace(PLAIN, value=Codebook(4, centroids=ABSMAX_TABLE))
     with pytest.warns(kvq.CompileWarning, match="multiply them by"):

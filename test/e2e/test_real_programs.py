@@ -46,6 +46,7 @@ def test_a_constant_operand(target):
     assert_within(output, expected_attention(config, batch | {"sinks": programs.SINKS}))
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_loop_over_a_stack_of_caches(target):
     batch = random_batch(CONFIG, LENGTHS)
     stack = aligned_copy(np.stack([batch["cache"]] * programs.LAYERS))
@@ -94,6 +95,7 @@ TURNED = [
 
 @pytest.mark.configs(TURNED)
 @pytest.mark.filterwarnings("ignore:.*spills:kvq.CompileWarning")
+@pytest.mark.usefixtures("compiler")
 def test_a_norm_and_rope_are_fused(target, config):
     queries = np.minimum(LENGTHS, config.max_query_len or 1).tolist()
     batch = random_batch(config, LENGTHS, query_lengths=queries)
@@ -116,6 +118,7 @@ def test_a_norm_and_rope_are_fused(target, config):
 
 
 @pytest.mark.parametrize("rows", [0, 2])
+@pytest.mark.usefixtures("compiler")
 def test_a_table_that_is_too_short_gives_nan(target, rows):
     if target.chip == "cpu":
         pytest.skip("linalg runs as it is written there")
@@ -191,6 +194,7 @@ def test_a_manifest_with_a_view_beyond_its_base_is_refused(target_for, tmp_path)
 
 
 @pytest.mark.parametrize("gpu", ["gfx942", "sm_90"])
+@pytest.mark.usefixtures("compiler")
 def test_a_fused_query_takes_no_more_products(gpu):
     """It is rounded to bf16, so it needs no second term."""
     config = Config("bf16", "aos", 64, 4, 2, 16)

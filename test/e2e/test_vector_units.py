@@ -143,6 +143,7 @@ def count_threads():
     return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=60)
 
 
+@pytest.mark.usefixtures("compiler")
 def test_the_threads_follow_openmp_and_change_no_bit(tmp_path):
     code = "before = count_threads(); print(attend(), count_threads() - before)"
     one, three = (in_new_process(code, tmp_path, OMP_NUM_THREADS=n).split() for n in "13")
@@ -150,6 +151,7 @@ def test_the_threads_follow_openmp_and_change_no_bit(tmp_path):
     assert one[0] == three[0]
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_forked_child_has_threads_of_its_own(tmp_path):
     code = """
 expected = attend()
@@ -160,6 +162,7 @@ print(attend() == expected, count_threads() >= 3, flush=True)
     assert in_new_process(code, tmp_path, OMP_NUM_THREADS="3").split() == ["True"] * 4
 
 
+@pytest.mark.usefixtures("compiler")
 def test_memory_does_not_grow_with_the_context(tmp_path):
     code = """
 attend()
@@ -174,6 +177,7 @@ print(np.isfinite(batch["output"].astype(float)).all())
 
 
 @on_x86
+@pytest.mark.usefixtures("compiler")
 def test_a_shared_cache_keeps_each_machines_bundles_apart(tmp_path):
     code = "import json; print(json.dumps(bundle.manifest['features']))"
     in_new_process(code, tmp_path)

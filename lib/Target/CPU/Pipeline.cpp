@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Bufferization/Pipelines/Passes.h"
 #include "mlir/Dialect/Bufferization/Transforms/BufferUtils.h"
 #include "mlir/Dialect/Bufferization/Transforms/Passes.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Linalg/Passes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -36,9 +37,11 @@ struct DeclareConstantsPass
     const uint64_t alignment =
         bufferization::OneShotBufferizePassOptions().bufferAlignment;
     getOperation().walk([&](arith::ConstantOp constant) {
-      // Bufferization reports a constant that can have no global.
+      // Bufferization reports a constant that can have no global. A GPU's
+      // tiles lie in registers.
       auto type = dyn_cast<RankedTensorType>(constant.getType());
-      if (type && MemRefType::isValidElementType(type.getElementType()))
+      if (type && MemRefType::isValidElementType(type.getElementType()) &&
+          !constant->getParentOfType<gpu::GPUModuleOp>())
         std::ignore = bufferization::getGlobalFor(constant, symbols, alignment);
     });
   }

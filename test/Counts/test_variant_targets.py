@@ -60,7 +60,7 @@ def test_the_widest_rows_do_not_spill(case):
     assert_met(targets.spills(case, count_kvq.report(case)))
 
 
-@pytest.mark.parametrize("case", [PREFILLS[2], PREFILLS[4]], ids=str)
+@pytest.mark.parametrize("case", [PREFILLS[0], PREFILLS[2], PREFILLS[4]], ids=str)
 def test_a_prefill_is_mostly_matrix_work(case):
     assert_met(targets.prefill_on_matrix_cores(case, count_kvq.decode(case)))
 

@@ -54,6 +54,20 @@ def at_tile_level():
 
 
 @pytest.mark.usefixtures("compiler")
+def test_a_team_loads_each_byte_of_the_cache_once(tmp_path):
+    config = replace(PREFILL, raw_chunk=False)
+    folder = kvq.compile(config, "gfx950", cache=tmp_path, pipeline_options="workgroups=1")
+    bundle = kvq.Bundle(folder, emulate=True)
+
+    def count_bytes(tokens):
+        bundle["attention"].run(filled_batch(config, [tokens], query_lengths=[20]))
+        return bundle.take_emulator_stats()["buffers"]["cache"]["bytes_read"]
+
+    # The lanes of a row each load its fields.
+    assert count_bytes(512) - count_bytes(256) < 1.25 * 256 * config.kv_heads * config.slot_bytes
+
+
+@pytest.mark.usefixtures("compiler")
 def test_each_barrier_is_needed(tmp_path):
     """Compiling inserts the barriers again, so they are removed at the next level."""
     lines = kvq.emit(at_tile_level(), "gfx942", "scheduled").splitlines()

@@ -196,6 +196,20 @@ def test_extreme_values(target, config, factors):
     check_attention(target, config, prefill_batch(config, [(50, 40)], rescale))
 
 
+@pytest.mark.configs([PLAIN, replace(PLAIN, value=Uniform(8))], on_every_chip=True)
+def test_uniform_rows_of_every_size(target, config):
+    """From f16's subnormals to its largest number, in rows with and without a far offset."""
+    sizes = [2.0**exponent for exponent in (-19, -12, 5, 7, 8, 9, 11, 14)]
+    rows = [(size, 0) for size in sizes] + [(30, 32700), (2000, -60000)]
+
+    def resize(batch):
+        for index, (size, offset) in enumerate(rows):
+            values = batch["value"][40 * index : 40 * (index + 1)]
+            values[...] = values.astype(np.float64) * size + offset
+
+    check_attention(target, config, prefill_batch(config, [(20, 20)] * len(rows), resize))
+
+
 @each_unwindowed
 @pytest.mark.parametrize("largest", [40, 200])
 def test_large_logits(target, config, largest):

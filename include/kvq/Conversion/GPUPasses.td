@@ -21,6 +21,9 @@ def SelectLoweringPass : Pass<"kvq-select-lowering", "::mlir::ModuleOp"> {
     | `fp8_shift` | Either kind of FP8 | Shifts each byte into an f16 |
     | `passthrough` | bf16 or f16 | Feeds the matrix unit as loaded |
 
+    A prefill's team on CDNA multiplies uniform values out. It takes `pair_lut` for
+    them if the LDS has room, since masked codes would need one more product.
+
     Forcing a decoder that cannot work is an error. An op that already has a
     lowering for the chip keeps it, unless an option steers the choice. Once the
     op is tiled, such an option is an error. Another lowering drops the op's

@@ -24,6 +24,7 @@ namespace {
 struct Choice {
   Decoder decoder;
   std::string reason;
+  bool teamTable = false;
 };
 
 struct SelectLoweringPass : impl::SelectLoweringPassBase<SelectLoweringPass> {
@@ -37,6 +38,8 @@ struct SelectLoweringPass : impl::SelectLoweringPassBase<SelectLoweringPass> {
   FailureOr<Choice> choose(Operation *op, const DecodeJob &job, StringRef side,
                            const MatrixInstruction &instruction,
                            bool fitsTable);
+  bool gainsFromTeamTable(PagedAttentionOp op, const DecodeJob &job,
+                          Decoder decoder) const;
   bool isTurnedOff(Decoder decoder) const {
     return (decoder == Decoder::PairLut && !pairLut) ||
            (decoder == Decoder::ScaledMfma && !scaledMfma);
@@ -88,6 +91,18 @@ SelectLoweringPass::choose(Operation *op, const DecodeJob &job, StringRef side,
                                cost(possible[1])));
 }
 
+/// A team multiplies its values out, which takes masked codes two more
+/// instructions a pair than a table's levels.
+bool SelectLoweringPass::gainsFromTeamTable(PagedAttentionOp op,
+                                            const DecodeJob &job,
+                                            Decoder decoder) const {
+  return job.side == Side::Value && decoder == Decoder::BitArithmetic &&
+         value.empty() && pairLut && !job.findObstacle(Decoder::PairLut) &&
+         !job.target.readsTakeSlots && !job.multipliesOut() &&
+         !op.getCache().getType().getFormat().isLatent() &&
+         Batch(op).maxQueryLen > longestSpeculation;
+}
+
 /// For each part of the keys, and then for the values.
 FailureOr<SmallVector<Choice>>
 SelectLoweringPass::chooseAll(PagedAttentionOp op, const Target &target,
@@ -116,6 +131,11 @@ SelectLoweringPass::chooseAll(PagedAttentionOp op, const Target &target,
         tables.push_back(job.levels);
         freeBytes -= job.tableBytes();
       }
+      // The other half is for the team's decoded rows.
+      choice->teamTable = gainsFromTeamTable(op, job, choice->decoder) &&
+                          2 * job.tableBytes() <= freeBytes;
+      if (choice->teamTable)
+        choice->reason += "; a prefill's team uses pair_lut";
       choices.push_back(*choice);
     }
   }
@@ -141,7 +161,7 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   if (failed(checkPages(op, cache)))
     return failure();
   if (failed(LoweringAttr::verify([&] { return op.emitError(); }, {}, {}, {},
-                                  {}, queryTerms, productBits)))
+                                  {}, queryTerms, productBits, {})))
     return failure();
 
   const MatrixInstruction &instruction =
@@ -154,10 +174,11 @@ LogicalResult SelectLoweringPass::select(PagedAttentionOp op,
   auto chosen = llvm::map_to_vector(*choices, std::mem_fn(&Choice::decoder));
   bool isScaled = llvm::is_contained(chosen, Decoder::ScaledMfma);
   op->setAttr(loweringAttrName,
-              LoweringAttr::get(
-                  op.getContext(), target.chip, ArrayRef(chosen).drop_back(),
-                  chosen.back(), instruction.name,
-                  isScaled ? queryTerms.getValue() : 1, productBits));
+              LoweringAttr::get(op.getContext(), target.chip,
+                                ArrayRef(chosen).drop_back(), chosen.back(),
+                                instruction.name,
+                                isScaled ? queryTerms.getValue() : 1,
+                                productBits, choices->back().teamTable));
   if (earlier && op->getAttr(loweringAttrName) != earlier)
     op->removeAttr(schedulesAttrName);
   SmallVector<StringRef> reasons;

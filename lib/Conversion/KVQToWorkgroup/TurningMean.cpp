@@ -1,5 +1,7 @@
 #include "TurningMean.h"
 
+#include <numeric>
+
 namespace mlir::kvq::wg {
 
 namespace {
@@ -11,11 +13,23 @@ struct Pairs {
     bool halves = cache.getFormat().getFields().rope == RopePairs::Halves;
     distance = halves ? channels / 2 : 1;
     Value channel = b.add(b.iota(shape, Axis::Column), firstChannel);
+    // Neighbours that compare alike share a mask, of which CDNA holds few.
+    // LLVM finds that out itself only for a power of two.
+    int64_t run =
+        llvm::isPowerOf2_64(channels)
+            ? 1
+            : std::gcd(std::gcd(distance, firstChannel), shape.columns);
+    Value start =
+        b.add(b.mul(b.iota(shape.reducedTo(shape.rows, shape.columns / run),
+                           Axis::Column),
+                    run),
+              firstChannel);
     if (firstChannel + shape.columns > channels) {
-      turns = b.less(channel, channels);
+      turns = b.expand(b.less(start, channels), channel);
       channel = b.min(channel, channels - 1);
+      start = b.min(start, channels - 1);
     }
-    isFirst = b.less(b.rem(channel, 2 * distance), distance);
+    isFirst = b.expand(b.less(b.rem(start, 2 * distance), distance), channel);
     x = b.select(isFirst, channel, b.sub(channel, distance));
     y = b.add(x, distance);
     partner = b.select(isFirst, y, x);

@@ -103,7 +103,7 @@ Value LaneLowering::lowerMath(Operation *op) {
   if (auto vector = dyn_cast<VectorType>(type);
       vector && vector.getRank() == 1 && !vector.isScalable())
     type = vector.getElementType();
-  if (!type.isF32() && !(type.isF16() && isa<math::FmaOp>(op)))
+  if (!type.isF32() && !(type.isF16() && isa<math::AbsFOp, math::FmaOp>(op)))
     return {};
   Value operand = op->getOperand(0);
   // MLIR has ops for these, but its conversions for a GPU refuse them.

@@ -118,12 +118,17 @@ static Values lookUpPairs(LaneBuilder &b, Value table, const CodeStream &codes,
                                 << (position - skipFor(position)) % 32;
 
   Value bank = b.mul(b.bitAnd(b.threadId(), ldsBanks - 1), 4);
+  // CDNA's offsets reach 64 KiB, so the table's start joins the dot product.
+  Value start =
+      b.kernel.target.isa == Isa::AMDGPU ? b.addressOf(table) : b.i32(0);
+  bank = b.add(bank, start);
   return llvm::map_to_vector(positions, [&](int64_t position) {
     auto [index, skip, isSecondInByte] = wordFor(position);
     Value word = b.bitAnd(codes.word(index, skip), masks[wordFor(position)]);
     int64_t at = (position - skip) % 32;
     Value factors = b.i32(pairTableBytes(1) >> (at % 8) << (at / 8 * 8));
-    Value offset = lane::ByteDotOp::create(b, word, factors, bank);
+    Value offset =
+        b.sub(lane::ByteDotOp::create(b, word, factors, bank), start);
     return b.extract(b.loadRun(b.offsetBy(table, offset), 1, b.getI32Type(), 4),
                      0);
   });

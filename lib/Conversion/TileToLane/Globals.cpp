@@ -33,7 +33,7 @@ static LogicalResult declareLds(gpu::GPUFuncOp func, KernelContext &kernel) {
     int64_t &alignment = alignments[op.getSlot().value_or(0)];
     alignment = std::max(alignment, op.getType().getAlignment());
     // LLVM places the most aligned first. An instruction's offset reaches only
-    // so far, and a pair table needs only its start within reach.
+    // so far, and a pair table needs none.
     constexpr int64_t reach = 64 << 10, early = 128;
     if (total > reach && total <= kernel.target.maxLdsBytesPerWorkgroup &&
         !op.getType().getPerWave() &&

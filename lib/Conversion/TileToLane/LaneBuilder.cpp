@@ -240,6 +240,12 @@ Value LaneBuilder::combine(Combiner combiner, Value a, Value b) {
 
 Value LaneBuilder::broadcast(Value small, const Layout &from, const Layout &to,
                              Type element) {
+  // Packed arithmetic reads one half of a register twice at no cost.
+  if (element.isF16() && from.registerCount() == 1) {
+    Value halves =
+        vector::BitCastOp::create(*this, VectorType::get(2, element), small);
+    return pack(splat(extract(halves, 0), to.registerCount()));
+  }
   return gather(small, element, to.registerCount(),
                 [&](int64_t reg) { return reducedRegister(to, reg, from); });
 }

@@ -2,6 +2,7 @@
 
 #include "InstructionSet.h"
 #include "PackedFp32.h"
+#include "ScalarSpills.h"
 #include "kvq/Conversion/GPUPasses.h"
 #include "kvq/Target/Linker.h"
 
@@ -88,6 +89,23 @@ static bool rescheduleKernelsThatSpill(llvm::Module &module, StringRef object) {
   return isChanged;
 }
 
+static bool relieveScalarRegisters(llvm::Module &module, StringRef object) {
+  constexpr StringLiteral isRelieved = "kvq-rereads-arguments";
+  bool isChanged = false;
+  llvm::msgpack::Document document;
+  for (auto &entry : readKernels(object, document)) {
+    llvm::Function *kernel =
+        module.getFunction(entry.getMap()[".name"].getString());
+    if (entry.getMap()[".sgpr_spill_count"].getUInt() == 0 ||
+        kernel->hasFnAttribute(isRelieved))
+      continue;
+    rereadArguments(*kernel);
+    kernel->addFnAttr(isRelieved);
+    isChanged = true;
+  }
+  return isChanged;
+}
+
 static Machine describeMachine(Operation * /*kernels*/, const Target &target) {
   [[maybe_unused]] static const bool initialized = [] {
     LLVMInitializeAMDGPUTargetInfo();
@@ -109,6 +127,7 @@ static Machine describeMachine(Operation * /*kernels*/, const Target &target) {
   machine.revise = [&target](llvm::Module &module, StringRef object) {
     return (target.hasPackedFp32Fault &&
             unpackKernelsWithOpSel(module, object)) ||
+           relieveScalarRegisters(module, object) ||
            rescheduleKernelsThatSpill(module, object);
   };
   return machine;

@@ -25,6 +25,24 @@ static void warnOfSpills(gpu::GPUModuleOp kernels, const CodeObject &code) {
   }
 }
 
+/// An op of an edited kernel may have become a call of a vendor's device
+/// library, and the bundle would then fail to load.
+static LogicalResult checkCalls(gpu::GPUModuleOp kernels) {
+  auto check = [&](LLVM::CallOp call) -> WalkResult {
+    auto callee =
+        call.getCallee()
+            ? kernels.lookupSymbol<LLVM::LLVMFuncOp>(*call.getCallee())
+            : nullptr;
+    if (!callee || !callee.isExternal() ||
+        callee.getName().starts_with("llvm."))
+      return WalkResult::advance();
+    return emitError(call.getLoc()) << "expected a kernel that needs no device "
+                                       "library, but got a call of "
+                                    << callee.getName();
+  };
+  return failure(kernels.walk(check).wasInterrupted());
+}
+
 static bool reachesReturn(Operation *user) {
   return isa<func::ReturnOp>(user) ||
          (isa<ViewAsCacheOp, ViewAsBytesOp>(user) &&
@@ -95,7 +113,7 @@ public:
   FailureOr<Bundle> finish(ModuleOp module,
                            std::vector<bundle::Entry> entries) const override {
     FailureOr<gpu::GPUModuleOp> kernels = findKernels(module, target);
-    if (failed(kernels))
+    if (failed(kernels) || failed(checkCalls(*kernels)))
       return failure();
     FailureOr<CodeObject> code = isa.buildCodeObject(*kernels, target);
     if (failed(code) ||

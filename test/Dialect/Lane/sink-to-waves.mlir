@@ -52,4 +52,53 @@ gpu.module @kernels {
     }
     gpu.return
   }
+
+  // The codes and their table entry are loaded a step early, by the same waves.
+  // CHECK-LABEL: func @loads_ahead
+  // CHECK:      scf.for
+  // CHECK-NEXT:   gpu.barrier
+  // CHECK-NEXT:   %[[NEXT:.*]]:2 = scf.if
+  // CHECK-NEXT:     llvm.store
+  // CHECK-NEXT:     llvm.getelementptr
+  // CHECK-NEXT:     llvm.load
+  // CHECK-NEXT:     llvm.getelementptr
+  // CHECK-NEXT:     llvm.load
+  // CHECK:        scf.yield %[[NEXT]]#1, %[[NEXT]]#0
+  gpu.func @loads_ahead(%id: i32, %cache: !llvm.ptr<1>, %buffer: !llvm.ptr<3>) {
+    %two = arith.constant 2 : i32
+    scf.for %step = %two to %id step %two iter_args(%codes = %id, %block = %id) -> (i32, i32) : i32 {
+      %entry = llvm.getelementptr %cache[%step] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
+      %nextBlock = llvm.load %entry : !llvm.ptr<1> -> i32
+      gpu.barrier
+      %wave = kvq_lane.uniform %id
+      %decodes = arith.cmpi ult, %wave, %two : i32
+      scf.if %decodes {
+        llvm.store %codes, %buffer : i32, !llvm.ptr<3>
+      }
+      %page = llvm.getelementptr %cache[%block] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
+      %nextCodes = llvm.load %page : !llvm.ptr<1> -> i32
+      scf.yield %nextCodes, %nextBlock : i32, i32
+    }
+    gpu.return
+  }
+
+  // Other waves may want the codes in the next step.
+  // CHECK-LABEL: func @waves_take_turns
+  // CHECK:      scf.if
+  // CHECK-NEXT:   llvm.store
+  // CHECK-NEXT: }
+  // CHECK-NEXT: llvm.load
+  gpu.func @waves_take_turns(%id: i32, %cache: !llvm.ptr<1>, %buffer: !llvm.ptr<3>) {
+    %two = arith.constant 2 : i32
+    scf.for %step = %two to %id step %two iter_args(%codes = %id) -> i32 : i32 {
+      %turn = kvq_lane.uniform %step
+      %decodes = arith.cmpi ult, %turn, %two : i32
+      scf.if %decodes {
+        llvm.store %codes, %buffer : i32, !llvm.ptr<3>
+      }
+      %next = llvm.load %cache : !llvm.ptr<1> -> i32
+      scf.yield %next : i32
+    }
+    gpu.return
+  }
 }

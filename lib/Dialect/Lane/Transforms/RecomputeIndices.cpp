@@ -2,7 +2,6 @@
 
 #include "kvq/Dialect/Lane/IR/Lane.h"
 #include "kvq/Dialect/Lane/Transforms/Passes.h"
-#include "kvq/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -108,51 +107,6 @@ static SmallVector<Block *> findArithmeticBranches(scf::ForOp loop) {
   return found;
 }
 
-/// A merge's loop over rows has the scratch's offsets for every sweep, which
-/// are more than CDNA has scalar registers for.
-static void recomputeScalars(scf::WhileOp loop, gpu::GPUFuncOp kernel) {
-  OpBuilder b = OpBuilder::atBlockBegin(loop.getAfterBody());
-  IRMapping copies;
-  std::function<Value(Value)> copy = [&](Value value) -> Value {
-    if (copies.contains(value) ||
-        loop->isAncestor(value.getParentBlock()->getParentOp()))
-      return copies.lookupOrDefault(value);
-    Value result = value;
-    Operation *op = value.getDefiningOp();
-    if (!op && value.getParentBlock() == &kernel.front() &&
-        value.getType().isInteger(32)) {
-      result = UniformOp::create(b, loop.getLoc(),
-                                 PinOp::create(b, loop.getLoc(), value));
-    } else if (op && op->getNumResults() == 1 && op->getNumRegions() == 0 &&
-               isPure(op) && !isa<VectorType>(value.getType()) &&
-               llvm::count_if(op->getOperands(), [&](Value operand) {
-                 return copy(operand) != operand;
-               }) != 0) {
-      result = b.clone(*op, copies)->getResult(0);
-    }
-    copies.map(value, result);
-    return result;
-  };
-  SmallVector<OpOperand *> uses;
-  loop.getAfter().walk([&](Operation *op) {
-    llvm::append_range(uses, llvm::make_pointer_range(op->getOpOperands()));
-  });
-  for (OpOperand *use : uses)
-    use->set(copy(use->get()));
-}
-
-static bool hasScalarRegisters(gpu::GPUFuncOp kernel) {
-  const Target *target = tile::targetOf(kernel);
-  return target && target->isa == Isa::AMDGPU;
-}
-
-static bool mergesManySweeps(scf::WhileOp loop) {
-  constexpr int64_t mostSweeps = 3;
-  int64_t sweeps = 0;
-  loop.walk([&](scf::ForOp) { ++sweeps; });
-  return sweeps > mostSweeps;
-}
-
 namespace {
 struct RecomputeIndicesPass
     : impl::RecomputeIndicesPassBase<RecomputeIndicesPass> {
@@ -181,11 +135,6 @@ struct RecomputeIndicesPass
         for (Block *branch : findArithmeticBranches(loop))
           Stretch(branch->begin(), branch->end(), indices).recompute();
       }
-      kernel.walk([&](scf::WhileOp loop) {
-        if (loops.empty() && mergesManySweeps(loop) &&
-            hasScalarRegisters(kernel))
-          recomputeScalars(loop, kernel);
-      });
     }
   }
 };

@@ -137,7 +137,7 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op,
 LogicalResult LoweringAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    StringRef, ArrayRef<Decoder>, Decoder,
                                    StringRef, unsigned queryTerms,
-                                   unsigned productBits) {
+                                   unsigned productBits, bool) {
   if (productBits != 8 && productBits != 16)
     return emitError() << "expected 8 or 16 product bits, but got "
                        << productBits;

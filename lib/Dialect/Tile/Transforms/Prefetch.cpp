@@ -33,7 +33,7 @@ static bool collectSlice(Operation *op, scf::ForOp loop, OpSet &slice) {
 }
 
 /// The last product of the scores or, where only some waves multiply, the
-/// barrier before them.
+/// last op before their barrier. A wait for copies would wait for loads too.
 static Operation *findEndOfDecoding(Block *step) {
   Operation *barrier = nullptr;
   Operation *product = nullptr;
@@ -45,7 +45,10 @@ static Operation *findEndOfDecoding(Block *step) {
     if (isa<gpu::BarrierOp>(op))
       barrier = &op;
   }
-  return product ? product : barrier;
+  if (product || !barrier)
+    return product;
+  Operation *before = barrier->getPrevNode();
+  return before && !isa<AwaitCopiesOp>(before) ? before : barrier;
 }
 
 /// The op by which `op`'s result changes lanes at once. Null if it does not.

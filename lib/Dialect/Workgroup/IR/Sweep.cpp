@@ -90,8 +90,11 @@ Value Sweep::source(Side side, size_t part) const {
 Decoder Sweep::decoder(Side side, size_t part) const {
   if (source(side, part) != batch.cache || !readsCache())
     return Decoder::Passthrough;
-  return side == Side::Key ? batch.lowering.getKey()[part]
-                           : batch.lowering.getValue();
+  if (side == Side::Key)
+    return batch.lowering.getKey()[part];
+  return batch.lowering.getTeamTable() && stagesSteps()
+             ? Decoder::PairLut
+             : batch.lowering.getValue();
 }
 
 Decoding Sweep::decoding(Side side, size_t part) const {
@@ -180,6 +183,11 @@ static LogicalResult adoptLowering(Sweep &sweep) {
     return op->emitOpError()
            << "expected a decoder for each of the key's " << parts
            << " parts, but got " << lowering.getKey().size();
+  if (lowering.getTeamTable() && sweep.readsCache())
+    if (auto obstacle =
+            DecodeJob(sweep.parts(Side::Value)[0], Side::Value, *sweep.target)
+                .findObstacle(Decoder::PairLut))
+      return op->emitOpError() << "cannot use team_table: " << *obstacle;
   for (Side side : bothSides) {
     if (sweep.kind == SweepKind::Chunk &&
         getElementTypeOrSelf(sweep.batch.chunk(side)).isF32())

@@ -119,8 +119,13 @@ void CodeExpander::expandOp(StoreCodesOp op) {
 }
 
 void CodeExpander::expandOp(FactorOp op) {
-  op.replaceAllUsesWith(
-      steps.at(op.getCodes())->build(op.getFactor(), op.getFinite()));
+  Value factor = steps.at(op.getCodes())->build(op.getFactor(), op.getFinite());
+  // The softmax wants only the logarithm of a team's scales.
+  if (auto power = factor.getDefiningOp<math::Exp2Op>())
+    for (Operation *user : op->getUsers())
+      if (isa<math::Log2Op>(user))
+        user->replaceAllUsesWith(power->getOperands());
+  op.replaceAllUsesWith(factor);
 }
 
 void CodeExpander::expandOp(DropNonFiniteOp op) {

@@ -26,8 +26,8 @@ StepReader::StepReader(TileBuilder &b, LoadCodesOp load, ValueRange sections)
   TileShape perToken = perRow(shapeOf(packets));
   if (!factors.scale)
     factors.scale = b.fill(perToken, 1);
-  Value isLive =
-      LiveOp::create(b, tileType(perToken, b.getI1Type()), load.getRows());
+  isLive = LiveOp::create(b, tileType(perToken, b.getI1Type()), load.getRows());
+  stored = factors;
   for (Value *factor : {&factors.scale, &factors.offset, &factors.sketchScale})
     if (*factor)
       *factor = b.select(b.expand(isLive, *factor), *factor, 0);
@@ -158,27 +158,16 @@ Value StepReader::tokenScale() {
 
 /// Multiplies the levels out to the row itself, over the power of two that
 /// keeps it within f16's range. For usual rows that is one.
-void StepReader::foldFactors() {
+void StepReader::foldScale() {
   constexpr double smallestRow = 0x1p-9;
   constexpr double largestRow = 0x1p14;
-  constexpr double codeUnit = 0x1p-9;
-  double gain = decoding.unfoldedGain();
   double largest =
       std::abs(std::ranges::max(decoding.decoded.levels, {},
                                 [](float level) { return std::abs(level); }));
-  bool isMasked = decoding.decoder == Decoder::BitArithmetic;
-  if (isMasked) {
-    largest *= codeUnit / gain;
-    gain = codeUnit;
-  }
   largest = decoding.evensOutRows() ? evenNorm : largest;
-  Value factor = b.mul(tokenScale(), 1 / gain);
+  Value factor = b.mul(tokenScale(), 1 / decoding.unfoldedGain());
   // Capping the factor first keeps the product finite.
   Value size = b.mul(b.min(factor, 0x1p127 / largest), largest);
-  if (factors.offset) {
-    size = b.max(size, math::AbsFOp::create(b, factors.offset));
-    factor = b.fma(factors.offset, 0, factor);
-  }
   // The factor must be a normal f16 too.
   double unit = std::ldexp(1, std::ilogb(largest));
   size = b.powerOfTwoBelow(size);
@@ -187,30 +176,54 @@ void StepReader::foldFactors() {
   Value inverse = b.mul(wanted, b.reciprocal(b.min(size, 0x1p126)));
   foldedScale = b.fma(factor, 0, b.reciprocal(inverse));
   // A token whose scale is NaN gets zeros.
-  Value isFinite = b.equal(foldedScale, foldedScale);
-  auto perToken = [&](Value number) {
-    return b.select(isFinite, b.mul(number, inverse), 0);
-  };
+  factor =
+      b.select(b.equal(foldedScale, foldedScale), b.mul(factor, inverse), 0);
   if (decoding.groups > 1) {
     Value ratios = groupRatios(/*finite=*/true);
     folded = decode(decoding.decoder, decoding.decoded,
-                    b.mul(ratios, b.expand(perToken(factor), ratios)));
+                    b.mul(ratios, b.expand(factor, ratios)));
     return;
   }
   folded = levels(/*finite=*/false);
-  auto spread = [&](Value small) {
-    return b.expand(b.resize(small, b.getF16Type()), folded);
-  };
-  if (isMasked) {
+  folded = b.mul(folded, b.expand(b.resize(factor, b.getF16Type()), folded));
+}
+
+/// The same for evenly spaced levels. Their scale and offset are f16 already,
+/// so f16 holds a small row exactly, and only a large one needs a unit.
+void StepReader::foldScaleAndOffset() {
+  // The most that one f16 factor makes of a masked code, which is subnormal.
+  constexpr double maskedCodeUnit = 0x1p-9;
+  constexpr double largeUnit = 1 / maskedCodeUnit, leastLarge = 0x1p15;
+  Type f16 = b.getF16Type();
+  folded = levels(/*finite=*/false);
+  double gain = decoding.unfoldedGain();
+  if (decoding.decoder == Decoder::BitArithmetic) {
     Value channels = b.iota(perColumn(shapeOf(folded)), Axis::Column);
-    folded = b.mul(
-        folded, spread(b.mul(b.reciprocal(placeValues(b, channels, decoding)),
-                             codeUnit / decoding.unfoldedGain())));
+    Value lifts = b.mul(b.reciprocal(placeValues(b, channels, decoding)),
+                        maskedCodeUnit / gain);
+    folded = b.mul(folded, b.expand(b.resize(lifts, f16), folded));
+    gain = maskedCodeUnit;
   }
-  Value scale = spread(perToken(factor));
-  folded = factors.offset
-               ? b.fma(folded, scale, spread(perToken(factors.offset)))
-               : b.mul(folded, scale);
+  Value scale = b.resize(stored.scale, f16);
+  Value offset = b.resize(stored.offset, f16);
+  // The sum bounds the row, and half of what multiplies the levels.
+  Value isUsual = b.less(b.fma(math::AbsFOp::create(b, scale), largeUnit / 2,
+                               math::AbsFOp::create(b, offset)),
+                         leastLarge);
+  Value isFinite =
+      b.less(math::AbsFOp::create(b, b.fma(scale, 0, offset)), INFINITY);
+  isFinite = b.bitAnd(isFinite, isLive);
+  auto byUnit = [&](Value like, double usual, double large) {
+    return b.select(isUsual, b.materialize(like.getType(), usual), large);
+  };
+  foldedScale = b.exp2(
+      b.select(isFinite, byUnit(stored.scale, 0, std::log2(largeUnit)), NAN));
+  // A token that is dead or not finite gets zeros.
+  auto spread = [&](Value number, double factor) {
+    number = b.mul(number, byUnit(number, factor, factor / largeUnit));
+    return b.expand(b.select(isFinite, number, 0), folded);
+  };
+  folded = b.fma(folded, spread(scale, 1 / gain), spread(offset, 1));
 }
 
 /// The power of two that brings each row well within f16's range. It is NaN if
@@ -264,7 +277,7 @@ Value StepReader::build(Factor factor, bool finite) {
   if (decoding.roundsOnce && !folded && factor == Factor::Levels)
     multiplyOut();
   if (decoding.foldsFactors && !foldedScale)
-    foldFactors();
+    factors.offset ? foldScaleAndOffset() : foldScale();
   switch (factor) {
   case Factor::Levels:
     return folded ? folded : levels(finite);

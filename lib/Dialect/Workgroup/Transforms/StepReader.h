@@ -30,7 +30,8 @@ private:
   Value squaredLevels() const;
   Value inverseNorm(Value squares) const;
   void evenOutRows();
-  void foldFactors();
+  void foldScale();
+  void foldScaleAndOffset();
   Value unitOfRows() const;
   void multiplyOut();
   DecodedLevels sketchLevels() const;
@@ -40,8 +41,10 @@ private:
   Value packets;
   /// A learned codebook's centroids, times the decoder's gain.
   SmallVector<Value> learned;
-  /// Zero for dead tokens. The scale is never null.
-  DecodeFactors factors;
+  Value isLive;
+  /// As the fields give them, and with zeros for dead tokens. The scale is
+  /// never null.
+  DecodeFactors stored, factors;
   /// The levels, once they are decoded.
   Value operand;
   /// For each token, the inverse of what `operand` was multiplied by to even

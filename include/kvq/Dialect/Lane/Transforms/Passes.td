@@ -24,19 +24,20 @@ def RecomputeIndicesPass
     only the start and the end of a split use. So the ops up to a loop of matrix
     instructions, and those after it, each start from a `kvq_lane.pin` of the
     thread's number. So does a branch of plain arithmetic in the loop, such as
-    a mask's, which few steps take. On CDNA, a merge of many sweeps works out
-    its scalars again for each row.
+    a mask's, which few steps take.
   }];
 }
 
 def SinkToWavesPass : Pass<"kvq-sink-to-waves", "::mlir::gpu::GPUModuleOp"> {
-  let summary = "Decode a step only in the waves that store it";
+  let summary = "Load and decode a step only in the waves that store it";
   let description = [{
     Of the waves that hold the same tile, only the first writes it to LDS. LLVM
     would move the tile's arithmetic into that branch, but not past an exchange
     between lanes. In a loop, this moves all that only such a branch uses into
-    it, and joins the branches of the same waves.
+    it, and joins the branches of the same waves. The other waves then also skip
+    the loads for the next step, and their addresses.
   }];
+  let dependentDialects = ["::mlir::ub::UBDialect"];
 }
 
 #endif // KVQ_DIALECT_LANE_TRANSFORMS_PASSES_TD

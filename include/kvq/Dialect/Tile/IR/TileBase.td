@@ -86,7 +86,8 @@ def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
     The decoder of each side, the f16 matrix instruction, and how many FP8
     terms make up the query of a scaled MFMA. A key of several parts has a list
     of decoders. With 8 `product_bits`, a team may round its queries and its keys'
-    levels to integers of that width.
+    levels to integers of that width. With `team_table`, a team that decodes the
+    values into LDS takes `pair_lut` in place of their decoder.
   }];
   let parameters = (ins
     StringRefParameter<>:$chip,
@@ -94,7 +95,8 @@ def Tile_LoweringAttr : Tile_Attr<"Lowering", "lowering"> {
     EnumParameter<Tile_Decoder>:$value,
     StringRefParameter<>:$instruction,
     DefaultValuedParameter<"unsigned", "1">:$query_terms,
-    DefaultValuedParameter<"unsigned", "16">:$product_bits);
+    DefaultValuedParameter<"unsigned", "16">:$product_bits,
+    DefaultValuedParameter<"bool", "false">:$team_table);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
 }

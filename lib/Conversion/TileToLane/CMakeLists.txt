@@ -6,14 +6,17 @@ kvq_add_mlir_library(KVQTileToLane
   Encode.cpp
   FloatCodes.cpp
   Globals.cpp
+  GroupProducts.cpp
   LaneBuilder.cpp
   Lds.cpp
   Memory.cpp
+  Norms.cpp
   Products.cpp
   Rings.cpp
   RowCopies.cpp
   Runs.cpp
   Shapes.cpp
+  Softmax.cpp
   Support.cpp
   TileToLane.cpp
   Transform.cpp

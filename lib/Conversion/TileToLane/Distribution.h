@@ -69,6 +69,9 @@ void addRingPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addFloatCodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
+void addGroupProductPatterns(Distribution &distribution);
+void addNormPatterns(Distribution &distribution);
+void addSoftmaxPatterns(Distribution &distribution);
 
 /// Replaces the op, once all in it is distributed.
 void branchOnRole(SpecializeOp op, const KernelContext &kernel);

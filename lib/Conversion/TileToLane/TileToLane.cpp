@@ -60,6 +60,9 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   addDecodePatterns(distribution);
   addFloatCodePatterns(distribution);
   addProductPatterns(distribution);
+  addGroupProductPatterns(distribution);
+  addNormPatterns(distribution);
+  addSoftmaxPatterns(distribution);
   if (!func.getOps<AwaitLaunchOp>().empty())
     func->setAttr(overlapsAttrName, UnitAttr::get(context));
   if (failed(applyPartialConversion(func, legal, std::move(patterns))))

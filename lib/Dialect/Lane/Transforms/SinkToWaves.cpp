@@ -103,8 +103,9 @@ static bool hoist(Value value, scf::ForOp loop) {
   return true;
 }
 
-/// Leaves those values undefined in the other waves. The new branch goes on
-/// from `earlier`, if there is one. Null if no value is for these waves.
+/// Leaves those values undefined in the other waves. The new branch comes after
+/// `earlier`, and takes it in if nothing lies between. Null if no value is for
+/// these waves.
 static scf::IfOp sinkCarried(scf::ForOp loop, Value condition,
                              scf::IfOp earlier) {
   SmallVector<OpOperand *> carried = findCarriedFor(loop, condition);
@@ -115,7 +116,8 @@ static scf::IfOp sinkCarried(scf::ForOp loop, Value condition,
     if (!last || last->isBeforeInBlock(next->get().getDefiningOp()))
       last = next->get().getDefiningOp();
   auto values = llvm::map_to_vector(carried, std::mem_fn(&OpOperand::get));
-  if (earlier)
+  bool joins = last == earlier;
+  if (joins)
     llvm::append_range(values, earlier.thenYield().getOperands());
 
   OpBuilder b(loop);
@@ -136,7 +138,7 @@ static scf::IfOp sinkCarried(scf::ForOp loop, Value condition,
     return WalkResult(failure(isGlobal<LLVM::StoreOp>(op)));
   };
   grow(branch, /*readsMayWait=*/!loop.walk(findStore).wasInterrupted());
-  if (earlier) {
+  if (joins) {
     earlier.replaceAllUsesWith(branch.getResults().drop_front(carried.size()));
     join(earlier, branch);
   }

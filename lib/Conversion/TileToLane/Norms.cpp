@@ -1,0 +1,112 @@
+// Distributes the squared norms of decoded rows.
+
+#include "Distribution.h"
+
+namespace mlir::kvq::tile {
+
+static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  Values sums(layoutOf(op).registerCount(), b.f32(0));
+  for (int64_t reg = 0; reg < from.registerCount(); reg += 2) {
+    Value word = b.extract(source, reg / 2);
+    Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
+    sum = lane::HalfDotOp::create(b, word, word, sum);
+  }
+  return sums;
+}
+
+static Values squaresInF32(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  Value halves = b.unpack(source, op.getSource().getType());
+  // Each half of a word adds to a sum of its own, which shortens their chains.
+  Values low(layoutOf(op).registerCount(), b.f32(-0.0));
+  Values high(low);
+  for (int64_t reg : llvm::seq(from.registerCount())) {
+    Value level = b.resize(b.extract(halves, reg), b.getF32Type());
+    Value &sum =
+        (reg % 2 == 0 ? low : high)[reducedRegister(from, reg, layoutOf(op))];
+    sum = b.fma(level, level, sum);
+  }
+  for (auto [sum, other] : llvm::zip(low, high))
+    sum = b.add(sum, other);
+  return low;
+}
+
+static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  Values sums(layoutOf(op).registerCount(), b.i32(0));
+  for (int64_t reg = 0; reg < from.registerCount(); reg += 4) {
+    Value word = b.extract(source, reg / 4);
+    Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
+    sum = lane::ByteDotOp::create(b, word, word, sum, /*with_signs=*/true);
+  }
+  for (Value &sum : sums)
+    sum = arith::SIToFPOp::create(b, b.getF32Type(), sum);
+  return sums;
+}
+
+/// Takes the diagonal of the tile times its own transpose. Some of a left
+/// operand's registers are a right operand of the same rows.
+static Values squaresByProduct(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  const MatrixInstruction &instruction = *b.kernel.target.normInstruction;
+  const Layout &square = instruction.result;
+  int64_t lhsRegisters = instruction.lhs.registerCount();
+  Value laneRow = b.laneCoordinate(square, Axis::Row);
+  Value laneColumn = b.laneCoordinate(square, Axis::Column);
+
+  Values sums;
+  for (int64_t sum : llvm::seq(layoutOf(op).registerCount())) {
+    int64_t row = layoutOf(op).coordinateOf(sum).row;
+    int64_t rowInFragment =
+        instruction.lhs.coordinateOf(from.registerOf({row, 0}) % lhsRegisters)
+            .row;
+    Value product =
+        b.materialize(laneType(square.registerCount(), b.getF32Type()), 0);
+    for (int64_t first = 0; first < from.registerCount();
+         first += lhsRegisters) {
+      int64_t own = first + instruction.lhs.registerOf({rowInFragment, 0});
+      if (from.coordinateOf(own).row != row)
+        continue;
+      Value rhs = b.gather(
+          source, b.getF16Type(), instruction.rhs.registerCount(),
+          [&](int64_t reg) {
+            return own + instruction.lhs.registerOf(
+                             {0, instruction.rhs.coordinateOf(reg).row});
+          });
+      product = lane::MmaOp::create(
+          b, instruction.name, b.slice(source, first / 2, lhsRegisters / 2),
+          rhs, product, ValueRange());
+    }
+    Value diagonal = b.f32(0);
+    for (int64_t reg : llvm::seq(square.registerCount()))
+      if (Coordinate at = square.coordinateOf(reg); at.row == rowInFragment) {
+        Value isOwn = b.equal(laneRow, b.add(laneColumn, at.column));
+        diagonal = b.select(isOwn, b.extract(product, reg), diagonal);
+      }
+    sums.push_back(diagonal);
+  }
+  return sums;
+}
+
+static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
+                          SquaredNormOp::Adaptor lane) {
+  const Layout &from = layoutOf(op.getSource());
+  const Target &target = b.kernel.target;
+  auto *square = squaresInF32;
+  if (op.getSource().getType().getElementType().isInteger())
+    square = squaresOfBytes;
+  else if (target.hasHalfDot && from.registerOf({0, 1}) == 1)
+    square = squaresByDot;
+  // A wave's own products are slow between those of its group.
+  else if (target.normInstruction && op.getInstruction() && from.waves.empty())
+    square = squaresByProduct;
+  Values sums = square(b, op, lane.getSource());
+  return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, layoutOf(op))};
+}
+
+void addNormPatterns(Distribution &distribution) {
+  distribution.add(squaredNorm);
+}
+
+} // namespace mlir::kvq::tile

@@ -135,9 +135,9 @@ static FailureOr<Entries> fuse(ModuleOp module, const Backend &backend) {
 
 FailureOr<Bundle> compile(ModuleOp module, const Backend &backend) {
   FailureOr<Entries> entries = fuse(module, backend);
-  if (failed(entries) || failed(runStages(module, backend.getStages())))
+  if (failed(entries))
     return failure();
-  return backend.finish(module, std::move(*entries));
+  return backend.build(module, std::move(*entries), runStages);
 }
 
 LogicalResult emitLevel(ModuleOp module, const Backend &backend,

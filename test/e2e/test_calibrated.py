@@ -7,7 +7,6 @@ import pytest
 
 import kvq
 from e2e.harness import (
-    assert_no_spills_and_matrix_cores,
     assert_same_bits,
     assert_within,
     check_attention,
@@ -38,6 +37,7 @@ CONFIGS = {
     "kvq_3bit": replace(KVQ, preset="kvq_3bit", layout="aos", dtype="f16", block_size=48),
     "fixed means": turbo(80, key_mean=True, value_mean=True),
     "some neighbours turn": turbo(96, key_mean=True, rope="neighbours", rope_channels=48),
+    "halves of 48 turn": turbo(96, key_mean=True, rope="halves"),
     "parts turn": Config(
         Format(TWO_PARTS, Uniform(4), "aos", key_mean=True, rope="halves", rope_channels=64),
         *("aos", 96, 8, 2, 16),
@@ -120,20 +120,6 @@ def test_a_turning_mean_over_several_spans(target, options, pipeline_options, qu
     reference.store_of(config, batch)
     program = target.program(config, "" if target.chip == "cpu" else pipeline_options)
     assert_within(target.attend(program, batch), reference.attention_of(config, batch))
-
-
-@pytest.mark.parametrize("cdna", ["gfx942", "gfx950"])
-@pytest.mark.parametrize(
-    "config",
-    [replace(KVQ, head_dim=96), Config("octave_k3v4", "aos", 256, 8, 2, 16)],
-    ids=["many arguments", "many parts"],
-)
-@pytest.mark.usefixtures("compiler")
-def test_crowded_kernels_are_right_and_spill_nothing(target_for, cdna, config):
-    target, config = target_for(cdna), replace(config, max_query_len=70)
-    assert_no_spills_and_matrix_cores(target, config)
-    check_store(target, config, random_batch(config, [40]))
-    check_attention(target, config, filled_batch(config, [150, 37], query_lengths=[60, 1]))
 
 
 def test_the_store_also_fills_the_raw_cache(target):

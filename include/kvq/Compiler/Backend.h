@@ -32,6 +32,8 @@ struct Stage {
   std::function<bool(ModuleOp)> isPassed;
 };
 
+using StageRunner = function_ref<LogicalResult(ModuleOp, ArrayRef<Stage>)>;
+
 struct Bundle {
   ::kvq::bundle::Manifest manifest;
   /// The contents of the file that `manifest.codeObject` names.
@@ -55,10 +57,12 @@ public:
     return "expected --chip to be a GPU, but got cpu";
   }
 
-  /// `module` has been through every stage. `entries` has the name and the
-  /// tensors of each public function, and nothing else yet.
-  virtual FailureOr<Bundle>
-  finish(ModuleOp module, std::vector<::kvq::bundle::Entry> entries) const = 0;
+  /// Has `run` take `module` through the stages, and generates its code.
+  /// `entries` has the name and the tensors of each public function, and
+  /// nothing else yet.
+  virtual FailureOr<Bundle> build(ModuleOp module,
+                                  std::vector<::kvq::bundle::Entry> entries,
+                                  StageRunner run) const = 0;
 };
 
 /// Reports an unknown chip or a bad option at `loc`, and then returns null.

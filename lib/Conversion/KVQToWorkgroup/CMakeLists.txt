@@ -3,6 +3,7 @@ kvq_add_mlir_library(KVQToWorkgroup
   ChannelSearch.cpp
   Footprint.cpp
   KernelOutliner.cpp
+  LeanerSchedules.cpp
   MappedRows.cpp
   OutlineCPUKernels.cpp
   OutlineKernels.cpp

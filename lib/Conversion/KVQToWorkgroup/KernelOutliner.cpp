@@ -110,7 +110,10 @@ SmallVector<Value> KernelOutliner::loadCentroids(Value ofOp, Value rows) {
 Value KernelOutliner::clearPadding(Value tile, int64_t channels) {
   if (channels == shapeOf(tile).columns)
     return tile;
-  return select(less(iota(shapeOf(tile), Axis::Column), channels), tile, 0);
+  // The cpu's code repeats no run of columns.
+  Value kept = isForGpu() ? expand(isColumnBelow(shapeOf(tile), channels), tile)
+                          : less(iota(shapeOf(tile), Axis::Column), channels);
+  return select(kept, tile, 0);
 }
 
 Value KernelOutliner::transform(Value tile, Value ofOp, Value rows,

@@ -30,22 +30,6 @@ static int64_t countStagedBytes(const Sweep &sweep, int64_t tokens) {
   return 2 * channels * tokens;
 }
 
-/// The footprint is of the softmax. By then no decoding is under way, as it is
-/// in a lone wave. Before it, LLVM reads the scales of all the key's parts at
-/// once.
-static int64_t countTeamRegisters(const Sweep &sweep,
-                                  const ScheduleDraft &draft,
-                                  const Footprint &footprint) {
-  const Target &target = *sweep.target;
-  int64_t scaled =
-      llvm::count_if(sweep.parts(Side::Key), [&](const RowPart &part) {
-        return DecodeJob(part, Side::Key, target).hasScale();
-      });
-  int64_t logits = draft.stepTokens * draft.waveQueries / target.lanes;
-  return footprint.mostRegisters - target.workingRegisters / 4 +
-         std::max<int64_t>(0, scaled - 2) * logits;
-}
-
 namespace {
 /// How a candidate suits the chip.
 enum class Fit : uint8_t { Fits, Spills, LacksLds };
@@ -77,8 +61,10 @@ static FailureOr<Fit> judge(const Sweep &sweep, const ScheduleDraft &draft) {
   int64_t registers =
       std::min(target.maxRegistersPerLane,
                target.simdsPerUnit * target.registersPerSimd / draft.waves);
-  return fitsRegisters(target, countTeamRegisters(sweep, draft, *footprint),
-                       registers)
+  // No decoding is under way during a team's softmax, as it is in a lone
+  // wave's.
+  int64_t ofDecoding = target.workingRegisters / 4;
+  return fitsRegisters(target, footprint->mostRegisters - ofDecoding, registers)
              ? Fit::Fits
              : Fit::Spills;
 }

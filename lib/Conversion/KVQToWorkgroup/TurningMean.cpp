@@ -7,7 +7,7 @@ namespace mlir::kvq::wg {
 namespace {
 /// The pair of each column of a tile. Columns that do not turn take the last.
 struct Pairs {
-  Pairs(TileBuilder &b, CacheType cache, const TileShape &shape,
+  Pairs(KernelOutliner &b, CacheType cache, const TileShape &shape,
         int64_t firstChannel) {
     int64_t channels = cache.getRopeChannels();
     bool halves = cache.getFormat().getFields().rope == RopePairs::Halves;
@@ -16,7 +16,7 @@ struct Pairs {
     // Neighbours that compare alike share a mask, of which CDNA holds few.
     // LLVM finds that out itself only for a power of two.
     int64_t run =
-        llvm::isPowerOf2_64(channels)
+        !b.isForGpu() || llvm::isPowerOf2_64(channels)
             ? 1
             : std::gcd(std::gcd(distance, firstChannel), shape.columns);
     Value start =

@@ -53,8 +53,10 @@ public:
     return isa<wg::KernelOp>(op);
   }
 
-  FailureOr<Bundle> finish(ModuleOp module,
-                           std::vector<bundle::Entry> entries) const override {
+  FailureOr<Bundle> build(ModuleOp module, std::vector<bundle::Entry> entries,
+                          StageRunner run) const override {
+    if (failed(run(module, getStages())))
+      return failure();
     std::string object;
     llvm::raw_string_ostream os(object);
     if (failed(emitHostCode(module, unit, CodeKind::Object, os)))

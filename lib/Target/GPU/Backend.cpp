@@ -3,6 +3,7 @@
 #include "Entries.h"
 #include "InstructionSet.h"
 #include "Pipeline.h"
+#include "StepDown.h"
 #include "kvq/Dialect/KVQ/IR/KVQ.h"
 #include "kvq/Dialect/KVQ/Transforms/EqualOps.h"
 #include "kvq/Dialect/Tile/IR/Tile.h"
@@ -110,25 +111,60 @@ public:
     return std::nullopt;
   }
 
-  FailureOr<Bundle> finish(ModuleOp module,
-                           std::vector<bundle::Entry> entries) const override {
-    FailureOr<gpu::GPUModuleOp> kernels = findKernels(module, target);
-    if (failed(kernels) || failed(checkCalls(*kernels)))
+  FailureOr<Bundle> build(ModuleOp module, std::vector<bundle::Entry> entries,
+                          StageRunner run) const override {
+    FailureOr<CompiledProgram> program = compile(module, run);
+    if (failed(program))
       return failure();
-    FailureOr<CodeObject> code = isa.buildCodeObject(*kernels, target);
-    if (failed(code) ||
-        failed(describeLaunches(module, *kernels, *code, entries)))
+    auto kernels = *program->module.getOps<gpu::GPUModuleOp>().begin();
+    CodeObject &code = program->code;
+    if (failed(describeLaunches(program->module, kernels, code, entries)))
       return failure();
-    warnOfSpills(*kernels, *code);
+    warnOfSpills(kernels, code);
     return Bundle{{.chip = target.chip.str(),
-                   .codeObject = code->fileName,
+                   .codeObject = code.fileName,
                    .entries = std::move(entries)},
-                  std::move(code->bytes)};
+                  std::move(code.bytes)};
   }
 
   GPUPipelineOptions options;
 
 private:
+  /// Only AMD's code reports its spills, and only the search's own choice may
+  /// be undone.
+  bool mayStepDown(ModuleOp module) const {
+    auto findGiven = [](Operation *op) {
+      return WalkResult(failure(op->hasAttr(tile::schedulesAttrName) ||
+                                op->hasAttr(tile::kernelsAttrName)));
+    };
+    return target.isa == Isa::AMDGPU && !overridesTuning(options.forPass()) &&
+           !module.walk(findGiven).wasInterrupted();
+  }
+
+  FailureOr<CompiledProgram> compile(ModuleOp module, StageRunner run) const {
+    const SmallVector<Stage> stages = getStages();
+    auto generate = [&](ModuleOp scheduled) -> FailureOr<CodeObject> {
+      if (failed(run(scheduled, ArrayRef(stages).drop_front())))
+        return failure();
+      FailureOr<gpu::GPUModuleOp> kernels = findKernels(scheduled, target);
+      if (failed(kernels) || failed(checkCalls(*kernels)))
+        return failure();
+      return isa.buildCodeObject(*kernels, target);
+    };
+    const bool keepsCopy = mayStepDown(module);
+    if (failed(run(module, stages.front())))
+      return failure();
+    const OwningOpRef<ModuleOp> scheduled =
+        keepsCopy ? module.clone() : nullptr;
+    FailureOr<CodeObject> code = generate(module);
+    if (failed(code))
+      return failure();
+    CompiledProgram first{module, std::move(*code)};
+    if (!scheduled)
+      return first;
+    return stepDown(*scheduled, std::move(first), options.tuned, generate);
+  }
+
   const Target &target;
   const InstructionSet &isa;
 };

@@ -6,6 +6,7 @@
 #include "mlir/IR/Matchers.h"
 
 #include <numbers>
+#include <numeric>
 
 namespace mlir::kvq::tile {
 
@@ -88,6 +89,12 @@ Value TileBuilder::expand(Value small, const TileShape &shape) {
   if (reduced == shape)
     return small;
   return BroadcastOp::create(*this, retile(small, shape), small);
+}
+
+Value TileBuilder::isColumnBelow(const TileShape &shape, int64_t count) {
+  int64_t run = std::gcd(shape.columns, count);
+  return less(iota(shape.reducedTo(1, shape.columns / run), Axis::Column),
+              count / run);
 }
 
 Value TileBuilder::matching(Value scalar, Value other) {

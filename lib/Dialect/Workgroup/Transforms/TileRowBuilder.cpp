@@ -1,8 +1,6 @@
 #include "TileRowBuilder.h"
 
 #include <cmath>
-#include <numeric>
-
 namespace mlir::kvq::wg {
 
 /// Zeroes the 16-bit elements whose block of `kept` is false. A mask treats
@@ -15,12 +13,7 @@ static Value keepHalves(TileBuilder &b, Value halves, Value kept) {
 }
 
 Value TileRowBuilder::isChannel(const TileShape &shape) {
-  int64_t columns = shape.columns;
-  if (columns <= channels)
-    return {};
-  int64_t run = std::gcd(columns, channels);
-  return b.less(b.iota(shape.reducedTo(1, columns / run), Axis::Column),
-                channels / run);
+  return shape.columns > channels ? b.isColumnBelow(shape, channels) : Value();
 }
 
 Value TileRowBuilder::fillPadding(Value rows, double value) {

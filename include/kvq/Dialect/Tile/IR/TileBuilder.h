@@ -21,6 +21,9 @@ public:
 
   Value fill(const TileShape &shape, double value);
   Value iota(const TileShape &shape, Axis axis);
+  /// Whether each run of columns lies below `count`. The runs are as long as
+  /// can be, since CDNA has registers for few masks.
+  Value isColumnBelow(const TileShape &shape, int64_t count);
   Value transpose(Value tile);
   Value convert(Value tile, const TileShape &shape);
   /// Repeats a scalar or a smaller tile, moving it between lanes if need be.

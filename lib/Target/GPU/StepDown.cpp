@@ -1,0 +1,96 @@
+#include "StepDown.h"
+
+#include "kvq/Conversion/LeanerSchedules.h"
+
+#include "llvm/ADT/StringSet.h"
+
+namespace mlir::kvq {
+
+using namespace wg;
+
+/// Of all attention ops. Every level of a program has them in the same order.
+static SmallVector<Sweep> listSweeps(ModuleOp module) {
+  SmallVector<Sweep> all;
+  module.walk([&](PagedAttentionOp op) {
+    if (auto sweeps = Sweep::list(op); succeeded(sweeps))
+      all.append(inLaunchOrder(*sweeps));
+  });
+  return all;
+}
+
+/// The kernel of each of `listSweeps`. Equal ops share theirs.
+static SmallVector<std::string> listKernels(ModuleOp module) {
+  SmallVector<std::string> names;
+  module.walk([&](PagedAttentionOp op) {
+    // The sweeps' kernels come just before the merge.
+    size_t sweeps = op->getAttrOfType<DictionaryAttr>(schedulesAttrName).size();
+    auto kernels = op->getAttrOfType<ArrayAttr>(kernelsAttrName).getValue();
+    for (Attribute kernel : kernels.drop_back().take_back(sweeps))
+      names.push_back(cast<StringAttr>(kernel).str());
+  });
+  return names;
+}
+
+static bool spills(const CompiledProgram &program, size_t sweep) {
+  auto report = program.code.resources.find(listKernels(program.module)[sweep]);
+  return report != program.code.resources.end() &&
+         report->second.at("private_bytes") > 0;
+}
+
+static bool isTuned(const Sweep &sweep, const TunedSchedules &tuned) {
+  auto found = tuned.find(describeForTuning(sweep).value_or(""));
+  return found != tuned.end() && found->second != ScheduleChoice();
+}
+
+static void setSchedule(const Sweep &sweep, ScheduleAttr schedule) {
+  Operation *op = sweep.batch.op;
+  NamedAttrList schedules(op->getAttrOfType<DictionaryAttr>(schedulesAttrName));
+  schedules.set(sweep.name(), schedule);
+  op->setAttr(schedulesAttrName, schedules.getDictionary(op->getContext()));
+}
+
+/// The first compile has reported all that concerns the user.
+static FailureOr<CompiledProgram>
+compileQuietly(ModuleOp scheduled,
+               function_ref<FailureOr<CodeObject>(ModuleOp)> compile) {
+  ScopedDiagnosticHandler quiet(scheduled.getContext(), [](Diagnostic &) {});
+  OwningOpRef<ModuleOp> copy = scheduled.clone();
+  FailureOr<CodeObject> code = compile(*copy);
+  if (failed(code))
+    return failure();
+  return CompiledProgram{*copy, std::move(*code), std::move(copy)};
+}
+
+CompiledProgram
+stepDown(ModuleOp scheduled, CompiledProgram first, const TunedSchedules &tuned,
+         function_ref<FailureOr<CodeObject>(ModuleOp)> compile) {
+  CompiledProgram best = std::move(first);
+  const SmallVector<std::string> kernels = listKernels(best.module);
+  const SmallVector<Sweep> sweeps = listSweeps(scheduled);
+  llvm::StringSet<> seen;
+  for (size_t index : llvm::seq(sweeps.size())) {
+    const Sweep &sweep = sweeps[index];
+    if (!seen.insert(kernels[index]).second || !spills(best, index) ||
+        isTuned(sweep, tuned))
+      continue;
+    auto adopt = [&](ScheduleAttr schedule) {
+      for (auto [each, kernel] : llvm::zip(sweeps, kernels))
+        if (kernel == kernels[index])
+          setSchedule(each, schedule);
+    };
+    for (ScheduleAttr leaner : listLeanerSchedules(sweep)) {
+      adopt(leaner);
+      FailureOr<CompiledProgram> trial = compileQuietly(scheduled, compile);
+      if (succeeded(trial) && !spills(*trial, index)) {
+        emitRemark(sweep.batch.op->getLoc())
+            << sweep.name() << " would spill, and so takes " << leaner;
+        best = std::move(*trial);
+        break;
+      }
+      adopt(sweep.schedule);
+    }
+  }
+  return best;
+}
+
+} // namespace mlir::kvq

@@ -57,4 +57,5 @@ def test_equal_layers_step_down_together(tmp_path):
     bundle = kvq.Bundle(tmp_path / "twins", emulate=True)
     launches = [bundle[name].manifest["launches"] for name in ("attention", "twin")]
     assert launches[0] == launches[1]
+    assert "decode would spill" in bundle["twin"].manifest["remarks"][-1]
     assert {launch["resources"]["spills"] for launch in launches[0]} == {0}

@@ -47,17 +47,7 @@ static SelectSchedulePassOptions withTuning(const Sweep &sweep,
   options.waveQueries = choice.waveQueries;
   options.warm = choice.warm;
   options.cooperative = choice.cooperative;
-
-  Operation *op = sweep.batch.op;
-  Builder b(op);
-  SmallVector<Attribute> reasons;
-  if (auto earlier = op->getAttrOfType<ArrayAttr>(reasonAttrName))
-    llvm::append_range(reasons, earlier);
-  const StringAttr reason =
-      b.getStringAttr(sweep.name() + " is tuned to " + choice.spell());
-  reasons.push_back(reason);
-  op->setAttr(reasonAttrName, b.getArrayAttr(reasons));
-  emitRemark(op->getLoc(), reason.getValue());
+  addReason(sweep.batch.op, sweep.name() + " is tuned to " + choice.spell());
   return options;
 }
 

@@ -3,6 +3,7 @@
 #include "kvq/Conversion/LeanerSchedules.h"
 
 #include "llvm/ADT/StringSet.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 namespace mlir::kvq {
 
@@ -82,14 +83,16 @@ stepDown(ModuleOp scheduled, CompiledProgram first, const TunedSchedules &tuned,
       adopt(leaner);
       FailureOr<CompiledProgram> trial = compileQuietly(scheduled, compile);
       if (succeeded(trial) && !spills(*trial, index)) {
-        emitRemark(sweep.batch.op->getLoc())
-            << sweep.name() << " would spill, and so takes " << leaner;
         best = std::move(*trial);
         break;
       }
       adopt(sweep.schedule);
     }
   }
+  for (auto [before, after] : llvm::zip(sweeps, listSweeps(best.module)))
+    if (after.schedule != before.schedule)
+      addReason(after.batch.op, after.name() + " would spill, and so takes " +
+                                    llvm::to_string(Attribute(after.schedule)));
   return best;
 }
 

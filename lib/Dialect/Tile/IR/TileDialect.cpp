@@ -146,6 +146,16 @@ LogicalResult LoweringAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
+void addReason(Operation *op, const Twine &reason) {
+  Builder b(op);
+  SmallVector<Attribute> reasons;
+  if (auto earlier = op->getAttrOfType<ArrayAttr>(reasonAttrName))
+    llvm::append_range(reasons, earlier);
+  reasons.push_back(b.getStringAttr(reason));
+  op->setAttr(reasonAttrName, b.getArrayAttr(reasons));
+  emitRemark(op->getLoc(), reason);
+}
+
 APFloat toHalf(double level) {
   APFloat half(level);
   bool inexact = false;

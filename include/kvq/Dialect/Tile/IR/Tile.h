@@ -19,6 +19,8 @@ namespace mlir::kvq::tile {
 /// On an attention op: a LoweringAttr, and the reasons for it as text.
 inline constexpr StringLiteral loweringAttrName = "kvq_tile.lowering";
 inline constexpr StringLiteral reasonAttrName = "kvq_tile.reason";
+/// Appends to those reasons, and gives the new one as a remark.
+void addReason(Operation *op, const Twine &reason);
 /// On an attention op: a ScheduleAttr for each sweep, by its kernel's name.
 inline constexpr StringLiteral schedulesAttrName = "kvq_tile.schedules";
 /// On a graph op: the kernels that compute it, and a CountAttr of the scratch

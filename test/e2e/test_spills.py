@@ -19,6 +19,10 @@ WIDE = Config("turboquant_4bit_nc", "aos", 192, 32, 4, 16)
 CROWDED = {
     "many arguments": ("gfx942", Config("kvq_4bit", "soa", 96, 8, 2, 16, max_query_len=70)),
     "many parts": ("gfx950", Config("octave_k3v4", "aos", 256, 8, 2, 16, max_query_len=70)),
+    "many masks": (
+        "gfx950",
+        Config("turboquant_4bit_nc", "soa", 128, 14, 2, 16, "f16", max_query_len=70, window=99),
+    ),
     "padded head": ("gfx942", WIDE),
     "latent": ("gfx950", Config("nvfp4_ds_mla", "aos", 576, 16, 1, 64, value_dim=512, latent=True)),
 }

@@ -32,10 +32,26 @@ static SmallVector<std::string> listKernels(ModuleOp module) {
   return names;
 }
 
-static bool spills(const CompiledProgram &program, size_t sweep) {
+/// Whether the compile report of a sweep's kernel has any of `resource`.
+static bool reports(const CompiledProgram &program, size_t sweep,
+                    const std::string &resource) {
   auto report = program.code.resources.find(listKernels(program.module)[sweep]);
   return report != program.code.resources.end() &&
-         report->second.at("private_bytes") > 0;
+         report->second.at(resource) > 0;
+}
+
+/// Scalar registers spill only into lanes of a vector register. So little is
+/// worth no more than a team's longer step.
+static SmallVector<ScheduleAttr> listCandidates(const Sweep &sweep,
+                                                bool spillsToMemory) {
+  constexpr int64_t usualStep = 32;
+  SmallVector<ScheduleAttr> leaner = listLeanerSchedules(sweep);
+  if (!spillsToMemory)
+    leaner.truncate(sweep.stagesSteps() && sweep.channelWaves() == 1 &&
+                            sweep.stepTokens > usualStep
+                        ? 1
+                        : 0);
+  return leaner;
 }
 
 static bool isTuned(const Sweep &sweep, const TunedSchedules &tuned) {
@@ -71,18 +87,20 @@ stepDown(ModuleOp scheduled, CompiledProgram first, const TunedSchedules &tuned,
   llvm::StringSet<> seen;
   for (size_t index : llvm::seq(sweeps.size())) {
     const Sweep &sweep = sweeps[index];
-    if (!seen.insert(kernels[index]).second || !spills(best, index) ||
-        isTuned(sweep, tuned))
+    if (!seen.insert(kernels[index]).second ||
+        !reports(best, index, "spills") || isTuned(sweep, tuned))
       continue;
     auto adopt = [&](ScheduleAttr schedule) {
       for (auto [each, kernel] : llvm::zip(sweeps, kernels))
         if (kernel == kernels[index])
           setSchedule(each, schedule);
     };
-    for (ScheduleAttr leaner : listLeanerSchedules(sweep)) {
+    bool toMemory = reports(best, index, "private_bytes");
+    for (ScheduleAttr leaner : listCandidates(sweep, toMemory)) {
       adopt(leaner);
       FailureOr<CompiledProgram> trial = compileQuietly(scheduled, compile);
-      if (succeeded(trial) && !spills(*trial, index)) {
+      if (succeeded(trial) &&
+          !reports(*trial, index, toMemory ? "private_bytes" : "spills")) {
         best = std::move(*trial);
         break;
       }

@@ -1,5 +1,5 @@
 // The search for a schedule only estimates a kernel's registers. Where the
-// compile report then shows spills to memory, leaner schedules are compiled
+// compile report then shows spills, leaner schedules are compiled
 // until one has none.
 
 #ifndef KVQ_LIB_TARGET_GPU_STEPDOWN_H

@@ -29,6 +29,10 @@ using TunedSchedules = std::map<std::string, ScheduleChoice>;
 /// of the program's own, or that has too little work to tune.
 std::optional<std::string> describeForTuning(const wg::Sweep &sweep);
 
+/// Null unless tuning found something better than the default for the sweep.
+const ScheduleChoice *findTunedChoice(const wg::Sweep &sweep,
+                                      const TunedSchedules &tuned);
+
 /// Whether an option decides something that tuning would. The size of the grid
 /// only describes the device.
 bool overridesTuning(const SelectSchedulePassOptions &options);

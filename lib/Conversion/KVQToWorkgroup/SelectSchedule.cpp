@@ -35,13 +35,10 @@ static bool isSteered(const SelectSchedulePassOptions &options) {
 static SelectSchedulePassOptions withTuning(const Sweep &sweep,
                                             SelectSchedulePassOptions options,
                                             const TunedSchedules &tuned) {
-  if (tuned.empty() || overridesTuning(options))
+  const ScheduleChoice *found = findTunedChoice(sweep, tuned);
+  if (!found || overridesTuning(options))
     return options;
-  const std::optional<std::string> kernel = describeForTuning(sweep);
-  const auto found = kernel ? tuned.find(*kernel) : tuned.end();
-  if (found == tuned.end() || found->second == ScheduleChoice())
-    return options;
-  const ScheduleChoice &choice = found->second;
+  const ScheduleChoice &choice = *found;
   options.stepTokens = choice.stepTokens;
   options.waves = choice.waves;
   options.waveQueries = choice.waveQueries;

@@ -35,4 +35,14 @@ std::optional<std::string> describeForTuning(const wg::Sweep &sweep) {
       Type(batch.cache.getType()), Attribute(batch.lowering));
 }
 
+const ScheduleChoice *findTunedChoice(const wg::Sweep &sweep,
+                                      const TunedSchedules &tuned) {
+  const std::optional<std::string> kernel =
+      tuned.empty() ? std::nullopt : describeForTuning(sweep);
+  const auto found = kernel ? tuned.find(*kernel) : tuned.end();
+  return found == tuned.end() || found->second == ScheduleChoice()
+             ? nullptr
+             : &found->second;
+}
+
 } // namespace mlir::kvq

@@ -4,15 +4,23 @@
 
 namespace mlir::kvq::tile {
 
-static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
+/// For each row, `dot(word, sum)` adds up its words, starting from `zero`.
+static Values sumWords(LaneBuilder &b, SquaredNormOp op, Value source,
+                       Value zero, function_ref<Value(Value, Value)> dot) {
   const Layout &from = layoutOf(op.getSource());
-  Values sums(layoutOf(op).registerCount(), b.f32(0));
-  for (int64_t reg = 0; reg < from.registerCount(); reg += 2) {
-    Value word = b.extract(source, reg / 2);
+  int64_t perWord = 4 / byteWidth(op.getSource().getType().getElementType());
+  Values sums(layoutOf(op).registerCount(), zero);
+  for (int64_t reg = 0; reg < from.registerCount(); reg += perWord) {
     Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
-    sum = lane::HalfDotOp::create(b, word, word, sum);
+    sum = dot(b.extract(source, reg / perWord), sum);
   }
   return sums;
+}
+
+static Values squaresByDot(LaneBuilder &b, SquaredNormOp op, Value source) {
+  return sumWords(b, op, source, b.f32(0), [&](Value word, Value sum) -> Value {
+    return lane::HalfDotOp::create(b, word, word, sum);
+  });
 }
 
 static Values squaresInF32(LaneBuilder &b, SquaredNormOp op, Value source) {
@@ -33,13 +41,10 @@ static Values squaresInF32(LaneBuilder &b, SquaredNormOp op, Value source) {
 }
 
 static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
-  const Layout &from = layoutOf(op.getSource());
-  Values sums(layoutOf(op).registerCount(), b.i32(0));
-  for (int64_t reg = 0; reg < from.registerCount(); reg += 4) {
-    Value word = b.extract(source, reg / 4);
-    Value &sum = sums[reducedRegister(from, reg, layoutOf(op))];
-    sum = lane::ByteDotOp::create(b, word, word, sum, /*with_signs=*/true);
-  }
+  Values sums =
+      sumWords(b, op, source, b.i32(0), [&](Value word, Value sum) -> Value {
+        return lane::ByteDotOp::create(b, word, word, sum, /*with_signs=*/true);
+      });
   for (Value &sum : sums)
     sum = arith::SIToFPOp::create(b, b.getF32Type(), sum);
   return sums;

@@ -32,10 +32,10 @@ static SmallVector<std::string> listKernels(ModuleOp module) {
   return names;
 }
 
-/// Whether the compile report of a sweep's kernel has any of `resource`.
-static bool reports(const CompiledProgram &program, size_t sweep,
+/// Whether the compile report of a kernel has any of `resource`.
+static bool reports(const CompiledProgram &program, const std::string &kernel,
                     const std::string &resource) {
-  auto report = program.code.resources.find(listKernels(program.module)[sweep]);
+  auto report = program.code.resources.find(kernel);
   return report != program.code.resources.end() &&
          report->second.at(resource) > 0;
 }
@@ -52,11 +52,6 @@ static SmallVector<ScheduleAttr> listCandidates(const Sweep &sweep,
                         ? 1
                         : 0);
   return leaner;
-}
-
-static bool isTuned(const Sweep &sweep, const TunedSchedules &tuned) {
-  auto found = tuned.find(describeForTuning(sweep).value_or(""));
-  return found != tuned.end() && found->second != ScheduleChoice();
 }
 
 static void setSchedule(const Sweep &sweep, ScheduleAttr schedule) {
@@ -87,20 +82,21 @@ stepDown(ModuleOp scheduled, CompiledProgram first, const TunedSchedules &tuned,
   llvm::StringSet<> seen;
   for (size_t index : llvm::seq(sweeps.size())) {
     const Sweep &sweep = sweeps[index];
-    if (!seen.insert(kernels[index]).second ||
-        !reports(best, index, "spills") || isTuned(sweep, tuned))
+    const std::string &name = kernels[index];
+    if (!seen.insert(name).second || !reports(best, name, "spills") ||
+        findTunedChoice(sweep, tuned))
       continue;
     auto adopt = [&](ScheduleAttr schedule) {
       for (auto [each, kernel] : llvm::zip(sweeps, kernels))
-        if (kernel == kernels[index])
+        if (kernel == name)
           setSchedule(each, schedule);
     };
-    bool toMemory = reports(best, index, "private_bytes");
+    bool toMemory = reports(best, name, "private_bytes");
     for (ScheduleAttr leaner : listCandidates(sweep, toMemory)) {
       adopt(leaner);
       FailureOr<CompiledProgram> trial = compileQuietly(scheduled, compile);
       if (succeeded(trial) &&
-          !reports(*trial, index, toMemory ? "private_bytes" : "spills")) {
+          !reports(*trial, name, toMemory ? "private_bytes" : "spills")) {
         best = std::move(*trial);
         break;
       }

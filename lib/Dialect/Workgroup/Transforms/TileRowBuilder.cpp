@@ -1,6 +1,7 @@
 #include "TileRowBuilder.h"
 
 #include <cmath>
+
 namespace mlir::kvq::wg {
 
 /// Zeroes the 16-bit elements whose block of `kept` is false. A mask treats

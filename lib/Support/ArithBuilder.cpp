@@ -168,6 +168,19 @@ void ArithBuilder::when(Value condition, function_ref<void()> body) {
   body();
 }
 
+SmallVector<Value>
+ArithBuilder::changeIf(Value condition, ValueRange values,
+                       function_ref<SmallVector<Value>()> change) {
+  auto ifOp = scf::IfOp::create(*this, values.getTypes(), condition,
+                                /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(ifOp.thenBlock());
+  scf::YieldOp::create(*this, change());
+  setInsertionPointToStart(ifOp.elseBlock());
+  scf::YieldOp::create(*this, values);
+  return ifOp.getResults();
+}
+
 Operation *ArithBuilder::loop(Value begin, Value end, int64_t step,
                               ValueRange carried, LoopBody body) {
   auto forOp =

@@ -106,9 +106,9 @@ def assert_no_spills_and_matrix_cores(target, config):
     assert "v_mfma" in assembly
 
 
-def check_launches_of_one_shape(target, config, batch, steps):
+def check_launches_of_one_shape(target, config, batch, steps, program=None):
     """As under a captured graph: the same shapes and scratch, for steps of (lengths, queries)."""
-    entry = target.load(config)["attention"]
+    entry = target.load(program or config)["attention"]
     batch["output"] = aligned_copy(batch["query"][..., : config.value_dim])
     place = entry.bundle.upload if target.on_gpu else lambda array: array
     resident = {name: place(array) for name, array in batch.items()}

@@ -86,6 +86,8 @@ def SelectSchedulePass : Pass<"kvq-select-schedule", "::mlir::ModuleOp"> {
            "Ask the L2 cache for pages a few steps early, on a chip that can">,
     Option<"cooperative", "cooperative", "bool", "true",
            "Let a workgroup's waves share each step's decoding, where that pays">,
+    Option<"sharedTokens", "shared-tokens", "int", "-1",
+           "Tokens of a prefix that a prefill with producers decodes only once, for each query row. -1 takes them from the heads">,
   ];
   let dependentDialects = !listconcat(tileDialects, [
     "::mlir::func::FuncDialect", "::mlir::kvq::wg::WorkgroupDialect",

@@ -77,6 +77,9 @@ public:
   Value reinterpret(Value a, Type element);
 
   void when(Value condition, function_ref<void()> body);
+  /// condition ? change() : values
+  SmallVector<Value> changeIf(Value condition, ValueRange values,
+                              function_ref<SmallVector<Value>()> change);
   using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
   /// for (i = begin; i < end; i += step) carried = body(i, carried)
   Operation *loop(Value begin, Value end, int64_t step, ValueRange carried,

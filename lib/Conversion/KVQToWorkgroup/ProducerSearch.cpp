@@ -14,10 +14,6 @@ static constexpr int64_t usualStep = 64;
 static constexpr int64_t shortestStep = 32;
 static constexpr int64_t mostStages = 4;
 static constexpr int64_t fewestProducerRegisters = 80;
-/// Those that a consumer needs beside its output and its scores.
-static constexpr int64_t workingRegisters = 40;
-/// In place of the scores', those that join the groups' channels into rows.
-static constexpr int64_t exchangeRegisters = 32;
 /// Preparing the queries and writing the results, in steps.
 static constexpr int64_t splitCost = 3;
 
@@ -57,36 +53,22 @@ static bool suitsOptions(const SelectSchedulePassOptions &options) {
          (options.stepTokens == 0 || options.stepTokens >= shortestStep);
 }
 
-/// What a consumer cannot do without.
-static int64_t countConsumerRegisters(const Sweep &sweep,
-                                      const ScheduleDraft &draft) {
-  // A sketch has scores of its own, as each further stored part of the keys
-  // does unless it can add to the first's.
-  Decoding keys = sweep.decoding(Side::Key);
-  bool scoresTwice =
-      keys.encoding.hasSketch() ||
-      (keys.operandType().isF16() &&
-       listDecodedParts(sweep.batch.cache.getType(), Side::Key).size() > 1);
-  auto countRegisters = [&](int64_t perQuery) {
-    return perQuery * draft.waveQueries / sweep.target->lanes;
-  };
-  int64_t scores = countRegisters(draft.stepTokens * (scoresTwice ? 2 : 1));
-  // These stay in the product's registers, which must lie in one run.
-  if (scoresTwice || keys.hasExactScale())
-    scores += scores / 4;
-  return countRegisters(paddedChannels(sweep.valueChannels()) /
-                        draft.channelWaves) +
-         std::max(scores, draft.channelWaves > 1 ? exchangeRegisters : 0) +
-         workingRegisters;
-}
-
 /// Gives producers all that the consumers have no use for, if that is enough.
 static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
   const Target &target = *sweep.target;
   int64_t most = target.consumerRegisters(draft.waves, fewestProducerRegisters);
-  int64_t wanted = countConsumerRegisters(sweep, draft);
+  auto count = [&](bool keepsScores) {
+    return countConsumerRegisters(
+        sweep, draft.build(sweep.batch.op->getContext()), keepsScores);
+  };
+  int64_t wanted = count(/*keepsScores=*/false);
   if (wanted > most)
     return false;
+  // That saves a multiplication for each logit, which counts in a narrow head.
+  if (sweep.decoding(Side::Key).hasOneFactor() &&
+      sweep.batch.lowering.getProductBits() != 8 && !isLaborious(sweep) &&
+      sweep.valueChannels() < mostLdsOperandRows)
+    wanted = std::min(count(/*keepsScores=*/true), most);
   // A turning mean has a query and a product of its own.
   if (onlyCopies(sweep) || (sweep.readsCache() && sweep.batch.ropeTable))
     wanted = most;
@@ -99,14 +81,17 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
 
 /// Whether a producer's share of a usual step is too large for its registers.
 /// Codes take about twice as many if they are bytes, realigned, or worked out
-/// in f32.
-static bool producersWouldSpill(const Sweep &sweep) {
+/// in f32. A sweep that shares its steps would rather not load realigned codes
+/// ahead.
+static bool producersWouldSpill(const Sweep &sweep,
+                                const ScheduleDraft &draft) {
   auto hasBytes = [&](Side side) {
     return sweep.decoding(side).encoding.getBits() == 8;
   };
-  bool takesMore = sweep.readsCache() &&
-                   (sweep.realigns() || llvm::any_of(bothSides, hasBytes) ||
-                    sweep.decoding(Side::Value).multipliesOut());
+  bool takesMore =
+      sweep.readsCache() && ((sweep.realigns() && draft.sharedTokens == 0) ||
+                             llvm::any_of(bothSides, hasBytes) ||
+                             sweep.decoding(Side::Value).multipliesOut());
   return paddedChannels(sweep.valueChannels()) >
          mostLdsOperandRows / (takesMore ? 2 : 1);
 }
@@ -125,6 +110,54 @@ static LogicalResult fitStages(const Sweep &sweep, ScheduleDraft &draft) {
   return success();
 }
 
+/// Where steps are shared few are decoded, so a second stage is worth more than
+/// the fastest decoder.
+static LogicalResult fitLds(const Sweep &sweep, ScheduleDraft &draft) {
+  draft.pairTable = true;
+  if (failed(fitStages(sweep, draft)))
+    return failure();
+  if (draft.stages > 1 || draft.sharedTokens == 0)
+    return success();
+  ScheduleDraft lean = draft;
+  lean.pairTable = false;
+  if (failed(fitStages(sweep, lean)))
+    return failure();
+  draft = lean.stages > draft.stages ? lean : draft;
+  return success();
+}
+
+/// Whether a producer has the registers for the next step's codes too.
+static bool canLoadAhead(const Sweep &sweep, const ScheduleDraft &draft) {
+  constexpr int64_t decodingRegisters = 56;
+  int64_t bits = 0;
+  for (Side side : bothSides)
+    for (RowPart part : sweep.batch.cache.getType().getParts(side))
+      if (part.encoding.getBits() < 16)
+        bits += paddedChannels(part.channels) *
+                llvm::PowerOf2Ceil(part.encoding.getBits());
+  // Realigning loads each word twice, and padding has masks to keep.
+  if (sweep.realigns())
+    bits *= llvm::isPowerOf2_64(sweep.valueChannels()) ? 2 : 4;
+  int64_t registers =
+      bits * draft.stepTokens / (32 * groupWaves * sweep.target->lanes);
+  return !sweep.readsCache() ||
+         registers + decodingRegisters <= draft.producerRegisters;
+}
+
+/// The more queries a KV head has, the more a shared step saves. Two tokens for
+/// each take about as much scratch as the queries' own records do.
+static int64_t countSharedTokens(const Sweep &sweep,
+                                 const SelectSchedulePassOptions &options) {
+  constexpr int64_t tokensPerQuery = 2, mostTokensPerRow = 16;
+  if (!sweep.canShareSteps())
+    return 0;
+  if (options.sharedTokens != -1)
+    return options.sharedTokens;
+  return onlyCopies(sweep)
+             ? 0
+             : std::min(tokensPerQuery * sweep.group, mostTokensPerRow);
+}
+
 FailureOr<ScheduleAttr>
 chooseProducerSchedule(const Sweep &sweep,
                        const SelectSchedulePassOptions &options) {
@@ -136,7 +169,8 @@ chooseProducerSchedule(const Sweep &sweep,
                       .splits = options.splits,
                       .warmSteps =
                           options.warm && sweep.canWarm() ? warmSteps : 0,
-                      .cooperative = true};
+                      .cooperative = true,
+                      .sharedTokens = countSharedTokens(sweep, options)};
   // A segment sees few of the chunk's tokens, and neighbours see the same ones.
   if (sweep.kind == SweepKind::Chunk && draft.splits == 0)
     draft.splits = 1;
@@ -158,7 +192,7 @@ chooseProducerSchedule(const Sweep &sweep,
            std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
-      if (step > shortestStep && producersWouldSpill(sweep))
+      if (step > shortestStep && producersWouldSpill(sweep, draft))
         continue;
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;
       draft.workgroups = draft.splits == 0 ? units * countPerUnit(draft) : 0;
@@ -168,7 +202,8 @@ chooseProducerSchedule(const Sweep &sweep,
             limits::segmentRows, sweep.queryTokens);
       if (!fitRegisters(sweep, draft))
         continue;
-      if (failed(fitStages(sweep, draft)))
+      draft.loadAhead = canLoadAhead(sweep, draft);
+      if (failed(fitLds(sweep, draft)))
         return failure();
       if (draft.stages > 1)
         return draft.build(sweep.batch.op->getContext());

@@ -27,7 +27,8 @@ bool overridesTuning(const SelectSchedulePassOptions &options) {
 }
 
 static bool isSteered(const SelectSchedulePassOptions &options) {
-  return overridesTuning(options) || options.workgroups != 0;
+  return overridesTuning(options) || options.workgroups != 0 ||
+         options.sharedTokens != -1;
 }
 
 /// `options`, with the choice that `tuned` has for the sweep. The op's reasons
@@ -49,7 +50,7 @@ static SelectSchedulePassOptions withTuning(const Sweep &sweep,
 }
 
 /// `given`, with the fields that the options name.
-static ScheduleAttr withOptions(ScheduleAttr given,
+static ScheduleAttr withOptions(const Sweep &sweep, ScheduleAttr given,
                                 const SelectSchedulePassOptions &options) {
   auto draft = ScheduleDraft::of(given);
   auto set = [](int64_t &field, int64_t option) {
@@ -63,6 +64,9 @@ static ScheduleAttr withOptions(ScheduleAttr given,
     draft.workgroups = options.splits != 0 ? 0 : options.workgroups;
   }
   draft.warmSteps = options.warm ? draft.warmSteps : 0;
+  if (options.sharedTokens != -1 && draft.producerRegisters != 0 &&
+      sweep.canShareSteps())
+    draft.sharedTokens = options.sharedTokens;
   return draft.build(given.getContext());
 }
 
@@ -106,7 +110,7 @@ static LogicalResult schedule(PagedAttentionOp op,
     if (given && given.getCooperative() && !options.cooperative)
       given = {};
     FailureOr<ScheduleAttr> chosen =
-        given ? withOptions(given, options)
+        given ? withOptions(sweep, given, options)
               : chooseSchedule(sweep, withTuning(sweep, options, tuned));
     if (failed(chosen))
       return failure();
@@ -126,7 +130,7 @@ struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
   void runOnOperation() override {
     SelectSchedulePassOptions options{splits, groupQueries, stepTokens,
                                       waves,  workgroups,   waveQueries,
-                                      warm,   cooperative};
+                                      warm,   cooperative,  sharedTokens};
     SmallVector<Operation *> pending;
     Operation *tiled = nullptr, *unlowered = nullptr;
     getOperation().walk([&](PagedAttentionOp op) {

@@ -51,8 +51,8 @@ bool LaneLowering::targetHas(Operation *op) const {
           [&](auto) { return target->scaledMatrixInstruction != nullptr; })
       .Case<CopyOp, AwaitCopiesOp>(
           [&](auto) { return target->groupInstruction || target->loadsToLds; })
-      .Case<LdsMmaOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
-            GroupBarrierOp, SetRegistersOp>(
+      .Case<LdsMmaOp, PublishOp, BulkCopyOp, InitBarrierOp, ArriveOp,
+            AwaitPhaseOp, GroupBarrierOp, SetRegistersOp>(
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
       .Case([&](VoteOp) { return target->votesAtBarrier; })

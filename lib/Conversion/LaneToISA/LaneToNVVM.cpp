@@ -26,9 +26,10 @@ private:
     return llvm::TypeSwitch<Operation *, Value>(op)
         .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
               WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp, CopyOp,
-              AwaitCopiesOp, PublishOp, InitBarrierOp, ArriveOp, AwaitPhaseOp,
-              VoteOp, GroupBarrierOp, SetRegistersOp, AwaitLaunchOp,
-              LoadTransposedOp>([&](auto known) { return build(known); })
+              AwaitCopiesOp, PublishOp, BulkCopyOp, InitBarrierOp, ArriveOp,
+              AwaitPhaseOp, VoteOp, GroupBarrierOp, SetRegistersOp,
+              AwaitLaunchOp, LoadTransposedOp>(
+            [&](auto known) { return build(known); })
         .Case([&](LdsMmaOp product) { return buildWgmma(*this, product); });
   }
 
@@ -154,10 +155,29 @@ private:
     return {};
   }
 
-  Value build(PublishOp) {
-    NVVM::FenceProxyOp::create(
-        *this, NVVM::ProxyKind::async_shared,
-        getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+  Value build(PublishOp op) {
+    if (op.getGlobal())
+      NVVM::FenceProxyOp::create(*this, NVVM::ProxyKind::async_global,
+                                 /*space=*/nullptr);
+    else
+      NVVM::FenceProxyOp::create(
+          *this, NVVM::ProxyKind::async_shared,
+          getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+    return {};
+  }
+
+  /// Before PTX 8.6, the destination must be named as the cluster's.
+  Value build(BulkCopyOp op) {
+    Value barrier = toPointer(op.getBarrier());
+    Value destination = LLVM::AddrSpaceCastOp::create(
+        *this,
+        getType<LLVM::LLVMPointerType>(
+            static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster)),
+        toPointer(op.getDestination()));
+    NVVM::MBarrierExpectTxOp::create(*this, barrier, op.getBytes());
+    NVVM::CpAsyncBulkGlobalToSharedClusterOp::create(
+        *this, destination, toPointer(op.getSource()), barrier, op.getBytes(),
+        /*multicastMask=*/Value(), /*l2CacheHint=*/Value());
     return {};
   }
 

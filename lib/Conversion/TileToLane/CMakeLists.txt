@@ -16,6 +16,7 @@ kvq_add_mlir_library(KVQTileToLane
   RowCopies.cpp
   Runs.cpp
   Shapes.cpp
+  Sharing.cpp
   Softmax.cpp
   Support.cpp
   TileToLane.cpp

@@ -66,6 +66,7 @@ void addTransformPattern(Distribution &distribution);
 void addLdsPatterns(Distribution &distribution);
 void addRowCopyPatterns(Distribution &distribution);
 void addRingPatterns(Distribution &distribution);
+void addSharingPatterns(Distribution &distribution);
 void addDecodePatterns(Distribution &distribution);
 void addFloatCodePatterns(Distribution &distribution);
 void addProductPatterns(Distribution &distribution);
@@ -84,6 +85,9 @@ int64_t exchangeBytes(ConvertLayoutOp op, const Target &target,
 /// The bytes of each slot.
 std::map<uint64_t, int64_t> measureLds(gpu::GPUFuncOp kernel, int64_t waves);
 
+/// One of the two barriers of the stage that a wave is at. `barriers` is `ring`
+/// as the lanes have it.
+Value findOwnBarrier(LaneBuilder &b, Value ring, Value barriers, bool isFree);
 /// A barrier for the waves that run `op`, which is not a producer's.
 void awaitTeam(LaneBuilder &b, Operation *op);
 /// The waves that run `op`: the producers, the consumers, or all.
@@ -120,6 +124,9 @@ Value isFirstHolder(LaneBuilder &b, Operation *op, const Layout &layout);
 void storeToLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
                 Value tile, function_ref<bool(Coordinate)> isTaken,
                 Value source);
+/// The same for the whole of `op`'s tile, by the waves that are to write it.
+void storeToBuffer(LaneBuilder &b, Operation *op, Value buffer, LdsType type,
+                   Value tile, Value source);
 /// Sets the picks of `tile`'s registers that are taken.
 void loadFromLds(LaneBuilder &b, Value buffer, const LdsPlacement &placement,
                  Value tile, function_ref<bool(Coordinate)> isTaken,

@@ -146,14 +146,13 @@ Value isFirstHolder(LaneBuilder &b, Operation *op, const Layout &layout) {
   return copies != 0 ? b.equal(b.bitAnd(b.waveId(), copies), 0) : Value();
 }
 
-static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
-  LdsType type = op.getBuffer().getType();
+void storeToBuffer(LaneBuilder &b, Operation *op, Value buffer, LdsType type,
+                   Value tile, Value source) {
   auto write = [&] {
     syncLanes(b, type);
-    storeToLds(b, lane.getBuffer(), placementOf(type), op.getValue(),
-               isWithin(type), lane.getValue());
+    storeToLds(b, buffer, placementOf(type), tile, isWithin(type), source);
   };
-  const Layout &layout = layoutOf(op.getValue());
+  const Layout &layout = layoutOf(tile);
   int64_t waves = countWaves(op, b.kernel);
   Value writes = type.getPerWave() ? Value() : isFirstHolder(b, op, layout);
   if (!type.getPerWave() &&
@@ -166,6 +165,11 @@ static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
     b.when(writes, write);
   else
     write();
+}
+
+static Values store(LaneBuilder &b, LdsStoreOp op, LdsStoreOp::Adaptor lane) {
+  storeToBuffer(b, op, lane.getBuffer(), op.getBuffer().getType(),
+                op.getValue(), lane.getValue());
   if (isMatrixOperand(op.getBuffer()))
     lane::PublishOp::create(b);
   return {};

@@ -67,6 +67,12 @@ static Value readTurn(LaneBuilder &b, Value ring) {
                               b.kernel.turns.at(ring.getDefiningOp()));
 }
 
+Value findOwnBarrier(LaneBuilder &b, Value ring, Value barriers, bool isFree) {
+  auto type = cast<LdsType>(ring.getType());
+  return findBarrier(b, barriers, type, isFree,
+                     b.rem(readTurn(b, ring), type.getColumns()));
+}
+
 static Values enterStage(LaneBuilder &b, EnterStageOp op,
                          EnterStageOp::Adaptor lane) {
   LdsType type = op.getRing().getType();

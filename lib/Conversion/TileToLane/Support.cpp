@@ -148,6 +148,8 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
     return op->emitOpError("expected --kvq-expand-paging to have run");
   if (isa<ForEachSplitOp>(op))
     return op->emitOpError("expected --kvq-divide-work to have run");
+  if (isa<SharedStepsOp>(op))
+    return op->emitOpError("expected --kvq-share-steps to have run");
   if (isa_and_present<TileDialect>(op->getDialect()) &&
       !isa_and_present<gpu::GPUFuncOp>(
           op->getParentWithTrait<OpTrait::IsIsolatedFromAbove>()))
@@ -170,6 +172,10 @@ LogicalResult checkSupport(Operation *op, const Target &target) {
       .Case([&](LdsStoreOp store) {
         return checkColumns(op, store.getBuffer().getType(), store.getValue(),
                             target);
+      })
+      .Case([&](SaveImageOp save) {
+        return checkColumns(op, cast<LdsType>(save.getBuffer()),
+                            save.getValue(), target);
       })
       .Case([&](LdsLoadOp load) {
         return checkColumns(op, load.getBuffer().getType(), load, target);

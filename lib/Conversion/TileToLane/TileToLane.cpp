@@ -56,6 +56,7 @@ static LogicalResult distribute(gpu::GPUFuncOp func, const Target &target) {
   addTransformPattern(distribution);
   addLdsPatterns(distribution);
   addRingPatterns(distribution);
+  addSharingPatterns(distribution);
   addRowCopyPatterns(distribution);
   addDecodePatterns(distribution);
   addFloatCodePatterns(distribution);

@@ -9,6 +9,7 @@ kvq_add_mlir_library(KVQWorkgroupToTile
   Scratch.cpp
   Segments.cpp
   Sequences.cpp
+  SharedSteps.cpp
   SlotCopy.cpp
   SplitResults.cpp
   Splits.cpp

@@ -176,6 +176,7 @@ void addExpansionPasses(OpPassManager &passes) {
   addCleanUp(functions);
   functions.addPass(createCopyToLdsPass());
   functions.addPass(createSpecializeWavesPass());
+  functions.addPass(createShareStepsPass());
 }
 
 } // namespace mlir::kvq

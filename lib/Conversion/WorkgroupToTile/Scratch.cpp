@@ -22,11 +22,25 @@ CountAttr Size::toCount(const Batch &batch, int64_t divisor) const {
                         StringAttr::get(context, roleOf(batch.query)));
 }
 
-Scratch::Scratch(const Sweep &sweep, Size start)
-    : lseOffset(4 * sweep.valueChannels()),
+/// About what a stage holds of one token: its rows, and a few scalars.
+static int64_t countStagedBytes(const Sweep &sweep) {
+  int64_t bytes = widestAccess;
+  for (Side side : bothSides)
+    for (RowPart part : sweep.batch.cache.getType().getParts(side))
+      bytes += 2 * paddedChannels(part.channels);
+  return bytes;
+}
+
+Scratch::Scratch(const Sweep &sweep, const Scratch *before)
+    : imageBytes(llvm::alignTo(sweep.schedule.getSharedTokens() *
+                                   countStagedBytes(sweep),
+                               sectorBytes)),
+      lseOffset(4 * sweep.valueChannels()),
       recordBytes(lseOffset + sectorBytes), batch(sweep.batch),
       rowBytes(sweep.queryHeads * recordBytes),
-      workerBytes(sweep.queryTokens * rowBytes), segments(start) {
+      workerBytes(sweep.queryTokens * rowBytes),
+      kvHeads(sweep.queryHeads / sweep.group), ownerPlace(lseOffset + 4),
+      segments(before ? before->end : Size()) {
   int64_t cuts = sweep.cutsSequences() ? 1 : 0;
   // No segment is shorter than a row, and a sector keeps what follows aligned.
   Size sectors = Size{.perSequence = 1, .perRow = cuts} * sectorBytes;
@@ -34,12 +48,20 @@ Scratch::Scratch(const Sweep &sweep, Size start)
   rowRecords =
       finished + Size{.perRow = sweep.marksFinishedRows() ? sectorBytes : 0};
   workerRecords = rowRecords + Size{.perRow = rowBytes};
+  // A row is either this sweep's or the short one's.
+  if (sweep.kind == SweepKind::Long) {
+    workerRecords = std::exchange(rowRecords, before->rowRecords);
+    ownerPlace = before->ownerPlace + 4;
+  }
   // A segment's only split is its first.
   int64_t splits =
       sweep.schedule.getSplits() == 1 ? 0 : sweep.schedule.getSplits();
-  end = workerRecords + Size{.constant = sweep.workers * workerBytes,
-                             .perSequence = splits * workerBytes,
-                             .perRow = splits * cuts * rowBytes};
+  counters = workerRecords + Size{.constant = sweep.workers * workerBytes,
+                                  .perSequence = splits * workerBytes,
+                                  .perRow = splits * cuts * rowBytes};
+  images = counters +
+           Size{.perSequence = sweep.sharesSteps() ? kvHeads * sectorBytes : 0};
+  end = images + Size{.perRow = kvHeads * imageBytes};
 }
 
 Value Scratch::at(KernelBuilder &b, Size start, Value index,
@@ -77,7 +99,17 @@ Value Scratch::workerOffset(KernelBuilder &b, Value worker) const {
 
 /// It follows the log-sum-exp of the row's first record.
 Value Scratch::ownerOffset(KernelBuilder &b, Value row) const {
-  return b.add(rowOffset(b, row), lseOffset + 4);
+  return b.add(rowOffset(b, row), ownerPlace);
+}
+
+Value Scratch::imageOffset(KernelBuilder &b, Value row) const {
+  return at(b, images, row, kvHeads * imageBytes);
+}
+
+Value Scratch::counterOffset(KernelBuilder &b, Value sequence,
+                             Value kvHead) const {
+  return b.add(at(b, counters, sequence, kvHeads * sectorBytes),
+               b.wideMul(kvHead, sectorBytes));
 }
 
 } // namespace mlir::kvq::wg

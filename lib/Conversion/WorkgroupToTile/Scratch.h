@@ -48,7 +48,8 @@ inline constexpr int64_t sectorBytes = 32;
 /// Offsets are i64. Indices may be scalars or tiles.
 class Scratch {
 public:
-  Scratch(const Sweep &sweep, Size start);
+  /// `before` is the scratch of the sweep before, if there is one.
+  Scratch(const Sweep &sweep, const Scratch *before);
 
   Value read(KernelBuilder &b, Value segment, SegmentField field) const;
   void write(KernelBuilder &b, Value segment, SegmentField field,
@@ -62,6 +63,13 @@ public:
   /// Whether the sweep has written a row's results, if it `marksFinishedRows`.
   Value finishedOffset(KernelBuilder &b, Value row) const;
 
+  /// Where the shared steps of the sequence that starts at `row` are kept, and
+  /// the sector of counters for one of its KV heads.
+  Value imageOffset(KernelBuilder &b, Value row) const;
+  Value counterOffset(KernelBuilder &b, Value sequence, Value kvHead) const;
+
+  /// The room for shared steps, for each query row and KV head.
+  int64_t imageBytes = 0;
   int64_t lseOffset = 0;
   int64_t recordBytes = 0;
   Size end;
@@ -72,7 +80,10 @@ private:
   Batch batch;
   int64_t rowBytes = 0;
   int64_t workerBytes = 0;
-  Size segments, finished, rowRecords, workerRecords;
+  int64_t kvHeads = 0;
+  /// Of a row's owner, from the row's first record.
+  int64_t ownerPlace = 0;
+  Size segments, finished, rowRecords, workerRecords, counters, images;
 };
 
 } // namespace mlir::kvq::wg

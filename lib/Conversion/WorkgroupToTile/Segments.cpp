@@ -3,6 +3,7 @@
 #include "Segments.h"
 
 #include "Sequences.h"
+#include "SharedSteps.h"
 
 namespace mlir::kvq::wg {
 
@@ -130,6 +131,9 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   scratch.write(b, index, SegmentField::Horizon, segment.horizon);
   if (!plan.readsCache())
     scratch.write(b, index, SegmentField::Base, segment.base);
+
+  if (plan.sharesSteps())
+    clearSharingCounters(b, plan, sequence);
 
   Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
                                    b.target.lanes);

@@ -2,6 +2,7 @@
 // where it leaves its results for the merge.
 
 #include "IdleWaves.h"
+#include "SharedSteps.h"
 #include "SplitResults.h"
 #include "SweepGrid.h"
 #include "TokenSource.h"
@@ -87,6 +88,9 @@ void SplitExpander::warmAhead(Step step, int64_t stepsAhead) {
 
 void SplitExpander::beginStep(TokensOp op) {
   Step &step = steps[op] = stepFrom(op.getFirst());
+  // A team may then decode steps beyond its own split.
+  if (plan.sharesSteps())
+    step.end = split.length;
   SmallVector<LoadSectionOp> loads;
   for (Operation *user : op->getUsers())
     if (auto load = dyn_cast<LoadSectionOp>(user))
@@ -98,9 +102,14 @@ void SplitExpander::beginStep(TokensOp op) {
     return;
   if (plan.schedule.getLoadAhead())
     loop->setAttr(streamingAttrName, b.getUnitAttr());
-  else if (plan.sharesOutTokens() || step.slots ||
+  else if (plan.sharesOutTokens() || step.slots || plan.hasProducers() ||
            (plan.stagesSteps() && plan.target->loadsToLds))
     loop->setAttr(looksAheadAttrName, b.getUnitAttr());
+  if (plan.sharesSteps()) {
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPoint(loop);
+    declareSharedSteps(b, plan, segment.sequence, share.kvHead, split.length);
+  }
   if (plan.schedule.getWarmSteps() == 0)
     return;
   // Behind the last product, the addresses delay none of the step's own work.

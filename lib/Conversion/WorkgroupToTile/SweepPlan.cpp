@@ -7,12 +7,11 @@ namespace mlir::kvq::wg {
 
 SmallVector<SweepPlan, 1> SweepPlan::list(Value batch) {
   SmallVector<SweepPlan, 1> plans;
-  Size start;
   auto sweeps = Sweep::list(batch.getDefiningOp<BatchOp>());
-  for (const Sweep &sweep : *sweeps) {
-    plans.push_back({sweep, Scratch(sweep, start)});
-    start = plans.back().scratch.end;
-  }
+  for (const Sweep &sweep : *sweeps)
+    plans.push_back(
+        {sweep,
+         Scratch(sweep, plans.empty() ? nullptr : &plans.back().scratch)});
   return plans;
 }
 

@@ -8,8 +8,8 @@ namespace mlir::kvq::wg {
 
 /// Wider loads cost more selects and registers than they save in accesses.
 static constexpr int64_t realignedLoadBytes = 8;
-/// The table entries that each lane checks at once.
-static constexpr int64_t checkedEntriesPerLane = 4;
+/// The table entries that each lane checks at once. A team's splits are longer.
+static constexpr int64_t checkedAlone = 4, checkedInTeam = 16;
 
 namespace {
 class PagedSource : public TokenSource {
@@ -235,13 +235,14 @@ Value PagedSource::load(const Step &step, LoadSectionOp op) const {
 /// Checks the entries of `tensor` from the step up to its end. Each entry is
 /// for `tokens` tokens, and `toBlocks` gives the blocks that they name. The
 /// lanes share the entries, which costs far less than a check in each step.
-static Value findBadEntry(KernelBuilder &b, const Step &step,
+static Value findBadEntry(KernelBuilder &b, const Sweep &plan, const Step &step,
                           const CacheAccess &cache, Value tensor,
                           int64_t tokens, function_ref<Value(Value)> toBlocks) {
   Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
   Value first = step.firstSeen ? b.max(step.token, step.firstSeen) : step.token;
   Value last = b.div(b.sub(step.end, 1), tokens);
-  int64_t atOnce = checkedEntriesPerLane * b.target.lanes;
+  int64_t atOnce =
+      (plan.teamWaves() > 1 ? checkedInTeam : checkedAlone) * b.target.lanes;
   Layout layout = Layout::rowMajor(atOnce, 1, 1, b.target.lanes);
   auto check = [&](Value start, ValueRange found) -> SmallVector<Value> {
     Value entries = b.add(b.iota(layout, Axis::Row), b.expand(start, layout));
@@ -259,18 +260,19 @@ static Value findBadEntry(KernelBuilder &b, const Step &step,
 }
 
 Value PagedSource::hasBadBlock(const Step &step) const {
-  return findBadEntry(b, step, cache, plan.batch.blockTable,
+  return findBadEntry(b, plan, step, cache, plan.batch.blockTable,
                       cache.type.getBlockSize(),
                       [](Value blocks) { return blocks; });
 }
 
 Value SlotSource::hasBadBlock(const Step &step) const {
   int64_t blockSize = cache.type.getBlockSize();
-  return findBadEntry(b, step, cache, table, /*tokens=*/1, [&](Value slots) {
-    if (plan.batch.isSparse())
-      return b.div(b.nonNegative(slots), blockSize);
-    return b.bitOr(b.div(slots, blockSize), b.bitAnd(slots, INT32_MIN));
-  });
+  return findBadEntry(
+      b, plan, step, cache, table, /*tokens=*/1, [&](Value slots) {
+        if (plan.batch.isSparse())
+          return b.div(b.nonNegative(slots), blockSize);
+        return b.bitOr(b.div(slots, blockSize), b.bitAnd(slots, INT32_MIN));
+      });
 }
 
 /// Tokens past the end repeat the last one.

@@ -14,8 +14,8 @@ struct ScheduleOptions : PassPipelineOptions<ScheduleOptions> {
   static inline const SelectSchedulePassOptions tiling;
 
   SelectSchedulePassOptions forPass() const {
-    return {splits,     groupQueries, stepTokens, waves,
-            workgroups, waveQueries,  warm,       cooperative};
+    return {splits,      groupQueries, stepTokens,  waves,       workgroups,
+            waveQueries, warm,         cooperative, sharedTokens};
   }
 
   TunedSchedules tuned;
@@ -29,6 +29,8 @@ struct ScheduleOptions : PassPipelineOptions<ScheduleOptions> {
   Option<bool> warm{*this, "warm", llvm::cl::init(tiling.warm)};
   Option<bool> cooperative{*this, "cooperative",
                            llvm::cl::init(tiling.cooperative)};
+  Option<int> sharedTokens{*this, "shared-tokens",
+                           llvm::cl::init(tiling.sharedTokens)};
 };
 
 /// Each but the last goes to the pass that has an option of that name.

@@ -69,8 +69,9 @@ func.func @without_lowering(%q: !q, %c: !turbo, %table: !table, %lens: !lens) ->
 // A small batch has many splits, and gets more waves for each row.
 // CHECK: kvq_tile.softmax_step
 // CHECK: kvq_tile.store {{.*}} : tensor<1x16xbf16,
-// CHECK: kvq_tile.softmax_step
-// CHECK: kvq_tile.store {{.*}} : tensor<1x128xbf16,
+// Otherwise a wave takes four heads at once.
+// CHECK-COUNT-4: kvq_tile.softmax_step
+// CHECK-COUNT-4: kvq_tile.store {{.*}} : tensor<1x128xbf16,
 // CHECK-NOT: kvq_tile.store
 // CHECK-NOT: gpu.func
 

@@ -70,9 +70,20 @@ static void sink(ValueRange values, Operation *point) {
   }
 }
 
-/// A producer's table reads overlap within a batch, which its registers limit.
+/// A producer's table reads overlap within a batch of its stores, which its
+/// registers limit.
+static size_t countBatch(Block *step, size_t stores) {
+  constexpr uint32_t fewRegisters = 88;
+  constexpr size_t mostAtOnce = 8;
+  for (Operation *op = step->getParentOp(); !isa<gpu::GPUModuleOp>(op);
+       op = op->getParentOp())
+    for (SetRegistersOp set : op->getBlock()->getOps<SetRegistersOp>())
+      if (set.getAfter() <= fewRegisters)
+        return mostAtOnce / 4;
+  return stores <= mostAtOnce ? mostAtOnce : mostAtOnce / 2;
+}
+
 static void interleaveWithStores(Block *step) {
-  constexpr size_t storesInBatch = 8;
   SmallVector<LLVM::StoreOp> stores;
   PublishOp unneeded;
   for (Operation &op : llvm::make_early_inc_range(*step)) {
@@ -86,6 +97,7 @@ static void interleaveWithStores(Block *step) {
       continue;
     if (Operation *earlier = std::exchange(unneeded, publish))
       earlier->erase();
+    size_t storesInBatch = countBatch(step, stores.size());
     for (size_t end = llvm::alignDown(stores.size(), storesInBatch);
          end > storesInBatch; end -= storesInBatch) {
       Operation *first = stores[end - storesInBatch - 1]->getNextNode();
@@ -97,6 +109,9 @@ static void interleaveWithStores(Block *step) {
     }
     stores.clear();
   }
+  // Nothing in a loop reads what it saves for other workgroups.
+  if (unneeded && unneeded.getGlobal())
+    unneeded->moveAfter(step->getParentOp());
   // Packing the next step's scalars would wait for their loads.
   sink(step->getTerminator()->getOperands(), step->getTerminator());
 }
@@ -165,7 +180,12 @@ static void interleave(Block *block) {
     if (product.getBlocks())
       sink(product.getRhs(), product);
   loadAmongProducts(block);
-  if (!block->getOps<ArriveOp>().empty() &&
+  if (llvm::any_of(*block,
+                   [](Operation &op) {
+                     auto publish = dyn_cast<PublishOp>(op);
+                     return isa<ArriveOp>(op) ||
+                            (publish && publish.getGlobal());
+                   }) &&
       isa<scf::ForOp>(block->getParentOp()))
     interleaveWithStores(block);
 }

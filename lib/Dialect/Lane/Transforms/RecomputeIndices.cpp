@@ -91,10 +91,21 @@ void Stretch::recompute() {
 
 static bool isStepLoop(scf::ForOp loop) {
   auto find = [&](Operation *op) {
-    return WalkResult(failure(isa<MmaOp, LdsMmaOp>(op) &&
+    return WalkResult(failure(isa<MmaOp, LdsMmaOp, PublishOp>(op) &&
                               op->getParentOfType<scf::ForOp>() == loop));
   };
   return loop.walk(find).wasInterrupted();
+}
+
+/// A producers' loop that loads its own step's codes, and not the next one's.
+static bool isShortOfRegisters(scf::ForOp loop) {
+  auto isWide = [](Type type) {
+    auto words = dyn_cast<VectorType>(type);
+    return words && words.getNumElements() >= 4;
+  };
+  return !loop.getOps<PublishOp>().empty() && loop.getOps<LdsMmaOp>().empty() &&
+         loop.getOps<CopyOp>().empty() &&
+         llvm::none_of(loop.getResultTypes(), isWide);
 }
 
 /// Such as a mask's, which few steps take.
@@ -132,6 +143,9 @@ struct RecomputeIndicesPass
             Stretch(std::next(split->getIterator()), body->end(), indices)
                 .recompute();
         }
+        if (isShortOfRegisters(loop))
+          Stretch(loop.getBody()->begin(), loop.getBody()->end(), indices)
+              .recompute();
         for (Block *branch : findArithmeticBranches(loop))
           Stretch(branch->begin(), branch->end(), indices).recompute();
       }

@@ -238,6 +238,14 @@ LogicalResult LdsStoreOp::verify() {
   return verifyAccess(*this, getBuffer().getType(), getValue().getType());
 }
 
+LogicalResult SaveImageOp::verify() {
+  auto buffer = cast<LdsType>(getBuffer());
+  if (buffer.getPerWave())
+    return emitOpError() << "expected a buffer of all waves, but got "
+                         << buffer;
+  return verifyAccess(*this, buffer, getValue().getType());
+}
+
 LogicalResult LdsLoadOp::verify() {
   return verifyAccess(*this, getBuffer().getType(), getType(), !getFirstRow());
 }

@@ -41,6 +41,10 @@ static LogicalResult verifyRingUse(Operation *op, Value ring) {
 
 LogicalResult EnterStageOp::verify() { return verifyRingUse(*this, getRing()); }
 
+LogicalResult RestoreImageOp::verify() {
+  return verifyRingUse(*this, getRing());
+}
+
 LogicalResult LeaveStageOp::verify() { return verifyRingUse(*this, getRing()); }
 
 } // namespace mlir::kvq::tile

@@ -157,19 +157,6 @@ void TileBuilder::store(Value tile, Value pointer, Value offsets, Value mask,
                   ifFewer(*this, columns, shapeOf(tile)));
 }
 
-SmallVector<Value>
-TileBuilder::changeIf(Value condition, ValueRange values,
-                      function_ref<SmallVector<Value>()> change) {
-  auto ifOp = scf::IfOp::create(*this, values.getTypes(), condition,
-                                /*withElseRegion=*/true);
-  InsertionGuard guard(*this);
-  setInsertionPointToStart(ifOp.thenBlock());
-  scf::YieldOp::create(*this, change());
-  setInsertionPointToStart(ifOp.elseBlock());
-  scf::YieldOp::create(*this, values);
-  return ifOp.getResults();
-}
-
 std::pair<Value, Value>
 TileBuilder::locate(Value position, Value items, int64_t lanes,
                     function_ref<Value(Value)> lengthsFrom) {

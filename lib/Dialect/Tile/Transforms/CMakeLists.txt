@@ -4,6 +4,7 @@ kvq_add_mlir_library(KVQTileTransforms
   InsertBarriers.cpp
   OrderWideTiles.cpp
   Prefetch.cpp
+  ShareSteps.cpp
   Slice.cpp
   SpecializeWaves.cpp
   LINK KVQTileDialect)

@@ -38,6 +38,7 @@ private:
   std::pair<Value, Value> locate(Value unit, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
   Share shareOf(Value worker, Value workers, Value steps);
+  SmallVector<Value> orElse(ArrayRef<Value> wanted, ArrayRef<Value> other);
   void walk(Value first, Share share);
   void runBody(Value sequence, Value length, Share steps);
 
@@ -169,11 +170,21 @@ void Divider::splitEachSequence(int64_t splits) {
   });
 }
 
+/// `wanted` is a sequence and a share from its start. Gives `other` if that is
+/// empty.
+SmallVector<Value> Divider::orElse(ArrayRef<Value> wanted,
+                                   ArrayRef<Value> other) {
+  Value isEmpty = b.equal(wanted.back(), 0);
+  return llvm::map_to_vector(llvm::zip(wanted, other), [&](auto pair) {
+    return b.select(isEmpty, std::get<1>(pair), std::get<0>(pair));
+  });
+}
+
 /// Visits the sequences that `share` has units of, counted from `first`'s
 /// start.
 void Divider::walk(Value first, Share share) {
   auto hasUnits = [&](ValueRange at) { return b.less(b.i32(0), at[2]); };
-  b.loopWhile({first, share.begin, share.end}, hasUnits, [&](ValueRange at) {
+  auto visit = [&](ValueRange at) {
     Value sequence = at[0];
     Value length = lengthOf(sequence);
     Value units = unitsOf(stepsOf(length));
@@ -185,7 +196,24 @@ void Divider::walk(Value first, Share share) {
     runBody(sequence, length, within);
     return SmallVector<Value>{nextAfter(sequence, b.equal(units, 0)), b.i32(0),
                               left};
-  });
+  };
+  if (!op.getAscending()) {
+    b.loopWhile({first, share.begin, share.end}, hasUnits, visit);
+    return;
+  }
+  // Neighbouring sequences then have the same tokens. If a share ends, and does
+  // not start, with the rest of its first one, all workers read those tokens
+  // at about the same time, and find them in L2.
+  Value rest = b.min(share.end, unitsOf(stepsOf(lengthOf(first))));
+  SmallVector<Value> last{first, share.begin, rest};
+  Value later = b.sub(share.end, rest);
+  Value next = b.add(first, 1);
+  b.loopWhile(orElse({next, b.i32(0), later}, last), hasUnits,
+              [&](ValueRange at) {
+                SmallVector<Value> after = visit(at);
+                last.back() = b.select(b.equal(at[0], first), b.i32(0), rest);
+                return orElse(after, last);
+              });
 }
 
 /// A worker whose share spans two sequences starts twice. So if there are

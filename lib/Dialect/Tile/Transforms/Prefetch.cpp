@@ -116,7 +116,8 @@ static void moveAfterHandOver(ValueRange loads, scf::ForOp loop) {
     bool isLarge = layoutOf(load).registerCount() *
                        load.getType().getElementTypeBitWidth() >
                    bitsOfEightRegisters;
-    while (last && !isa<LeaveStageOp>(last) && isLarge)
+    while (last && isLarge && !isa<LeaveStageOp>(last) &&
+           !isa_and_present<DecodeOp>(last->getNextNode()))
       last = last->getNextNode();
     if (last)
       load->moveAfter(last);
@@ -134,11 +135,28 @@ static void moveAfterLastUse(ValueRange reads, scf::ForOp loop) {
 }
 
 /// Whether `op` loads scalars, or codes that a step first hands to other waves.
+/// Two groups have no registers for a column that only their softmax needs.
 static bool isNeededAtOnce(Operation *op) {
   auto load = dyn_cast<LoadOp>(op);
-  return load && hasLayout(load.getType()) &&
-         (layoutOf(load).columnRun() == 1 ||
-          llvm::any_of(load->getUsers(), llvm::IsaPred<LdsStoreOp>));
+  if (!load || !hasLayout(load.getType()))
+    return false;
+  const Layout &layout = layoutOf(load);
+  if (layout.extent(Axis::Column) == 1)
+    return 1 << layout.waves.size() <= groupWaves;
+  return layout.columnRun() == 1 ||
+         llvm::any_of(load->getUsers(), llvm::IsaPred<LdsStoreOp>);
+}
+
+/// Producers with too few registers to load ahead hold only the codes that they
+/// are decoding.
+static void loadLast(Value codes, Operation *user) {
+  Operation *op = codes.getDefiningOp();
+  if (!isa_and_present<LoadOp, RealignOp, KeepRowsOp>(op) || !op->hasOneUse() ||
+      op->getBlock() != user->getBlock())
+    return;
+  op->moveBefore(user);
+  for (Value operand : op->getOperands())
+    loadLast(operand, op);
 }
 
 /// With no registers to spare for a whole step, loads take those that the
@@ -315,12 +333,12 @@ runOneStepEarly(scf::ForOp loop, function_ref<bool(Operation *)> isWanted,
   return longer;
 }
 
-/// As far as global memory goes.
+/// As far as the global memory goes that its loads read.
 static bool onlyReads(scf::ForOp loop) {
   auto check = [](Operation *op) {
     auto effects = getEffectsRecursively(op);
     bool isHarmless =
-        isa<WarmOp, gpu::BarrierOp>(op) ||
+        isa<WarmOp, SaveImageOp, gpu::BarrierOp>(op) ||
         op->hasTrait<OpTrait::HasRecursiveMemoryEffects>() ||
         (effects && llvm::all_of(*effects, [](const auto &instance) {
            return isa<MemoryEffects::Read>(instance.getEffect()) ||
@@ -348,6 +366,9 @@ struct PrefetchPass : impl::PrefetchPassBase<PrefetchPass> {
         loop = runOneStepEarly(loop, llvm::IsaPred<LoadOp>,
                                isProducer(loop) ? moveAfterHandOver
                                                 : moveAfterDecoding);
+      else if (isProducer(loop))
+        for (DecodeOp decode : loop.getOps<DecodeOp>())
+          loadLast(decode.getCodes(), decode);
       else if (!loop.getOps<GroupMatmulOp>().empty())
         loop = runOneStepEarly(loop, isNeededAtOnce, moveToLastProduct);
       runOneStepEarly(loop, llvm::IsaPred<ReadOp, GatherOp>, moveAfterLastUse);

@@ -24,7 +24,8 @@ static bool hasStages(Value buffer) {
 }
 
 static bool isForProducers(Operation *op) {
-  return isa<AwaitCopiesOp, WarmOp>(op) || hasStages(findWritten(op));
+  return isa<AwaitCopiesOp, WarmOp, SharedStepsOp>(op) ||
+         hasStages(findWritten(op));
 }
 
 static bool isForConsumers(Operation *op) {
@@ -73,12 +74,39 @@ static void goRound(Value ring, ArrayRef<LdsAllocOp> buffers, Region &role) {
                        }));
 }
 
-/// A step's scalars then arrive during its first product, not after it.
-static void loadScalarsFirst(LdsLoadOp load) {
-  auto products = load->getBlock()->getOps<LdsMatmulOp>();
-  if (hasStages(load.getBuffer()) && !products.empty() &&
-      (*products.begin())->isBeforeInBlock(load))
-    load->moveBefore(*products.begin());
+/// The branch that weighs a usual step. The second try tests its result.
+static Operation *findFirstTry(scf::ForOp steps) {
+  for (scf::IfOp branch : steps.getOps<scf::IfOp>())
+    if (auto tried = branch.getCondition().getDefiningOp<scf::IfOp>())
+      return tried;
+  return nullptr;
+}
+
+/// A step's scalars then arrive during its first product, not after it. A
+/// second try at the step reads them again, as it has no registers to keep
+/// them.
+static void loadScalarsFirst(scf::ForOp steps) {
+  auto products = steps.getOps<LdsMatmulOp>();
+  if (products.empty())
+    return;
+  Operation *first = *products.begin();
+  // A scale for each token, and its bias.
+  int64_t spareRegisters = 18;
+  steps.walk([&](LdsLoadOp load) {
+    Operation *place = steps.getBody()->findAncestorOpInBlock(*load);
+    bool isFirstTry = place == load || place == findFirstTry(steps);
+    if (!hasStages(load.getBuffer()) || !isFirstTry ||
+        !first->isBeforeInBlock(place))
+      return;
+    int64_t registers =
+        llvm::divideCeil(layoutOf(load).registerCount() *
+                             load.getType().getElementTypeBitWidth(),
+                         32);
+    if (registers > spareRegisters)
+      return;
+    spareRegisters -= registers;
+    load->moveBefore(first);
+  });
 }
 
 /// Whether the groups take the same queries, and share out the output's

@@ -11,6 +11,33 @@ std::optional<std::string> findProducerObstacle(const Sweep &sweep) {
   return std::nullopt;
 }
 
+int64_t countConsumerRegisters(const Sweep &sweep, ScheduleAttr schedule,
+                               bool keepsScores) {
+  // Beside the output and the scores.
+  constexpr int64_t workingRegisters = 40;
+  // In place of the scores', those that join the groups' channels into rows.
+  constexpr int64_t exchangeRegisters = 32;
+  // A sketch has scores of its own, as each further stored part of the keys
+  // does unless it can add to the first's.
+  Decoding keys = sweep.decoding(Side::Key);
+  bool scoresTwice =
+      keys.encoding.hasSketch() ||
+      (keys.operandType().isF16() &&
+       listDecodedParts(sweep.batch.cache.getType(), Side::Key).size() > 1);
+  auto countRegisters = [&](int64_t perQuery) {
+    return perQuery * schedule.getWaveQueries() / sweep.target->lanes;
+  };
+  int64_t scores =
+      countRegisters(schedule.getStepTokens() * (scoresTwice ? 2 : 1));
+  // These stay in the product's registers, which must lie in one run.
+  if (keepsScores || scoresTwice || keys.hasExactScale())
+    scores += scores / 4;
+  int64_t shares = schedule.getChannelWaves();
+  return countRegisters(paddedChannels(sweep.valueChannels()) / shares) +
+         std::max(scores, shares > 1 ? exchangeRegisters : 0) +
+         workingRegisters;
+}
+
 std::optional<std::string> findChannelObstacle(const Sweep &sweep) {
   DecodeJob values(sweep.parts(Side::Value).front(), Side::Value,
                    *sweep.target);
@@ -105,6 +132,7 @@ static LogicalResult checkForCpu(const Sweep &sweep, ScheduleAttr schedule,
       {{"wave_queries", schedule.getWaveQueries(), 1, mostQueries},
        {"waves", schedule.getWaves(), 1, 1},
        {"channel_waves", schedule.getChannelWaves(), 1, 1},
+       {"shared_tokens", schedule.getSharedTokens(), 0, 0},
        {"splits", schedule.getSplits(), 1, limits::gpuDivisions},
        {"segment_tokens", schedule.getSegmentTokens(), cuts,
         cuts * mostSegmentTokens}},
@@ -116,6 +144,7 @@ LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
   constexpr int64_t mostSplitCost = 16;
   constexpr int64_t fewestRegisters = 24;
   constexpr int64_t mostResident = 8;
+  constexpr int64_t mostSharedTokens = 1024;
   auto refuse = [&] {
     return sweep.batch.op->emitOpError()
            << "in its schedule for " << sweep.name() << ", expected ";
@@ -158,6 +187,8 @@ LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule) {
            {"segment_tokens", schedule.getSegmentTokens(),
             std::min(segment, limits::segmentRows),
             std::min(segment, mostSegmentTokens)},
+           {"shared_tokens", schedule.getSharedTokens(), 0,
+            hasProducers && sweep.canShareSteps() ? mostSharedTokens : 0},
            {"warm_steps", schedule.getWarmSteps(), 0,
             sweep.canWarm() ? mostWarmSteps : 0}},
           refuse)) ||

@@ -90,11 +90,16 @@ Value Sweep::source(Side side, size_t part) const {
 Decoder Sweep::decoder(Side side, size_t part) const {
   if (source(side, part) != batch.cache || !readsCache())
     return Decoder::Passthrough;
+  Decoder chosen = batch.lowering.getValue();
   if (side == Side::Key)
-    return batch.lowering.getKey()[part];
-  return batch.lowering.getTeamTable() && stagesSteps()
-             ? Decoder::PairLut
-             : batch.lowering.getValue();
+    chosen = batch.lowering.getKey()[part];
+  else if (batch.lowering.getTeamTable() && stagesSteps())
+    chosen = Decoder::PairLut;
+  if (chosen == Decoder::PairLut && schedule && !schedule.getPairTable() &&
+      !DecodeJob(parts(side)[part], side, *target)
+           .findObstacle(Decoder::BytePermute))
+    return Decoder::BytePermute;
+  return chosen;
 }
 
 Decoding Sweep::decoding(Side side, size_t part) const {

@@ -39,10 +39,13 @@ Value scorePeriods(
                                        rope.getTensor(), rope.getRows());
     LdsStoreOp::create(b, score(rows, instruction), kept);
   });
-  b.restoreInsertionPoint(scoring);
+  // Behind a group's product, the read would wait for those of the others.
+  if (!sweep.hasProducers())
+    b.restoreInsertionPoint(scoring);
   TileShape ofStep(llvm::divideCeil(sweep.stepTokens, ropePeriod), queries);
   Value scores = LdsLoadOp::create(b, tileType(ofStep, b.getF32Type()), kept,
                                    b.rem(b.div(first, ropePeriod), periods));
+  b.restoreInsertionPoint(scoring);
   return b.expand(scores, TileShape(sweep.stepTokens, queries));
 }
 

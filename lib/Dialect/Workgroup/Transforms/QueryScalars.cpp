@@ -18,8 +18,16 @@ static bool isConstant(Value tile) {
 
 static bool isPerQuery(Value tile) {
   return hasLayout(tile.getType()) && shapeOf(tile).rows == 1 &&
-         getElementTypeOrSelf(tile).isF32() && layoutOf(tile).waves.empty() &&
+         getElementTypeOrSelf(tile).isF32() &&
+         (layoutOf(tile).waves.empty() ||
+          spread(layoutOf(tile).waves, -1).column != 0) &&
          !isConstant(tile);
+}
+
+static Value keep(TileBuilder &b, Value scalars) {
+  const Layout &layout = layoutOf(scalars);
+  return stage(b, scalars, layout, layout.extent(Axis::Column),
+               /*perWave=*/true);
 }
 
 static Value loadBefore(Operation *user, Value buffer, Type type) {
@@ -38,7 +46,7 @@ static void reloadInvariants(scf::ForOp steps, Block &users) {
         continue;
       TileBuilder b(user.getLoc(), steps);
       Value &buffer = buffers[scalars];
-      buffer = buffer ? buffer : stageRows(b, scalars, layoutOf(scalars));
+      buffer = buffer ? buffer : keep(b, scalars);
       b.setInsertionPoint(&user);
       use.set(
           b.expand(loadBefore(&user, buffer, scalars.getType()), use.get()));
@@ -61,7 +69,7 @@ static void reloadCarried(scf::ForOp steps, BlockArgument carried) {
     return;
   TileBuilder b(steps.getLoc(), steps);
   Value first = steps.getTiedLoopInit(carried)->get();
-  Value buffer = stageRows(b, first, layoutOf(first));
+  Value buffer = keep(b, first);
   b.setInsertionPoint(change.thenYield());
   LdsStoreOp::create(b, change.thenYield().getOperand(index), buffer);
   for (OpOperand &use : llvm::make_early_inc_range(carried.getUses()))

@@ -95,14 +95,19 @@ Queries::Queries(TileBuilder &b, ScoresOp op, const Sweep &sweep)
 }
 
 /// The branch for unusual queries costs a lone wave of few logits more than it
-/// saves, as it does where the decoder applies groups' scales. Consumers have
-/// no registers to keep the keys' scales for a step's second try.
+/// saves, as it does where the decoder applies groups' scales. Consumers must
+/// keep their scores for a step's second try.
 bool Queries::suitsUsualGain() const {
   constexpr int64_t fewestLogitsPerLane = 16;
-  if (!keys.hasScale() || keys.groups > 1 || keys.hasOffset() ||
-      keys.encoding.hasSketch() || keys.decoder == Decoder::ScaledMfma ||
-      sweep.hasProducers())
+  if (!keys.hasOneFactor())
     return false;
+  if (sweep.hasProducers())
+    return !keys.inBytes && sweep.parts(Side::Key).size() == 1 &&
+           countConsumerRegisters(sweep, sweep.schedule,
+                                  /*keepsScores=*/true) <=
+               sweep.target->consumerRegisters(
+                   sweep.schedule.getWaves(),
+                   sweep.schedule.getProducerRegisters());
   int64_t columns =
       std::max(sweep.tileQueries(), sweep.instruction->onChip().n());
   return sweep.teamWaves() > 1 || sweep.stepTokens * columns >=

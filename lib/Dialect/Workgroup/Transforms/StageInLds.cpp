@@ -262,7 +262,7 @@ static void stageSteps(ForEachSplitOp splits) {
   if (sweep.stagesSteps() && !sweep.hasProducers())
     splits.walk(convertBeforeTransposing);
   moveBetweenWaves(splits);
-  if (sweep.multipliesAsGroup())
+  if (sweep.multipliesAsGroup() || sweep.hasProducers())
     splits.walk(keepRareScalarsInLds);
   splits.walk(stageFp4Codes);
   if (sweep.sharesOutTokens())

@@ -55,13 +55,21 @@ Value StepWeights::levels() const {
   return factorOf(b, Factor::Levels, codes, values, hides);
 }
 
+/// Folding the factor into each part's scores would keep them all until a
+/// step's second try.
+Value StepWeights::toBaseTwo(Value plainLogits, Value addend) const {
+  if (sweep.stagesSteps() && sweep.parts(Side::Key).size() > 2)
+    return b.fma(plainLogits, std::numbers::log2e, addend);
+  return scalePlain(b, plainLogits, std::numbers::log2e, addend);
+}
+
 /// In base 2, with the bias.
 Value StepWeights::maskedLogits() const {
   MaskOp mask = op;
   Value logits = mask.getLogits();
   Value addend = biasOfLogits();
   if (isPlain) {
-    logits = scalePlain(b, logits, std::numbers::log2e, addend);
+    logits = toBaseTwo(logits, addend);
   } else {
     // Their minimum skips a NaN, which their sum would not.
     Value least = b.min(logits, addend);
@@ -186,10 +194,8 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
   auto anyInWave = [&](Value tile) -> Value {
     return AnyOp::create(b, tile, /*per_wave=*/true);
   };
-  Value isUnusual =
-      b.bitOr(anyInWave(b.isNot(b.equal(bias, 0))),
-              anyInWave(b.isNot(
-                  b.less(math::AbsFOp::create(b, sums.shift), largestShift))));
+  Value isUnusual = anyInWave(
+      b.isNot(b.less(math::AbsFOp::create(b, sums.shift), largestShift)));
   if (differs)
     isUnusual = b.bitOr(isUnusual, differs);
 
@@ -198,24 +204,33 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
   auto unset = [&](Type element) -> Value {
     return ub::PoisonOp::create(b, tileType(shape, element));
   };
-  SmallVector<Value> tried = b.changeIf(
-      b.isNot(isUnusual),
-      {isUnusual, unset(values.operandType()), unset(b.getF32Type())},
-      [&]() -> SmallVector<Value> {
-        Value weights =
-            b.exp2(scalePlain(b, logits, std::numbers::log2e,
-                              b.expand(b.mul(sums.shift, -1), shape)));
-        Value mass = AccumulateOp::create(b, b.fill(shape, -0.0), weights,
-                                          b.fill(shape, 1));
-        Value overflows = anyInWave(b.less(b.fill(shape, largestHalf), mass));
-        if (!sweep.target->cutsPairs || !values.operandType().isF16())
-          return {overflows, b.resize(weights, values.operandType()),
-                  b.add(sums.mass, mass)};
-        auto cut = arith::TruncFOp::create(b, tileType(shape, b.getF16Type()),
-                                           weights);
-        cut.setRoundingmode(arith::RoundingMode::toward_zero);
-        return {overflows, cut, b.fma(mass, shareLeftByCut, sums.mass)};
-      });
+  auto tryStep = [&]() -> SmallVector<Value> {
+    Value weights =
+        b.exp2(toBaseTwo(logits, b.expand(b.mul(sums.shift, -1), shape)));
+    Value mass =
+        AccumulateOp::create(b, b.fill(shape, -0.0), weights, b.fill(shape, 1));
+    // The biases come from LDS, and the weights need not wait for them.
+    Value fails = b.bitOr(anyInWave(b.less(b.fill(shape, largestHalf), mass)),
+                          anyInWave(b.isNot(b.equal(bias, 0))));
+    if (!sweep.target->cutsPairs || !values.operandType().isF16())
+      return {fails, b.resize(weights, values.operandType()),
+              b.add(sums.mass, mass)};
+    auto cut =
+        arith::TruncFOp::create(b, tileType(shape, b.getF16Type()), weights);
+    cut.setRoundingmode(arith::RoundingMode::toward_zero);
+    return {fails, cut, b.fma(mass, shareLeftByCut, sums.mass)};
+  };
+  SmallVector<Value> tried;
+  // A branch costs more than a wasted try, unless many steps have a mask.
+  if (!sweep.readsCache() || sweep.batch.window != 0) {
+    tried = b.changeIf(
+        b.isNot(isUnusual),
+        {isUnusual, unset(values.operandType()), unset(b.getF32Type())},
+        tryStep);
+  } else {
+    tried = tryStep();
+    tried[0] = b.bitOr(tried[0], isUnusual);
+  }
   SmallVector<Value> results = b.changeIf(
       tried[0], {tried[1], sums.shift, sums.output, tried[2]},
       [&]() -> SmallVector<Value> {

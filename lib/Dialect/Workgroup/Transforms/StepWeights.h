@@ -38,6 +38,7 @@ public:
 
 private:
   Value biasOfLogits() const;
+  Value toBaseTwo(Value plainLogits, Value addend) const;
   Value maskedLogits() const;
   Value inverseScale() const;
   void addOffsets(Sums &sums, Value weights, Value rounded, Value inLevels);

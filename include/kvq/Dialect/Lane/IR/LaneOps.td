@@ -159,7 +159,14 @@ def Lane_AwaitCopiesOp : Lane_Op<"await_copies"> {
 
 def Lane_PublishOp : Lane_Op<"publish"> {
   let summary = "Lets the matrix unit see what the lane has written to LDS";
-  let assemblyFormat = "attr-dict";
+  let description = "With `global`, it lets `bulk_copy` see global memory as the lane does.";
+  let arguments = (ins UnitAttr:$global);
+  let assemblyFormat = "(`global` $global^)? attr-dict";
+}
+
+def Lane_BulkCopyOp : Lane_Op<"bulk_copy"> {
+  let summary = "Starts to copy `bytes` bytes to LDS, for which a barrier's phase then waits";
+  let arguments = (ins I32:$destination, I64:$source, I32:$bytes, I32:$barrier);
 }
 
 def Lane_InitBarrierOp : Lane_Op<"init_barrier"> {

@@ -124,7 +124,9 @@ def Tile_ScheduleAttr : Tile_Attr<"Schedule", "schedule"> {
     DefaultValuedParameter<"int64_t", "0">:$producer_registers,
     DefaultValuedParameter<"int64_t", "0">:$stages,
     DefaultValuedParameter<"int64_t", "1">:$channel_waves,
-    DefaultValuedParameter<"int64_t", "1">:$resident);
+    DefaultValuedParameter<"int64_t", "1">:$resident,
+    DefaultValuedParameter<"int64_t", "0">:$shared_tokens,
+    DefaultValuedParameter<"bool", "true">:$pair_table);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 

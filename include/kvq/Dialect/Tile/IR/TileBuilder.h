@@ -54,10 +54,6 @@ public:
              int64_t alignment, int64_t columns = 0,
              ArrayRef<int32_t> columnBits = {});
 
-  /// condition ? change() : values
-  SmallVector<Value> changeIf(Value condition, ValueRange values,
-                              function_ref<SmallVector<Value>()> change);
-
   /// With `items` runs laid end to end, the run that holds `position` and the
   /// length of those before it. `lengthsFrom(i)` gives the lengths from run i
   /// on, one in each of `lanes` lanes, and zeros past the last.

@@ -3,6 +3,7 @@
 
 include "kvq/Dialect/Tile/IR/TileCodeOps.td"
 include "kvq/Dialect/Tile/IR/TileLdsOps.td"
+include "kvq/Dialect/Tile/IR/TileSharingOps.td"
 
 //===----------------------------------------------------------------------===//
 // Work
@@ -42,7 +43,7 @@ def Tile_ForEachSplitOp : Tile_Op<"for_each_split",
     steps. With `splits`, each sequence has that many workers of its own. With
     `keep`, the steps before a sequence's last `keep` tokens are left out.
     `sparse` hints that long runs of sequences may be empty, and `ascending` that
-    later ones are longer. `start_cost` says that starting a split takes as long
+    later ones are longer and start with the same tokens. `start_cost` says that starting a split takes as long
     as that many steps. Each worker then has one split only, if that is no slower.
 
     The body gets the sequence, its length clamped to `0 ... max_length`, and the

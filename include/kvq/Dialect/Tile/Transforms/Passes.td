@@ -24,6 +24,17 @@ def SpecializeWavesPass : Pass<"kvq-specialize-waves", "::mlir::gpu::GPUModuleOp
   let dependentDialects = ["::mlir::scf::SCFDialect"];
 }
 
+def ShareStepsPass : Pass<"kvq-share-steps", "::mlir::gpu::GPUModuleOp"> {
+  let summary = "Let workgroups decode a prefix once for all of them";
+  let description = [{
+    Splits the producers' loop after a `kvq_tile.shared_steps` in three. The first
+    decodes some of the shared steps into global memory, while other workgroups
+    decode the rest. The second copies steps from there into the stages. The third
+    decodes the steps that are not shared.
+  }];
+  let dependentDialects = ["::mlir::scf::SCFDialect"];
+}
+
 def InsertBarriersPass : Pass<"kvq-insert-barriers", "::mlir::gpu::GPUModuleOp"> {
   let summary = "Keep the waves of a workgroup from racing on LDS";
   let description = [{

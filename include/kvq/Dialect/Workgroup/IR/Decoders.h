@@ -78,6 +78,11 @@ struct Decoding : DecodeJob {
   /// The type of `kvq_wg.factor`'s result. Null if there is no such factor.
   Type getFactorType(Factor factor, int64_t rows) const;
   bool hasOffset() const { return encoding.hasOffset() && !foldsFactors; }
+  /// Whether a row is just its levels times one number.
+  bool hasOneFactor() const {
+    return hasScale() && groups == 1 && !hasOffset() && !encoding.hasSketch() &&
+           decoder != Decoder::ScaledMfma;
+  }
   /// Whether `kvq_wg.factor`'s scale is a power of two.
   bool hasExactScale() const { return foldsFactors || !hasScale(); }
   /// `kvq_wg.factor`'s levels times its scale are this many times the row.

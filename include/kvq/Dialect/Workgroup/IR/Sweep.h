@@ -88,6 +88,10 @@ struct Sweep {
     return target->warmsRanges && readsCache() && !cutsSequences() &&
            !batch.isSparse();
   }
+  /// Whether all segments of a sequence stage its prefix alike.
+  bool canShareSteps() const {
+    return kind == SweepKind::Long && batch.window == 0 && !batch.isSparse();
+  }
   /// Whether a split that has all of its queries' tokens writes their results.
   /// That is usual in a prefill, and with sparse attention's short lists.
   bool finishesRows() const {
@@ -161,6 +165,7 @@ struct Sweep {
   }
   /// Whether further waves do a team's loading and decoding.
   bool hasProducers() const { return schedule.getProducerRegisters() != 0; }
+  bool sharesSteps() const { return schedule.getSharedTokens() != 0; }
   /// That of the second product, which sums the values.
   const MatrixInstruction &sumInstruction() const;
   /// The scaled instruction whose results are laid out as `instruction`'s.
@@ -221,7 +226,12 @@ LogicalResult checkSchedule(const Sweep &sweep, ScheduleAttr schedule);
 /// Why the sweep cannot have producers, if it cannot.
 std::optional<std::string> findProducerObstacle(const Sweep &sweep);
 
-/// The same for waves that each decode only some of the values' channels.
+/// What a consumer cannot do without. With `keepsScores`, the first product's
+/// results stay as they are until the step's weights are done.
+int64_t countConsumerRegisters(const Sweep &sweep, ScheduleAttr schedule,
+                               bool keepsScores);
+
+/// Why it cannot have waves that each decode only some of the values' channels.
 std::optional<std::string> findChannelObstacle(const Sweep &sweep);
 
 /// Fewer would leave a lane too few codes for a whole packet.

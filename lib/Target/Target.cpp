@@ -181,6 +181,7 @@ struct Table {
                                   .readsTakeSlots = true,
                                   .needsScalarsLast = true,
                                   .votesAtBarrier = true,
+                                  .addsUpLanes = true,
                                   .warmsRanges = true,
                                   .hasOneL2 = true,
                                   .overlapsLaunches = true}};

@@ -21,7 +21,7 @@ from kvq.config import Config
 from kvq.formats import QJL, Uniform
 from kvq.workload import random_batch
 
-TURBO = Config("turboquant_4bit_nc", "soa", 128, 32, 2, 16, max_query_len=200, raw_chunk=True)
+TURBO = Config("turboquant_4bit_nc", "soa", 128, 24, 2, 16, max_query_len=530, raw_chunk=True)
 CONFIGS = [
     TURBO,
     replace(TURBO, layout="aos", head_dim=96, block_size=48, raw_chunk=False, sinks=True),
@@ -32,8 +32,8 @@ CONFIGS = [
     replace(TURBO, key=QJL(4), value=Uniform(4, group=32), splits=3),
     replace(TURBO, head_dim=576, value_dim=512, latent=True, q_heads=16, kv_heads=1),
 ]
-# The scratch holds all of the first prefix, and a part of the third. The last has too few rows.
-LENGTHS, QUERIES = [1150, 9, 2900, 540], [190, 1, 150, 20]
+# The second and the last have too few rows to share anything.
+LENGTHS, QUERIES = [1150, 9, 2100, 540], [530, 1, 515, 20]
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +44,14 @@ def needs_producers(target):
 
 @pytest.mark.configs(CONFIGS)
 def test_sharing_changes_no_bit(target, config):
-    unshared = with_options(config, "shared-tokens=0")
+    # That is room for all of the first prefix, and for a part of the third.
+    shared, unshared = (with_options(config, f"shared-tokens={count}") for count in (2, 0))
     target.compile(unshared)
     batch = random_batch(config, LENGTHS, query_lengths=QUERIES)
     # These values need a unit, so their steps take a second try. A latent is a key too.
     scale(batch["value"][300:310], 1e-4 if config.latent else 200)
     fill_cache(config, batch)
-    output = target.attend(config, batch)
+    output = target.attend(shared, batch)
     assert_same_bits(output, target.attend(unshared, batch))
     assert_within(output, expected_attention(config, batch), reference.attention_bound())
 
@@ -59,7 +60,7 @@ def test_sharing_changes_no_bit(target, config):
 def test_each_launch_decodes_afresh(target, workgroups):
     program = with_options(TURBO, f"workgroups={workgroups}")
     batch = filled_batch(TURBO, LENGTHS, query_lengths=QUERIES)
-    steps = [(LENGTHS, QUERIES), ([700, 9, 2000, 540], [20, 1, 170, 170]), (LENGTHS, QUERIES)]
+    steps = [(LENGTHS, QUERIES), ([1100, 9, 900, 540], [520, 1, 525, 20]), (LENGTHS, QUERIES)]
     check_launches_of_one_shape(target, TURBO, batch, steps, program)
 
 

@@ -143,6 +143,8 @@ struct Target {
   bool needsScalarsLast = false;
   /// A barrier can tell all threads whether a condition holds in one.
   bool votesAtBarrier = false;
+  /// One instruction can add up an integer of each lane.
+  bool addsUpLanes = false;
   /// One instruction can ask the L2 cache for a range of memory.
   bool warmsRanges = false;
   /// All units share one L2 cache, so a line that two of them read leaves HBM

@@ -56,6 +56,7 @@ bool LaneLowering::targetHas(Operation *op) const {
           [&](auto) { return target->groupInstruction != nullptr; })
       .Case([&](AwaitLaunchOp) { return target->overlapsLaunches; })
       .Case([&](VoteOp) { return target->votesAtBarrier; })
+      .Case([&](TotalOp) { return target->addsUpLanes; })
       .Case([&](WarmOp) { return target->warmsRanges; })
       .Case([&](PermuteBytesOp op) {
         return !op.getNibbles() || target->permutesByNibbles;

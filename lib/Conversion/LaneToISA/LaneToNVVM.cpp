@@ -24,11 +24,11 @@ public:
 private:
   Value lower(Operation *op) override {
     return llvm::TypeSwitch<Operation *, Value>(op)
-        .Case<MmaOp, AnyOp, UniformOp, ExchangeOp, FetchOp, TransposeOp, SyncOp,
-              WarmOp, PermuteBytesOp, ByteDotOp, Fp8ToHalfOp, CopyOp,
-              AwaitCopiesOp, PublishOp, BulkCopyOp, InitBarrierOp, ArriveOp,
-              AwaitPhaseOp, VoteOp, GroupBarrierOp, SetRegistersOp,
-              AwaitLaunchOp, LoadTransposedOp>(
+        .Case<MmaOp, AnyOp, UniformOp, TotalOp, ExchangeOp, FetchOp,
+              TransposeOp, SyncOp, WarmOp, PermuteBytesOp, ByteDotOp,
+              Fp8ToHalfOp, CopyOp, AwaitCopiesOp, PublishOp, BulkCopyOp,
+              InitBarrierOp, ArriveOp, AwaitPhaseOp, VoteOp, GroupBarrierOp,
+              SetRegistersOp, AwaitLaunchOp, LoadTransposedOp>(
             [&](auto known) { return build(known); })
         .Case([&](LdsMmaOp product) { return buildWgmma(*this, product); });
   }
@@ -97,6 +97,11 @@ private:
 
   Value build(UniformOp op) { return fetch(op.getSource(), i32(0)); }
   Value build(FetchOp op) { return fetch(op.getSource(), op.getLane()); }
+
+  Value build(TotalOp op) {
+    return NVVM::ReduxOp::create(*this, op.getType(), op.getSource(),
+                                 NVVM::ReduxKind::ADD, allLanes());
+  }
 
   Value build(ExchangeOp op) {
     return shuffle(NVVM::ShflKind::bfly, op.getSource(), i32(op.getMask()));
@@ -257,8 +262,10 @@ private:
     // As a wait does, this empties L1 of what earlier kernels have replaced.
     LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::acq_rel, "device");
     Value next = add(NVVM::BlockIdXOp::create(*this, getI32Type()), 1);
-    when(equal(next, NVVM::GridDimXOp::create(*this, getI32Type())),
-         [&] { control(NVVM::GridDepActionKind::wait); });
+    when(equal(next, NVVM::GridDimXOp::create(*this, getI32Type())), [&] {
+      control(NVVM::GridDepActionKind::wait);
+      NVVM::Exit::create(*this);
+    });
     return {};
   }
 

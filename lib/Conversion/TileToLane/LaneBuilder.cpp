@@ -263,8 +263,15 @@ Value LaneBuilder::reduceRegisters(Combiner combiner, Value vector,
 
 Value LaneBuilder::reduceLanes(Combiner combiner, Value vector,
                                const Layout &from, const Layout &to) {
+  auto isReduced = [](Bit before, Bit after) {
+    return before.axis != after.axis;
+  };
+  if (kernel.target.addsUpLanes && combiner == Combiner::Sum &&
+      vector.getType() == laneType(1, getI32Type()) &&
+      std::ranges::equal(from.lanes, to.lanes, isReduced))
+    return splat(lane::TotalOp::create(*this, extract(vector, 0)), 1);
   for (auto [index, before, after] : llvm::enumerate(from.lanes, to.lanes))
-    if (before.axis != after.axis)
+    if (isReduced(before, after))
       vector = combine(combiner, vector, exchange(vector, int64_t{1} << index));
   return vector;
 }

@@ -382,18 +382,33 @@ void expandGrid(KernelBuilder &b, MergeOp op) {
   int64_t fewTokens = smallBatch * plan.queryTokens + tokens.constant;
   int64_t extra = std::min<int64_t>(
       fewTokens * narrow, llvm::alignTo(narrowWaves, plan.queryHeads));
-  setGrid(tokens * wide + Size{extra});
+  // Where most rows are finished, starting a wave for each would take longest.
+  bool takesTurns = plan.finishesRows();
+  int64_t atOnce = b.target.computeUnits * resident * mergesPerWorkgroup;
+  setGrid(takesTurns ? Size{std::max(atOnce, extra)}
+                     : tokens * wide + Size{extra});
   Value count = tokens.evaluate(b, plan.batch);
-  Value isSmall = b.atMost(count, fewTokens);
-  b.when(b.bitAnd(isSmall, b.less(wave, extra)), [&] {
-    b.loop(wave, b.mul(b.resize(count, wave.getType()), narrow), extra, {},
+  auto mergeEach = [&](Value first, Value end, int64_t stride, bool hasMany) {
+    Value all =
+        b.mul(b.resize(count, wave.getType()), countWaves(plan, hasMany));
+    b.loop(first, end ? b.min(end, all) : all, stride, {},
            [&](Value index, ValueRange) {
-             mergeSlices(b, op, plans, index, /*hasManySplits=*/true);
+             mergeSlices(b, op, plans, index, hasMany);
              return SmallVector<Value>();
            });
+  };
+  Value isSmall = b.atMost(count, fewTokens);
+  b.when(b.bitAnd(isSmall, b.less(wave, extra)),
+         [&] { mergeEach(wave, /*end=*/{}, extra, /*hasMany=*/true); });
+  b.when(b.isNot(isSmall), [&] {
+    if (!takesTurns)
+      return mergeSlices(b, op, plans, wave, /*hasManySplits=*/false);
+    // Neighbouring turns are mostly of one row, whose splits are then in L1.
+    Value turns =
+        b.ceilDiv(b.mul(b.resize(count, wave.getType()), wide), atOnce);
+    Value first = b.mul(wave, turns);
+    mergeEach(first, b.add(first, turns), 1, /*hasMany=*/false);
   });
-  b.when(b.isNot(isSmall),
-         [&] { mergeSlices(b, op, plans, wave, /*hasManySplits=*/false); });
 }
 
 } // namespace mlir::kvq::wg

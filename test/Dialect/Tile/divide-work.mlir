@@ -29,17 +29,24 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
     gpu.return
   }
 
-  // A worker counts the batch's steps, finds its first one, and walks on from there.
+  // A worker counts the batch's steps, finds the lane's run of sequences that has its first
+  // one, then that sequence, and walks on from there.
   // CHECK-LABEL: func @workers(
   // CHECK-SAME: %[[LENGTHS:.+]]: !llvm.ptr<1>, %[[OUT:.+]]: !llvm.ptr<1>, %[[WORKER:.+]]: i32, %[[BATCH:.+]]: i32, %{{.+}}: i32, %
-  // CHECK: scf.for %{{.+}} to %[[BATCH]]
+  // CHECK: %[[PADDED:.+]] = arith.addi %[[BATCH]], %c63_i32
+  // CHECK: %[[EACH:.+]] = arith.divui %[[PADDED]], %c64_i32
+  // CHECK: scf.for %{{.+}} to %[[EACH]]
   // CHECK: kvq_tile.load %[[LENGTHS]]{{.*}} to tensor<64x1xi32,
   // CHECK: %[[STEPS:.+]] = kvq_tile.scalar
   // CHECK: arith.divui %[[STEPS]], %c20_i32
   // CHECK: scf.if
-  // CHECK: %[[FIRST:.+]]:3 = scf.for %{{.+}} to %[[BATCH]]
+  // CHECK-NOT: kvq_tile.load
   // CHECK: kvq_tile.prefix_sum
-  // CHECK: scf.while (%{{.+}} = %[[FIRST]]#0,
+  // CHECK: %[[LATER:.+]]:3 = scf.for
+  // CHECK: kvq_tile.load %[[LENGTHS]]
+  // CHECK: kvq_tile.prefix_sum
+  // CHECK: %[[FIRST:.+]] = arith.addi %{{.+}}, %[[LATER]]#0
+  // CHECK: scf.while (%{{.+}} = %[[FIRST]],
   // CHECK: ^bb0(%[[SEQUENCE:[^:]+]]: i32,
   // CHECK: scf.if
   // CHECK: kvq_tile.write %[[SEQUENCE]], %[[OUT]]

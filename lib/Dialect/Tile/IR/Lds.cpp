@@ -216,14 +216,14 @@ static LogicalResult verifyAccess(Operation *op, LdsType buffer, Type tile,
                      ? shape.rows == buffer.getRows()
                      : shape.rows <= buffer.getRows() &&
                            buffer.getOrder().empty() && !buffer.getSwizzled();
-  if (!rowsFit || !(shape.layout || buffer.getPerWave()) ||
+  if (!rowsFit ||
       !std::cmp_equal(countColumnsIn(buffer, shape),
                       llvm::PowerOf2Ceil(buffer.getColumns())) ||
       getElementTypeOrSelf(tile).getIntOrFloatBitWidth() !=
           buffer.getElement().getIntOrFloatBitWidth())
     return op->emitOpError()
-           << "expected a tile with a layout, and the shape and elements of "
-           << buffer << ", but got " << tile;
+           << "expected a tile with the shape and elements of " << buffer
+           << ", but got " << tile;
   // A register is left out in all lanes or in none.
   if (shape.layout &&
       buffer.getColumns() %

@@ -32,10 +32,11 @@ private:
   Value skippedSteps(Value length);
   Value stepsOf(Value length);
   Value lengthOf(Value sequence);
-  Value stepsOfSequencesFrom(Value first);
+  Value stepsOfSequencesFrom(Value first, Value stride = {});
   Value unitsOf(Value steps, Value piece = {});
   Value countUnits(Value piece = {});
-  std::pair<Value, Value> locate(Value unit, Value piece);
+  Value totalOf(Value counts);
+  std::pair<Value, Value> locate(Value unit, Value counts, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
   Share shareOf(Value worker, Value workers, Value steps);
   SmallVector<Value> orElse(ArrayRef<Value> wanted, ArrayRef<Value> other);
@@ -72,9 +73,12 @@ Value Divider::lengthOf(Value sequence) {
   return clampLength(length, op.getMaxLength());
 }
 
-/// One sequence in each lane; those past the batch have no steps.
-Value Divider::stepsOfSequencesFrom(Value first) {
+/// Every `stride`th sequence from `first` on, one in each lane. Those past the
+/// batch have no steps.
+Value Divider::stepsOfSequencesFrom(Value first, Value stride) {
   Value rows = b.iota(onePerLane, Axis::Row);
+  if (stride)
+    rows = b.mul(rows, b.expand(stride, onePerLane));
   Value sequences = b.add(rows, b.expand(first, onePerLane));
   Value last = b.expand(b.sub(op.getBatch(), 1), onePerLane);
   Value offsets = b.wideMul(b.min(sequences, last), op.getStride());
@@ -100,27 +104,40 @@ Value Divider::unitsOf(Value steps, Value piece) {
   return b.select(b.equal(steps, 0), steps, units);
 }
 
+/// For each lane, those of its run of sequences. Without lengths, it is those
+/// of each sequence.
 Value Divider::countUnits(Value piece) {
   if (!op.getLengths())
-    return b.mul(op.getBatch(), unitsOf(stepsOf(op.getMaxLength()), piece));
+    return unitsOf(stepsOf(op.getMaxLength()), piece);
+  Value run = b.ceilDiv(op.getBatch(), lanes);
   auto add = [&](Value first, ValueRange sum) -> SmallVector<Value> {
-    return {b.add(sum.front(), unitsOf(stepsOfSequencesFrom(first), piece))};
+    return {
+        b.add(sum.front(), unitsOf(stepsOfSequencesFrom(first, run), piece))};
   };
   Value zeros = b.expand(b.i32(0), onePerLane);
-  return b.total(
-      b.loop(b.i32(0), op.getBatch(), lanes, zeros, add)->getResult(0));
+  return b.loop(b.i32(0), run, 1, zeros, add)->getResult(0);
 }
 
-/// The sequence that has `unit`, and the units before that sequence.
-std::pair<Value, Value> Divider::locate(Value unit, Value piece) {
+Value Divider::totalOf(Value counts) {
+  return op.getLengths() ? b.total(counts) : b.mul(op.getBatch(), counts);
+}
+
+/// The sequence that has `unit`, and the units before that sequence. It finds
+/// the lane's run first, so a large batch takes hardly longer than a small one.
+std::pair<Value, Value> Divider::locate(Value unit, Value counts, Value piece) {
   if (!op.getLengths()) {
-    Value each = unitsOf(stepsOf(op.getMaxLength()), piece);
-    Value sequence = b.div(unit, each);
-    return {sequence, b.mul(sequence, each)};
+    Value sequence = b.div(unit, counts);
+    return {sequence, b.mul(sequence, counts)};
   }
-  return b.locate(unit, op.getBatch(), lanes, [&](Value first) {
-    return unitsOf(stepsOfSequencesFrom(first), piece);
-  });
+  auto [lane, beforeRun] =
+      b.locate(unit, b.i32(lanes), lanes, [&](Value) { return counts; });
+  Value run = b.ceilDiv(op.getBatch(), lanes);
+  Value first = b.mul(lane, run);
+  auto [later, inRun] =
+      b.locate(b.sub(unit, beforeRun), b.sub(run, 1), lanes, [&](Value from) {
+        return unitsOf(stepsOfSequencesFrom(b.add(first, from)), piece);
+      });
+  return {b.add(first, later), b.add(beforeRun, inRun)};
 }
 
 /// Each sequence visited costs a load's latency, so the lanes look past a run
@@ -219,18 +236,21 @@ void Divider::walk(Value first, Share share) {
 /// A worker whose share spans two sequences starts twice. So if there are
 /// workers enough, each instead takes a piece of one, no longer than a share.
 void Divider::balanceBatch(int64_t workers) {
-  Value units = countUnits();
+  Value counts = countUnits();
+  Value units = totalOf(counts);
   Value piece;
   if (op.getStartCost()) {
     piece = b.ceilDiv(units, workers);
-    Value pieces = countUnits(piece);
+    Value countsOfPieces = countUnits(piece);
+    Value pieces = totalOf(countsOfPieces);
     Value fit = b.atMost(pieces, workers);
     piece = b.select(fit, piece, 0);
     units = b.select(fit, pieces, units);
+    counts = b.select(b.matching(fit, counts), countsOfPieces, counts);
   }
   Share share = shareOf(op.getWorker(), b.i32(workers), units);
   b.when(b.less(share.begin, share.end), [&] {
-    auto [first, unitsBefore] = locate(share.begin, piece);
+    auto [first, unitsBefore] = locate(share.begin, counts, piece);
     SmallVector<Value> own{b.sub(share.begin, unitsBefore),
                            b.sub(share.end, unitsBefore)};
     auto toSteps = [&]() -> SmallVector<Value> {

@@ -272,10 +272,14 @@ void Sweep::adopt(ScheduleAttr chosen) {
 }
 
 /// On a GPU the chunk goes first. A fresh prompt's other sweeps find nothing to
-/// do, and can find that while its last workgroups end.
+/// do, and can find that while its last workgroups end. That takes the long
+/// sweep longer, so it is next.
 SmallVector<Sweep, 1> inLaunchOrder(SmallVector<Sweep, 1> sweeps) {
-  if (sweeps.back().kind == SweepKind::Chunk && sweeps.back().batch.isForGpu())
-    std::ranges::rotate(sweeps, sweeps.end() - 1);
+  if (sweeps.back().kind != SweepKind::Chunk || !sweeps.back().batch.isForGpu())
+    return sweeps;
+  if (sweeps[1].kind == SweepKind::Long)
+    std::swap(sweeps[0], sweeps[1]);
+  std::ranges::rotate(sweeps, sweeps.end() - 1);
   return sweeps;
 }
 

@@ -19,7 +19,9 @@ Value scorePeriods(
   const MatrixInstruction &instruction =
       sweep.hasProducers() ? *sweep.target->matrixInstructions.front()
                            : *sweep.instruction;
-  int64_t periods = instruction.m();
+  // A group's product has other periods in each wave, and all read them all.
+  bool isShared = sweep.multipliesAsGroup();
+  int64_t periods = instruction.m() * (isShared ? sweep.channelWaves() : 1);
   int64_t queries = sweep.tileQueries();
   Value first = rope.getRows().getDefiningOp<TokensOp>().getFirst();
 
@@ -29,7 +31,8 @@ Value scorePeriods(
       early, b.getLoc(),
       LdsType::get(b.getContext(), periods,
                    queries / llvm::PowerOf2Ceil(sweep.queryWaves()),
-                   b.getF32Type(), {}, /*perWave=*/true, /*swizzled=*/false));
+                   b.getF32Type(), {}, /*perWave=*/!isShared,
+                   /*swizzled=*/false));
   // At the start of a step, the fewest registers are in use.
   OpBuilder::InsertPoint scoring = b.saveInsertionPoint();
   b.setInsertionPointAfterValue(rope.getRows());
@@ -38,6 +41,8 @@ Value scorePeriods(
     Value rows = LoadPeriodsOp::create(b, tileType(shape, b.getF16Type()),
                                        rope.getTensor(), rope.getRows());
     LdsStoreOp::create(b, score(rows, instruction), kept);
+    if (isShared)
+      gpu::BarrierOp::create(b);
   });
   // Behind a group's product, the read would wait for those of the others.
   if (!sweep.hasProducers())

@@ -221,8 +221,9 @@ Value StepWeights::weighUsualStepFirst(Sums &sums) {
     return {fails, cut, b.fma(mass, shareLeftByCut, sums.mass)};
   };
   SmallVector<Value> tried;
-  // A branch costs more than a wasted try, unless many steps have a mask.
-  if (!sweep.readsCache() || sweep.batch.window != 0) {
+  // To consumers a branch costs more than a wasted try, unless many steps have
+  // a mask.
+  if (!sweep.hasProducers() || !sweep.readsCache() || sweep.batch.window != 0) {
     tried = b.changeIf(
         b.isNot(isUnusual),
         {isUnusual, unset(values.operandType()), unset(b.getF32Type())},

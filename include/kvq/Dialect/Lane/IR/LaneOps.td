@@ -95,6 +95,12 @@ def Lane_UniformOp : Lane_WaveOp<"uniform"> {
   let results = (outs I32:$result);
 }
 
+def Lane_TotalOp : Lane_WaveOp<"total"> {
+  let summary = "The sum of all lanes' integers";
+  let arguments = (ins I32:$source);
+  let results = (outs I32:$result);
+}
+
 def Lane_ExchangeOp : Lane_WaveOp<"exchange"> {
   let summary = "The word of the lane whose id is this one's xor `mask`";
   let arguments = (ins I32:$source, IndexBelow<64>:$mask);

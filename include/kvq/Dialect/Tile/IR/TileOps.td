@@ -28,7 +28,7 @@ def Tile_AwaitLaunchOp : Tile_Op<"await_launch", [MemoryEffects<[MemWrite]>]> {
     global memory before. From here on, the next kernel may start.
 
     A kernel that runs `beside` the one ahead needs only what that has waited for.
-    Just its last workgroup waits, so that it does not end first.
+    Just its last workgroup waits, so that it does not end first. That one then ends.
   }];
   let arguments = (ins UnitAttr:$beside);
   let assemblyFormat = "(`beside` $beside^)? attr-dict";

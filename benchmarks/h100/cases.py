@@ -20,7 +20,8 @@ FORMATS = {
     "UltraQuant aos": (ULTRAQUANT, "aos"),
 }
 # Timed on these workloads alone.
-CALIBRATED, CALIBRATED_WORKLOADS = ("kvq_4bit", "kvq_3bit"), ("L1", "L2", "L3", "L4", "V1", "P1")
+CALIBRATED = "kvq_4bit", "kvq_3bit"
+CALIBRATED_WORKLOADS = "L1", "L2", "L3", "L4", "V1", "P1", "P3", "P4"
 # With product-bits=8, on these workloads.
 BYTE_FORMATS = {f"TurboQuant {layout}, 8 bits": (TURBOQUANT, layout) for layout in ("soa", "aos")}
 BYTE_WORKLOADS = ("P3", "P4")

@@ -27,6 +27,7 @@ CONFIGS = [
     replace(TURBO, layout="aos", head_dim=96, block_size=48, raw_chunk=False, sinks=True),
     replace(TURBO, preset="ultraquant_4bit", head_dim=256, soft_cap=5, alibi=True),
     replace(TURBO, preset="fp8", layout="aos", raw_chunk=False, dtype="f16"),
+    replace(TURBO, preset="bf16", raw_chunk=False),
     replace(TURBO, preset="kvq_4bit"),
     replace(TURBO, preset="octave_k3v4", layout="aos"),
     replace(TURBO, key=QJL(4), value=Uniform(4, group=32), splits=3),

@@ -146,14 +146,16 @@ static bool canLoadAhead(const Sweep &sweep, const ScheduleDraft &draft) {
 
 /// The more queries a KV head has, the more a shared step saves. Two tokens for
 /// each take about as much scratch as the queries' own records do.
-static int64_t countSharedTokens(const Sweep &sweep,
+static int64_t countSharedTokens(const Sweep &sweep, const ScheduleDraft &draft,
                                  const SelectSchedulePassOptions &options) {
   constexpr int64_t tokensPerQuery = 2, mostTokensPerRow = 16;
   if (!sweep.canShareSteps())
     return 0;
   if (options.sharedTokens != -1)
     return options.sharedTokens;
-  return onlyCopies(sweep)
+  int64_t teamQueries = draft.waves / draft.channelWaves * draft.waveQueries;
+  return onlyCopies(sweep) || sweep.batch.maxQueryLen <
+                                  sweep.countRowsWorthSharing(teamQueries)
              ? 0
              : std::min(tokensPerQuery * sweep.group, mostTokensPerRow);
 }
@@ -169,8 +171,7 @@ chooseProducerSchedule(const Sweep &sweep,
                       .splits = options.splits,
                       .warmSteps =
                           options.warm && sweep.canWarm() ? warmSteps : 0,
-                      .cooperative = true,
-                      .sharedTokens = countSharedTokens(sweep, options)};
+                      .cooperative = true};
   // A segment sees few of the chunk's tokens, and neighbours see the same ones.
   if (sweep.kind == SweepKind::Chunk && draft.splits == 0)
     draft.splits = 1;
@@ -192,6 +193,7 @@ chooseProducerSchedule(const Sweep &sweep,
            std::min(needed * draft.channelWaves, mostConsumers / unit * unit);
        draft.waves > 0; draft.waves -= unit)
     for (int64_t step : {usualStep, shortestStep}) {
+      draft.sharedTokens = countSharedTokens(sweep, draft, options);
       if (step > shortestStep && producersWouldSpill(sweep, draft))
         continue;
       draft.stepTokens = options.stepTokens != 0 ? options.stepTokens : step;

@@ -4,23 +4,14 @@
 
 namespace mlir::kvq::wg {
 
-/// With fewer teams to read a step, saving it costs more than they gain. They
-/// gain least where the producers keep up with ease.
-static int64_t countFewestReaders(const Sweep &sweep) {
-  return sweep.realigns() || sweep.valueChannels() >= mostLdsOperandRows ? 12
-                                                                         : 32;
-}
-
 void declareSharedSteps(KernelBuilder &b, const SweepPlan &plan, Value sequence,
                         Value kvHead, Value length) {
   SequenceRows rows = SequenceRows::read(b, plan.batch, sequence);
   Value tokens = SequenceLength::read(b, plan, sequence, rows).tokens;
   // Every query of the sequence sees these.
   Value prefix = b.min(b.saturatingSub(tokens, rows.count), length);
-  Value isWorthIt =
-      b.atMost(b.i32(llvm::divideCeil(
-                   countFewestReaders(plan) * plan.queriesPerTeam, plan.group)),
-               rows.count);
+  Value isWorthIt = b.atMost(
+      b.i32(plan.countRowsWorthSharing(plan.queriesPerTeam)), rows.count);
   const Scratch &scratch = plan.scratch;
   Value bytes = b.wideMul(rows.count, scratch.imageBytes);
   SharedStepsOp::create(b, b.select(isWorthIt, prefix, 0), b.scratch(),

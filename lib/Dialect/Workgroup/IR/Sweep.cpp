@@ -147,6 +147,14 @@ bool Sweep::realigns() const {
   return needsRealigning(*target, geometry.sections(Side::Value).front());
 }
 
+/// Enough teams must read a step to make up for saving it. They gain least
+/// where the producers keep up with ease.
+int64_t Sweep::countRowsWorthSharing(int64_t teamQueries) const {
+  int64_t readers =
+      realigns() || valueChannels() >= mostLdsOperandRows ? 12 : 32;
+  return llvm::divideCeil(readers * teamQueries, group);
+}
+
 bool Sweep::canCopySlots() const {
   CacheType cache = batch.cache.getType();
   CacheGeometry geometry(cache);

@@ -92,6 +92,8 @@ struct Sweep {
   bool canShareSteps() const {
     return kind == SweepKind::Long && batch.window == 0 && !batch.isSparse();
   }
+  /// The fewest query rows of a sequence for which that pays.
+  int64_t countRowsWorthSharing(int64_t teamQueries) const;
   /// Whether a split that has all of its queries' tokens writes their results.
   /// That is usual in a prefill, and with sparse attention's short lists.
   bool finishesRows() const {

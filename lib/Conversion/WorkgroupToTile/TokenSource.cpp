@@ -8,8 +8,9 @@ namespace mlir::kvq::wg {
 
 /// Wider loads cost more selects and registers than they save in accesses.
 static constexpr int64_t realignedLoadBytes = 8;
-/// The table entries that each lane checks at once. A team's splits are longer.
-static constexpr int64_t checkedAlone = 4, checkedInTeam = 16;
+/// The table entries that each lane checks at once. A group's splits are
+/// longer, and CDNA has registers for few masks.
+static constexpr int64_t checkedAlone = 4, checkedInGroup = 16;
 
 namespace {
 class PagedSource : public TokenSource {
@@ -241,8 +242,8 @@ static Value findBadEntry(KernelBuilder &b, const Sweep &plan, const Step &step,
   Value row = b.wideMul(step.segment.sequence, b.stride(tensor, 0));
   Value first = step.firstSeen ? b.max(step.token, step.firstSeen) : step.token;
   Value last = b.div(b.sub(step.end, 1), tokens);
-  int64_t atOnce =
-      (plan.teamWaves() > 1 ? checkedInTeam : checkedAlone) * b.target.lanes;
+  bool isGroup = plan.hasProducers() || plan.multipliesAsGroup();
+  int64_t atOnce = (isGroup ? checkedInGroup : checkedAlone) * b.target.lanes;
   Layout layout = Layout::rowMajor(atOnce, 1, 1, b.target.lanes);
   auto check = [&](Value start, ValueRange found) -> SmallVector<Value> {
     Value entries = b.add(b.iota(layout, Axis::Row), b.expand(start, layout));

@@ -113,3 +113,25 @@ gpu.module @kernels attributes {kvq_tile.chip = "gfx942"} {
     gpu.return
   }
 }
+
+gpu.module @one_l2 attributes {kvq_tile.chip = "sm_90"} {
+  // The walk starts after the first sequence, unless the share ends within that.
+  // CHECK-LABEL: func @ascending(
+  // CHECK-COUNT-2: kvq_tile.prefix_sum
+  // CHECK: }
+  // CHECK: %[[FIRST:.+]] = arith.addi %{{.+}}, %{{.+}}#0
+  // CHECK: %[[NEXT:.+]] = arith.addi %[[FIRST]], %c1_i32
+  // CHECK: %[[START:.+]] = arith.select %{{.+}}, %[[FIRST]], %[[NEXT]]
+  // CHECK: scf.while (%{{.+}} = %[[START]],
+  // CHECK: kvq_tile.write
+  // CHECK: arith.select %{{.+}}, %[[FIRST]],
+  gpu.func @ascending(%lengths: !llvm.ptr<1>, %out: !llvm.ptr<1>, %worker: i32, %batch: i32,
+                      %limit: i32, %at: i64) {
+    kvq_tile.for_each_split of %worker lengths %lengths[%batch] up to %limit
+        attributes {step = 32, workers = 20, ascending} {
+    ^bb0(%sequence: i32, %length: i32, %begin: i32, %end: i32):
+      kvq_tile.write %sequence, %out[%at]
+    }
+    gpu.return
+  }
+}

@@ -22,7 +22,7 @@ public:
   Divider(ForEachSplitOp op, const Target &target)
       : op(op), b(op.getLoc(), op), step(static_cast<int64_t>(op.getStep())),
         onePerLane(Layout::rowMajor(target.lanes, 1, 1, target.lanes)),
-        lanes(target.lanes) {}
+        lanes(target.lanes), hasOneL2(target.hasOneL2) {}
 
   void splitEachSequence(int64_t splits);
   void balanceBatch(int64_t workers);
@@ -48,6 +48,7 @@ private:
   int64_t step;
   Layout onePerLane;
   int64_t lanes;
+  bool hasOneL2;
 };
 } // namespace
 
@@ -214,7 +215,7 @@ void Divider::walk(Value first, Share share) {
     return SmallVector<Value>{nextAfter(sequence, b.equal(units, 0)), b.i32(0),
                               left};
   };
-  if (!op.getAscending()) {
+  if (!op.getAscending() || !hasOneL2) {
     b.loopWhile({first, share.begin, share.end}, hasUnits, visit);
     return;
   }

@@ -49,8 +49,8 @@ FAULTS = [
     Fault(
         "the merge counts its last split more than once",
         *("gfx942", f"{TO_TILE}/MergeKernel.cpp"),
-        "lse = b.select(exists, lse, negativeInfinity);",
-        "",
+        "b.select(exists, record.lse, negativeInfinity)",
+        "record.lse",
     ),
     Fault(
         "a sink stays in base e",

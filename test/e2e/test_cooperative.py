@@ -72,7 +72,7 @@ def test_each_barrier_is_needed(tmp_path):
     """Compiling inserts the barriers again, so they are removed at the next level."""
     lines = kvq.emit(at_tile_level(), "gfx942", "scheduled").splitlines()
     first = next(i for i, line in enumerate(lines) if "func @kvq_attention_prefill" in line)
-    last = next(i for i, line in enumerate(lines) if "func @kvq_attention_merge" in line)
+    last = next(i for i, line in enumerate(lines) if "func @kvq_attention_decode" in line)
     barriers = [i for i in range(first, last) if "gpu.barrier" in lines[i]]
     assert len(barriers) == 2
     batch = filled_batch(PREFILL, [700], query_lengths=[70])

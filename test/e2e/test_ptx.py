@@ -35,7 +35,7 @@ CONFIGS = [
     Config("fp8", "aos", 128, 32, 8, 16, max_query_len=512),
     Config("octave_k3v4", "aos", 128, 32, 8, 16, max_query_len=512),
     *(Config(preset, "aos", 256, 16, 2, 16, max_query_len=512) for preset in ("fp8", "bf16")),
-    Config("turboquant_4bit_nc", "aos", 256, 16, 2, 16, max_query_len=512),
+    Config("turboquant_4bit_nc", "aos", 256, 16, 2, 16, max_query_len=512, raw_chunk=True),
     *(Config(preset, "aos", 512, 8, 2, 16) for preset in (*FOUR_BIT_PRESETS, "bf16")),
     Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True),
 ]

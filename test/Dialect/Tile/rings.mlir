@@ -128,3 +128,25 @@ func.func @short_runs(%p: !llvm.ptr<1>, %base: i64, %offsets: tensor<8x1xi64, #r
       : tensor<8x1xi64, #rows>, tensor<8x1xi1, #rows>, !kvq_tile.lds<8x8xf16>
   return
 }
+
+// -----
+
+!values = !kvq_tile.lds<64x64xf16>
+func.func @copy_without_a_layout(%rows: !llvm.ptr<1>, %base: i64, %offsets: tensor<64x1xi64>,
+                                 %all: tensor<64x1xi1>, %buffer: !values) {
+  // expected-error @+1 {{expected a tile with a layout}}
+  kvq_tile.copy_to_lds %rows[%base] + %offsets if %all to %buffer as tensor<64x64xi16>
+      : tensor<64x1xi64>, tensor<64x1xi1>, !values
+  return
+}
+
+// -----
+
+gpu.module @kernels {
+  gpu.func @load_without_a_layout() {
+    %buffer = kvq_tile.lds_alloc : !kvq_tile.lds<64x1xf32>
+    // expected-error @+1 {{expected a tile with a layout}}
+    %scales = kvq_tile.lds_load %buffer : !kvq_tile.lds<64x1xf32> to tensor<64x1xf32>
+    gpu.return
+  }
+}

@@ -216,14 +216,18 @@ static LogicalResult verifyAccess(Operation *op, LdsType buffer, Type tile,
                      ? shape.rows == buffer.getRows()
                      : shape.rows <= buffer.getRows() &&
                            buffer.getOrder().empty() && !buffer.getSwizzled();
-  if (!rowsFit ||
+  // Only a workgroup-level kernel is still to get its layouts.
+  bool needsLayout =
+      !isa<LdsStoreOp, LdsLoadOp>(op) ||
+      (!buffer.getPerWave() && op->getParentOfType<gpu::GPUFuncOp>());
+  if (!rowsFit || (needsLayout && !shape.layout) ||
       !std::cmp_equal(countColumnsIn(buffer, shape),
                       llvm::PowerOf2Ceil(buffer.getColumns())) ||
       getElementTypeOrSelf(tile).getIntOrFloatBitWidth() !=
           buffer.getElement().getIntOrFloatBitWidth())
     return op->emitOpError()
-           << "expected a tile with the shape and elements of " << buffer
-           << ", but got " << tile;
+           << "expected a tile with a layout, and the shape and elements of "
+           << buffer << ", but got " << tile;
   // A register is left out in all lanes or in none.
   if (shape.layout &&
       buffer.getColumns() %

@@ -95,8 +95,8 @@ static void loadScalarsFirst(scf::ForOp steps) {
   steps.walk([&](LdsLoadOp load) {
     Operation *place = steps.getBody()->findAncestorOpInBlock(*load);
     bool isFirstTry = place == load || place == findFirstTry(steps);
-    if (!hasStages(load.getBuffer()) || !isFirstTry ||
-        !first->isBeforeInBlock(place))
+    if (!hasStages(load.getBuffer()) || !hasLayout(load.getType()) ||
+        !isFirstTry || !first->isBeforeInBlock(place))
       return;
     int64_t registers =
         llvm::divideCeil(layoutOf(load).registerCount() *

@@ -92,8 +92,8 @@ static Values leaveStage(LaneBuilder &b, LeaveStageOp op,
                          LeaveStageOp::Adaptor lane) {
   LdsType type = op.getRing().getType();
   Value turn = readTurn(b, op.getRing());
-  Value barrier = findBarrier(b, lane.getRing(), type, !isProducer(op),
-                              b.rem(turn, type.getColumns()));
+  Value barrier =
+      findOwnBarrier(b, op.getRing(), lane.getRing(), !isProducer(op));
   lane::ArriveOp::create(b, barrier, op.getAfterCopies());
   LLVM::StoreOp::create(b, b.rem(b.add(turn, 1), 2 * type.getColumns()),
                         b.kernel.turns.at(op.getRing().getDefiningOp()));

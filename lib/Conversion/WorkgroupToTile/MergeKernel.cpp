@@ -388,26 +388,26 @@ void expandGrid(KernelBuilder &b, MergeOp op) {
   setGrid(takesTurns ? Size{std::max(atOnce, extra)}
                      : tokens * wide + Size{extra});
   Value count = tokens.evaluate(b, plan.batch);
+  auto countAll = [&](int64_t ofRow) {
+    return b.mul(b.resize(count, wave.getType()), ofRow);
+  };
   auto mergeEach = [&](Value first, Value end, int64_t stride, bool hasMany) {
-    Value all =
-        b.mul(b.resize(count, wave.getType()), countWaves(plan, hasMany));
-    b.loop(first, end ? b.min(end, all) : all, stride, {},
-           [&](Value index, ValueRange) {
-             mergeSlices(b, op, plans, index, hasMany);
-             return SmallVector<Value>();
-           });
+    b.loop(first, end, stride, {}, [&](Value index, ValueRange) {
+      mergeSlices(b, op, plans, index, hasMany);
+      return SmallVector<Value>();
+    });
   };
   Value isSmall = b.atMost(count, fewTokens);
   b.when(b.bitAnd(isSmall, b.less(wave, extra)),
-         [&] { mergeEach(wave, /*end=*/{}, extra, /*hasMany=*/true); });
+         [&] { mergeEach(wave, countAll(narrow), extra, /*hasMany=*/true); });
   b.when(b.isNot(isSmall), [&] {
     if (!takesTurns)
       return mergeSlices(b, op, plans, wave, /*hasManySplits=*/false);
     // Neighbouring turns are mostly of one row, whose splits are then in L1.
-    Value turns =
-        b.ceilDiv(b.mul(b.resize(count, wave.getType()), wide), atOnce);
+    Value all = countAll(wide);
+    Value turns = b.ceilDiv(all, atOnce);
     Value first = b.mul(wave, turns);
-    mergeEach(first, b.add(first, turns), 1, /*hasMany=*/false);
+    mergeEach(first, b.min(b.add(first, turns), all), 1, /*hasMany=*/false);
   });
 }
 

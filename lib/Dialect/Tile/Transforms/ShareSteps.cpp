@@ -115,11 +115,7 @@ void Sharer::restore(Value end) {
         RestoreImageOp::create(b, op.getPointer(), offset, store.getBuffer(),
                                stage.getDefiningOp<EnterStageOp>().getRing());
       },
-      [](Operation *inner) {
-        return inner->getNumRegions() == 0 &&
-               !inner->hasTrait<OpTrait::IsTerminator>() &&
-               !wouldOpBeTriviallyDead(inner);
-      });
+      hasOwnEffect);
 }
 
 void Sharer::run() {

@@ -111,6 +111,11 @@ void Slice::clone(OpBuilder &b, Operation &op) {
     }
 }
 
+bool hasOwnEffect(Operation *op) {
+  return op->getNumRegions() == 0 && !op->hasTrait<OpTrait::IsTerminator>() &&
+         !wouldOpBeTriviallyDead(op);
+}
+
 void cloneSlice(OpBuilder &b, Operation *top,
                 function_ref<bool(Operation *)> isWanted) {
   Slice slice(top);

@@ -7,6 +7,9 @@
 
 namespace mlir::kvq::tile {
 
+/// Whether `op` does more than give results, and not just through its regions.
+bool hasOwnEffect(Operation *op);
+
 /// Clones `top` with the ops in it that are wanted, and those that compute
 /// their operands. Loops and branches lose the results that nothing then needs.
 void cloneSlice(OpBuilder &b, Operation *top,

@@ -29,8 +29,7 @@ static bool isForProducers(Operation *op) {
 }
 
 static bool isForConsumers(Operation *op) {
-  return op->getNumRegions() == 0 && !op->hasTrait<OpTrait::IsTerminator>() &&
-         !wouldOpBeTriviallyDead(op) && !isForProducers(op);
+  return hasOwnEffect(op) && !isForProducers(op);
 }
 
 /// The keys are done with first. With few stages, a ring of their own lets the
@@ -90,11 +89,12 @@ static void loadScalarsFirst(scf::ForOp steps) {
   if (products.empty())
     return;
   Operation *first = *products.begin();
+  Operation *firstTry = findFirstTry(steps);
   // A scale for each token, and its bias.
   int64_t spareRegisters = 18;
   steps.walk([&](LdsLoadOp load) {
     Operation *place = steps.getBody()->findAncestorOpInBlock(*load);
-    bool isFirstTry = place == load || place == findFirstTry(steps);
+    bool isFirstTry = place == load || place == firstTry;
     if (!hasStages(load.getBuffer()) || !hasLayout(load.getType()) ||
         !isFirstTry || !first->isBeforeInBlock(place))
       return;

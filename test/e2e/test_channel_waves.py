@@ -88,6 +88,19 @@ def test_more_formats(target, config):
     check(target, config)
 
 
+@pytest.mark.configs([replace(TURBO, layout="aos")])
+def test_key_norms_are_exact_enough_where_all_logits_are_large(target, config):
+    """An error of a norm then moves one logit, where the query's rounding moves all alike."""
+    batch = random_batch(config, [3, 8, 70], query_lengths=[3, 3, 3])
+    common = np.sign(batch["key"][0, 0].astype(np.float32)) * (36 / config.head_dim**0.5) ** 0.5
+    for name in ("key", "query"):
+        scale(batch[name], 0.1, offset=common)
+    program = with_channel_waves(target, config)
+    fill_cache(config, batch)
+    expected = expected_attention(config, batch)
+    assert_within(target.attend(program, batch), expected, reference.attention_bound())
+
+
 @pytest.mark.parametrize(
     "lengths",
     [[700], [320, 0, 321, 1], [640, 64, 64, 64, 64, 64], [0] * 70 + [130, 5]],

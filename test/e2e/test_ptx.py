@@ -24,6 +24,7 @@ BENCHMARKED = [
     for preset in FOUR_BIT_PRESETS
 ]
 FREE_COMBINATIONS = [config for config in covering_set(CHIP) if config.preset is None]
+LATENT = Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True)
 CONFIGS = [
     *BENCHMARKED,
     *FREE_COMBINATIONS,
@@ -36,8 +37,14 @@ CONFIGS = [
     Config("octave_k3v4", "aos", 128, 32, 8, 16, max_query_len=512),
     *(Config(preset, "aos", 256, 16, 2, 16, max_query_len=512) for preset in ("fp8", "bf16")),
     Config("turboquant_4bit_nc", "aos", 256, 16, 2, 16, max_query_len=512, raw_chunk=True),
-    *(Config(preset, "aos", 512, 8, 2, 16) for preset in (*FOUR_BIT_PRESETS, "bf16")),
-    Config("turboquant_4bit_nc", "soa", 576, 64, 1, 64, value_dim=512, latent=True),
+    *(Config(preset, "aos", 512, 8, 2, 16) for preset in (*FOUR_BIT_PRESETS, "bf16", "fp8")),
+    Config("turboquant_4bit_nc", "soa", 512, 8, 2, 16, max_query_len=512),
+    LATENT,
+    replace(LATENT, q_heads=32),
+    replace(LATENT, layout="aos", q_heads=128),
+    replace(LATENT, layout="aos", preset="mxfp4_mla", q_heads=32, sparse=True),
+    replace(LATENT, layout="aos", preset="nvfp4_ds_mla", q_heads=16, max_query_len=512),
+    replace(LATENT, layout="aos", preset="fp8_ds_mla", sparse=True),
 ]
 
 
@@ -73,7 +80,6 @@ def test_ptxas_accepts_it_without_spills(target_for, ptxas, configuration, tmp_p
         Config("kvq_4bit", "soa", 128, 6, 1, 16, max_query_len=512),
         Config("kvq_4bit", "soa", 512, 8, 2, 16, max_query_len=512, rope_channels=128),
         Config("octave_k3v4", "aos", 256, 16, 2, 16, max_query_len=512),
-        Config("turboquant_4bit_nc", "soa", 576, 32, 1, 64, value_dim=512, latent=True),
     ],
     ids=str,
 )

@@ -34,7 +34,7 @@ CONFIGS = [
     replace(TURBO, head_dim=576, value_dim=512, latent=True, q_heads=16, kv_heads=1),
 ]
 # The second and the last have too few rows to share anything.
-LENGTHS, QUERIES = [1150, 9, 2100, 540], [530, 1, 515, 20]
+LENGTHS, QUERIES = [1150, 9, 2700, 540], [530, 1, 515, 20]
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +73,12 @@ def test_a_bad_block_spoils_only_its_own_sequence(target):
     spoilt = QUERIES[0]
     assert np.isnan(batch["output"][:spoilt].astype(np.float32)).all()
     assert_within(batch["output"][spoilt:], expected[spoilt:], reference.attention_bound())
+
+
+def test_bad_rows_leave_no_sequence_with_stale_counters(target):
+    """Out of order, they hide the first segments of the last sequence from the search."""
+    batch = filled_batch(TURBO, [1150, 9, 9, 1150], query_lengths=[530, 1, 1, 530])
+    expected = expected_attention(TURBO, batch)[:530]
+    batch["query_start_loc"][2] = 700
+    assert run_unchecked(target.load(TURBO)["attention"], batch)
+    assert_within(batch["output"][:530], expected, reference.attention_bound())

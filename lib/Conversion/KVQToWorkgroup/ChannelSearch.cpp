@@ -27,9 +27,12 @@ static bool suitsOneGroup(const Sweep &sweep) {
   if (!instruction.hasGroupForm)
     return sweep.batch.format().isLatent && queries <= instruction.n() &&
            channels >= groupWaves * fewestChannelsPerWave;
-  // One wave's registers hold no step of such a head beside its sums.
+  // One wave's registers hold no step of such a head beside its sums, and one
+  // group's hold few queries beside the scales of its groups of channels.
   if (channels > mostLdsOperandRows)
-    return queries <= mostQueries;
+    return queries <= (sweep.decoding(Side::Value).groups > 1
+                           ? 2 * instruction.n()
+                           : mostQueries);
   // A wave of its own holds the sums of this many, and needs no barrier.
   constexpr int64_t sumsOfOneWave = 16 * 128;
   return queries > instruction.n() && queries * channels > sumsOfOneWave &&
@@ -43,14 +46,15 @@ static bool suitsTwoGroups(const Sweep &sweep) {
   int64_t queries = sweep.queryTokens * sweep.group;
   return sweep.instruction->hasGroupForm && queries > sweep.instruction->n() &&
          sweep.valueChannels() > mostLdsOperandRows &&
-         (!sweep.batch.format().isLatent || !isLaborious(sweep) ||
+         (!sweep.batch.format().isLatent || !sweep.isLaborious() ||
           queries <= mostQueries);
 }
 
-/// Realigning or scaling a wide head's codes takes registers that no tile
-/// shows.
+/// Decoding a wide head takes registers that no tile shows, and more of them
+/// where that is laborious.
 static int64_t countMostTeams(const Sweep &sweep) {
-  return sweep.valueChannels() >= mostLdsOperandRows && isLaborious(sweep)
+  return sweep.valueChannels() >
+                 mostLdsOperandRows / (sweep.isLaborious() ? 2 : 1)
              ? fewestGroups
              : mostTeams;
 }

@@ -102,9 +102,10 @@ static Footprint readFootprint(gpu::GPUFuncOp kernel, const Sweep &sweep) {
           countLiveRegisters(op, sweep) + countJointlyDecoded(op->getBlock());
     // While the shift stays, the back end keeps the exponents that it compared.
     auto compare =
-        isVote ? vote.getSource().getDefiningOp<arith::CmpFOp>() : nullptr;
+        isVote ? vote.getSource().getDefiningOp<arith::CmpIOp>() : nullptr;
     if (compare && shapeOf(compare).columns > 1 && !sweep.keepsScalarsInLds())
-      registers += countUsedRegisters(compare.getRhs(), sweep);
+      registers += countUsedRegisters(
+          compare.getLhs().getDefiningOp()->getOperand(0), sweep);
     // It also holds its source's terms, its sums, and a piece of its matrix.
     if (auto dense = dyn_cast<TransformOp>(op))
       registers = countLiveRegisters(op, sweep) + 3 * countRegisters(dense);

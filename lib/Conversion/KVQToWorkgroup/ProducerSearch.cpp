@@ -40,12 +40,12 @@ static bool hasEnoughQueries(const Sweep &sweep) {
   if (sweep.cutsSequences())
     return sweep.batch.maxQueryLen > longestSpeculation;
   // One wave's registers hold too few queries of such a head, and no step of
-  // 16-bit floats.
+  // floats.
   if (sweep.valueChannels() > mostLdsOperandRows)
     return sweep.queryTokens * sweep.group > sweep.instruction->n() ||
-           onlyCopies(sweep);
+           sweep.decoding(Side::Value).encoding.getCodeType();
   return sweep.queryTokens * sweep.group >
-         sweep.target->groupInstruction->n() * (isLaborious(sweep) ? 1 : 2);
+         sweep.target->groupInstruction->n() * (sweep.isLaborious() ? 1 : 2);
 }
 
 static bool suitsOptions(const SelectSchedulePassOptions &options) {
@@ -66,11 +66,12 @@ static bool fitRegisters(const Sweep &sweep, ScheduleDraft &draft) {
     return false;
   // That saves a multiplication for each logit, which counts in a narrow head.
   if (sweep.decoding(Side::Key).hasOneFactor() &&
-      sweep.batch.lowering.getProductBits() != 8 && !isLaborious(sweep) &&
+      sweep.batch.lowering.getProductBits() != 8 && !sweep.isLaborious() &&
       sweep.valueChannels() < mostLdsOperandRows)
     wanted = std::min(count(/*keepsScores=*/true), most);
   // A turning mean has a query and a product of its own.
-  if (onlyCopies(sweep) || (sweep.readsCache() && sweep.batch.ropeTable))
+  if ((onlyCopies(sweep) && draft.channelWaves == 1) ||
+      (sweep.readsCache() && sweep.batch.ropeTable))
     wanted = most;
   draft.producerRegisters = target.startRegisters(draft.waves);
   while (target.consumerRegisters(draft.waves, draft.producerRegisters) <
@@ -128,7 +129,8 @@ static LogicalResult fitLds(const Sweep &sweep, ScheduleDraft &draft) {
 
 /// Whether a producer has the registers for the next step's codes too.
 static bool canLoadAhead(const Sweep &sweep, const ScheduleDraft &draft) {
-  constexpr int64_t decodingRegisters = 56;
+  // A wider row has more addresses.
+  int64_t decodingRegisters = draft.channelWaves > 1 ? 64 : 56;
   int64_t bits = 0;
   for (Side side : bothSides)
     for (RowPart part : sweep.batch.cache.getType().getParts(side))

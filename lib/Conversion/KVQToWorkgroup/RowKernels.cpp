@@ -57,8 +57,15 @@ void RowOutliner::forEachRowTile(Value tokens, int64_t heads,
       std::ranges::minmax(llvm::map_to_vector(parts, [](const RowPart &part) {
         return paddedChannels(part.channels);
       }));
-  int64_t count = std::min(lanes * usualChannelsPerLane / narrowest,
-                           lanes * mostChannelsPerLane / widest);
+  // A lane takes more of a wide part only so that a narrow one fills its
+  // packets.
+  bool packsNarrowPart = llvm::any_of(parts, [&](const RowPart &part) {
+    return paddedChannels(part.channels) < widest &&
+           part.encoding.getBits() < 8;
+  });
+  int64_t most = packsNarrowPart ? mostChannelsPerLane : usualChannelsPerLane;
+  int64_t count =
+      std::min(lanes * usualChannelsPerLane / narrowest, lanes * most / widest);
   auto loop = ForEachRowTileOp::create(*this, tensor(tokens), heads);
   rows = createBlock(&loop.getRegion())
              ->addArgument(getType<RowsType>(std::max<int64_t>(1, count)),

@@ -104,10 +104,6 @@ static ScheduleAttr getTrialSchedule(const Sweep &sweep,
       .build(sweep.batch.op->getContext());
 }
 
-bool isLaborious(const Sweep &sweep) {
-  return sweep.realigns() || sweep.decoding(Side::Value).groups > 1;
-}
-
 /// Where a head's rows are off by different amounts, their reads meet in banks.
 bool suitsCopies(const Sweep &sweep) {
   Section slot = CacheGeometry(sweep.batch.cache.getType()).slot();

@@ -46,8 +46,6 @@ inline bool allowsTeams(const SelectSchedulePassOptions &options) {
 /// One that every sweep can have.
 ScheduleAttr getSmallestSchedule(const Sweep &sweep);
 
-/// Whether decoding has rows to realign, or scales for groups of channels.
-bool isLaborious(const Sweep &sweep);
 /// Whether the cache's slots gain from passing through LDS.
 bool suitsCopies(const Sweep &sweep);
 

@@ -32,6 +32,14 @@ public:
   }
   Pick byte(int64_t index) const { return {words[index / 4], index % 4}; }
 
+  /// The halves of words that hold two positions, side by side.
+  Value halves(int64_t low, int64_t high) const {
+    int64_t first = low / 16 * 2;
+    int64_t second = high / 16 * 2;
+    return b.pickBytes(
+        {byte(first), byte(first + 1), byte(second), byte(second + 1)});
+  }
+
   /// The 32 bits from `skip` bits into a word on.
   Value word(int64_t index, int64_t skip) const {
     Value low = b.shiftRight(words[index], skip);
@@ -98,8 +106,22 @@ static Values pairTable(LaneBuilder &b, PairTableOp op,
   return {table};
 }
 
-/// One dot product both picks a byte and scales it to its row of the table. So
-/// each pair gets a byte of its own, in a masked word that several share.
+/// One dot product both picks the codes in `word` and scales them to their row
+/// of the table.
+static Value readPair(LaneBuilder &b, Value table, Value word,
+                      int64_t factors) {
+  Value bank = b.mul(b.bitAnd(b.threadId(), ldsBanks - 1), 4);
+  // CDNA's offsets reach 64 KiB, so the table's start joins the dot product.
+  Value start =
+      b.kernel.target.isa == Isa::AMDGPU ? b.addressOf(table) : b.i32(0);
+  Value offset = b.sub(
+      lane::ByteDotOp::create(b, word, b.i32(factors), b.add(bank, start)),
+      start);
+  return b.extract(b.loadRun(b.offsetBy(table, offset), 1, b.getI32Type(), 4),
+                   0);
+}
+
+/// Each pair gets a byte of its own, in a masked word that several share.
 static Values lookUpPairs(LaneBuilder &b, Value table, const CodeStream &codes,
                           ArrayRef<int64_t> positions) {
   int64_t width = 2 * codes.bits;
@@ -117,21 +139,22 @@ static Values lookUpPairs(LaneBuilder &b, Value table, const CodeStream &codes,
     masks[wordFor(position)] |= ((int64_t{1} << width) - 1)
                                 << (position - skipFor(position)) % 32;
 
-  Value bank = b.mul(b.bitAnd(b.threadId(), ldsBanks - 1), 4);
-  // CDNA's offsets reach 64 KiB, so the table's start joins the dot product.
-  Value start =
-      b.kernel.target.isa == Isa::AMDGPU ? b.addressOf(table) : b.i32(0);
-  bank = b.add(bank, start);
   return llvm::map_to_vector(positions, [&](int64_t position) {
     auto [index, skip, isSecondInByte] = wordFor(position);
     Value word = b.bitAnd(codes.word(index, skip), masks[wordFor(position)]);
     int64_t at = (position - skip) % 32;
-    Value factors = b.i32(pairTableBytes(1) >> (at % 8) << (at / 8 * 8));
-    Value offset =
-        b.sub(lane::ByteDotOp::create(b, word, factors, bank), start);
-    return b.extract(b.loadRun(b.offsetBy(table, offset), 1, b.getI32Type(), 4),
-                     0);
+    return readPair(b, table, word,
+                    pairTableBytes(1) >> (at % 8) << (at / 8 * 8));
   });
+}
+
+/// For nibbles at the same place of two rows. Four such pairs share a word.
+static Value lookUpAcrossRows(LaneBuilder &b, Value table,
+                              const CodeStream &codes, int64_t low,
+                              int64_t high) {
+  Value word = b.shiftLeft(codes.halves(low, high), low % 8 == 0 ? 4 : 0);
+  int64_t factors = pairTableBytes(1) >> 4 | pairTableBytes(1) << 16;
+  return readPair(b, table, b.bitAnd(word, 0xF0F0F0F0), factors << (low & 8));
 }
 
 namespace {
@@ -368,11 +391,8 @@ static Value shiftFp4(LaneBuilder &b, const CodeStream &codes, int64_t low,
   constexpr int64_t signsAndMagnitudes = 0x8E008E00;
   Value pair;
   if (low % 16 == high % 16) {
-    int64_t first = low / 16 * 2;
-    int64_t second = high / 16 * 2;
-    Value both = b.pickBytes({codes.byte(first), codes.byte(first + 1),
-                              codes.byte(second), codes.byte(second + 1)});
-    pair = b.shiftLeft(spreadFp4(b, both, low % 8 != 0), low % 16 < 8 ? 8 : 0);
+    pair = b.shiftLeft(spreadFp4(b, codes.halves(low, high), low % 8 != 0),
+                       low % 16 < 8 ? 8 : 0);
   } else {
     auto topByte = [&](int64_t position) {
       auto [word, byte] = codes.byte(position / 8);
@@ -420,10 +440,16 @@ static Values decode(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane) {
   CodeStream codes(b, op, lane.getCodes());
   if (op.getType().getElementType().isInteger())
     return {decodeBytes(b, op, codes)};
+  const Layout &layout = layoutOf(op);
+  bool pairsRows = op.getDecoder() == Decoder::PairLut && codes.bits == 4 &&
+                   !op.getScales() && layout.coordinateOf(1).column == 0 &&
+                   codes.positionOf(layout.coordinateOf(1)) % 16 == 0;
   if (codes.bits != 8 && op.getDecoder() != Decoder::BitArithmetic &&
-      op.getDecoder() != Decoder::Fp4Shift)
+      op.getDecoder() != Decoder::Fp4Shift && !pairsRows)
     return {decodePairs(b, op, lane, codes)};
   auto decodePair = [&](int64_t low, int64_t high) {
+    if (pairsRows)
+      return lookUpAcrossRows(b, lane.getTable(), codes, low, high);
     if (op.getDecoder() == Decoder::BitArithmetic)
       return maskCodes(b, codes, low, high);
     if (op.getDecoder() == Decoder::Fp4Shift)
@@ -432,7 +458,6 @@ static Values decode(LaneBuilder &b, DecodeOp op, DecodeOp::Adaptor lane) {
       return convertFp8(b, codes, low / 8, high / 8);
     return shiftFp8(b, codes.byte(low / 8), codes.byte(high / 8), op.getFnuz());
   };
-  const Layout &layout = layoutOf(op);
   Values words;
   for (int64_t reg = 0; reg < layout.registerCount(); reg += 2)
     words.push_back(decodePair(codes.positionOf(layout.coordinateOf(reg)),

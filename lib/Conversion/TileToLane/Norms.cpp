@@ -2,6 +2,8 @@
 
 #include "Distribution.h"
 
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
 namespace mlir::kvq::tile {
 
 /// For each row, `dot(word, sum)` adds up its words, starting from `zero`.
@@ -38,6 +40,40 @@ static Values squaresInF32(LaneBuilder &b, SquaredNormOp op, Value source) {
   for (auto [sum, other] : llvm::zip(low, high))
     sum = b.add(sum, other);
   return low;
+}
+
+/// Sums of this many squares are rounded to f16. Over a whole row, that moves a
+/// logit less than the rounding of its query does.
+static constexpr int64_t squaresInHalf = 4;
+
+/// Whether all such sums are normal numbers.
+static bool suitsHalves(SquaredNormOp op) {
+  auto decode = op.getSource().getDefiningOp<DecodeOp>();
+  auto suits = [](float level) {
+    return level * level >= 0x1p-14 && level * level * squaresInHalf <= 0x1p15;
+  };
+  return decode && !decode.getScales() && decode.getLearned().empty() &&
+         !decode.getLevels().empty() && llvm::all_of(decode.getLevels(), suits);
+}
+
+static Values squaresInHalves(LaneBuilder &b, SquaredNormOp op, Value source) {
+  const Layout &from = layoutOf(op.getSource());
+  auto pair = VectorType::get(2, b.getF16Type());
+  SmallVector<Values> rows(layoutOf(op).registerCount());
+  for (int64_t reg = 0; reg < from.registerCount(); reg += 2)
+    rows[reducedRegister(from, reg, layoutOf(op))].push_back(
+        vector::BitCastOp::create(b, pair, b.slice(source, reg / 2, 1)));
+  return llvm::map_to_vector(rows, [&](ArrayRef<Value> pairs) {
+    Value sum = b.f32(-0.0);
+    for (size_t first = 0; first < pairs.size(); first += squaresInHalf) {
+      Value some = b.materialize(pair, -0.0);
+      for (Value levels : pairs.drop_front(first).take_front(squaresInHalf))
+        some = b.fma(levels, levels, some);
+      some = b.resize(some, b.getF32Type());
+      sum = b.add(sum, b.add(b.extract(some, 0), b.extract(some, 1)));
+    }
+    return sum;
+  });
 }
 
 static Values squaresOfBytes(LaneBuilder &b, SquaredNormOp op, Value source) {
@@ -106,6 +142,8 @@ static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
   // A wave's own products are slow between those of its group.
   else if (target.normInstruction && op.getInstruction() && from.waves.empty())
     square = squaresByProduct;
+  else if (from.registerOf({0, 1}) == 1 && suitsHalves(op))
+    square = squaresInHalves;
   Values sums = square(b, op, lane.getSource());
   return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, layoutOf(op))};
 }

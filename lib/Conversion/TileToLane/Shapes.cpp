@@ -51,26 +51,42 @@ static Values scalar(LaneBuilder &b, ScalarOp, ScalarOp::Adaptor lane) {
   return {lane::UniformOp::create(b, b.extract(lane.getSource(), 0))};
 }
 
-static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
-  // One comparison of the largest will do.
-  auto compare = lane.getSource().getDefiningOp<arith::CmpFOp>();
-  if (APFloat limit(0.0F);
-      compare && compare.getPredicate() == arith::CmpFPredicate::OLT &&
-      matchPattern(compare.getLhs(), m_ConstantFloat(&limit))) {
-    // A few short chains end sooner than one, and all else waits for them.
-    constexpr int64_t mostInChain = 8;
-    int64_t count = layoutOf(op.getSource()).registerCount();
-    Value largest;
-    for (int64_t first = 0; first < count; first += mostInChain) {
-      Value ofChain = b.extract(compare.getRhs(), first);
-      for (int64_t reg :
-           llvm::seq(first + 1, std::min(first + mostInChain, count)))
-        ofChain = b.max(ofChain, b.extract(compare.getRhs(), reg));
-      largest = largest ? b.max(largest, ofChain) : ofChain;
-    }
-    return {lane::AnyOp::create(
-        b, b.less(b.extract(compare.getLhs(), 0), largest))};
+/// Of a limit with each of a lane's numbers. One with the largest will do. Null
+/// for any other condition.
+static Value compareLargest(LaneBuilder &b, Value conditions) {
+  auto ofFloats = conditions.getDefiningOp<arith::CmpFOp>();
+  auto ofSigned = conditions.getDefiningOp<arith::CmpIOp>();
+  if (!(ofFloats && ofFloats.getPredicate() == arith::CmpFPredicate::OLT) &&
+      !(ofSigned && ofSigned.getPredicate() == arith::CmpIPredicate::sgt))
+    return {};
+  Value limit = ofFloats ? ofFloats.getLhs() : ofSigned.getRhs();
+  Value numbers = ofFloats ? ofFloats.getRhs() : ofSigned.getLhs();
+  if (SplatElementsAttr splat; !matchPattern(limit, m_Constant(&splat)))
+    return {};
+  auto larger = [&](Value some, Value other) -> Value {
+    return ofFloats ? b.max(some, other)
+                    : arith::MaxSIOp::create(b, some, other);
+  };
+  // A few short chains end sooner than one, and all else waits for them.
+  constexpr int64_t mostInChain = 8;
+  int64_t count = cast<VectorType>(numbers.getType()).getNumElements();
+  Value largest;
+  for (int64_t first = 0; first < count; first += mostInChain) {
+    Value ofChain = b.extract(numbers, first);
+    for (int64_t reg :
+         llvm::seq(first + 1, std::min(first + mostInChain, count)))
+      ofChain = larger(ofChain, b.extract(numbers, reg));
+    largest = largest ? larger(largest, ofChain) : ofChain;
   }
+  limit = b.extract(limit, 0);
+  return ofFloats ? b.less(limit, largest)
+                  : arith::CmpIOp::create(b, arith::CmpIPredicate::sgt, largest,
+                                          limit);
+}
+
+static Values any(LaneBuilder &b, AnyOp op, AnyOp::Adaptor lane) {
+  if (Value exceeds = compareLargest(b, lane.getSource()))
+    return {lane::AnyOp::create(b, exceeds)};
   // As a vector, LLVM would pack the flags into a word.
   Value own = b.extract(lane.getSource(), 0);
   for (int64_t reg :

@@ -22,6 +22,10 @@ CountAttr Size::toCount(const Batch &batch, int64_t divisor) const {
                         StringAttr::get(context, roleOf(batch.query)));
 }
 
+/// A short chunk would have room for little of its prefix. So a batch has room
+/// for up to this many rows more, which its own rows share out.
+static constexpr int64_t mostSpareRows = 2048;
+
 /// About what a stage holds of one token: its rows, and a few scalars.
 static int64_t countStagedBytes(const Sweep &sweep) {
   int64_t bytes = widestAccess;
@@ -32,14 +36,15 @@ static int64_t countStagedBytes(const Sweep &sweep) {
 }
 
 Scratch::Scratch(const Sweep &sweep, const Scratch *before)
-    : imageBytes(llvm::alignTo(sweep.schedule.getSharedTokens() *
-                                   countStagedBytes(sweep),
-                               sectorBytes)),
-      lseOffset(4 * sweep.valueChannels()),
+    : lseOffset(4 * sweep.valueChannels()),
       recordBytes(lseOffset + sectorBytes), batch(sweep.batch),
       rowBytes(sweep.queryHeads * recordBytes),
       workerBytes(sweep.queryTokens * rowBytes),
       kvHeads(sweep.queryHeads / sweep.group), ownerPlace(lseOffset + 4),
+      imageBytes(llvm::alignTo(sweep.schedule.getSharedTokens() *
+                                   countStagedBytes(sweep),
+                               sectorBytes)),
+      spareImageBytes(imageBytes * std::min(batch.maxQueryLen, mostSpareRows)),
       segments(before ? before->end : Size()) {
   int64_t cuts = sweep.cutsSequences() ? 1 : 0;
   // No segment is shorter than a row, and a sector keeps what follows aligned.
@@ -61,7 +66,8 @@ Scratch::Scratch(const Sweep &sweep, const Scratch *before)
                                   .perRow = splits * cuts * rowBytes};
   images = counters +
            Size{.perSequence = sweep.sharesSteps() ? kvHeads * sectorBytes : 0};
-  end = images + Size{.perRow = kvHeads * imageBytes};
+  end = images +
+        Size{.constant = spareImageBytes, .perRow = imageBytes} * kvHeads;
 }
 
 Value Scratch::at(KernelBuilder &b, Size start, Value index,
@@ -102,8 +108,14 @@ Value Scratch::ownerOffset(KernelBuilder &b, Value row) const {
   return b.add(rowOffset(b, row), ownerPlace);
 }
 
-Value Scratch::imageOffset(KernelBuilder &b, Value row) const {
-  return at(b, images, row, kvHeads * imageBytes);
+Value Scratch::countImageSectors(KernelBuilder &b) const {
+  Value rows = b.max(b.extent(batch.query, 0), 1);
+  return b.add(b.div(b.i32(spareImageBytes / sectorBytes), rows),
+               imageBytes / sectorBytes);
+}
+
+Value Scratch::imageOffset(KernelBuilder &b, Value sector) const {
+  return at(b, images, sector, sectorBytes);
 }
 
 Value Scratch::counterOffset(KernelBuilder &b, Value sequence,

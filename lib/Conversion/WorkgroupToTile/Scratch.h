@@ -63,13 +63,12 @@ public:
   /// Whether the sweep has written a row's results, if it `marksFinishedRows`.
   Value finishedOffset(KernelBuilder &b, Value row) const;
 
-  /// Where the shared steps of the sequence that starts at `row` are kept, and
-  /// the sector of counters for one of its KV heads.
-  Value imageOffset(KernelBuilder &b, Value row) const;
+  /// The room for shared steps, for each query row and KV head.
+  Value countImageSectors(KernelBuilder &b) const;
+  Value imageOffset(KernelBuilder &b, Value sector) const;
+  /// The sector of counters for one KV head of a sequence.
   Value counterOffset(KernelBuilder &b, Value sequence, Value kvHead) const;
 
-  /// The room for shared steps, for each query row and KV head.
-  int64_t imageBytes = 0;
   int64_t lseOffset = 0;
   int64_t recordBytes = 0;
   Size end;
@@ -83,6 +82,8 @@ private:
   int64_t kvHeads = 0;
   /// Of a row's owner, from the row's first record.
   int64_t ownerPlace = 0;
+  /// A KV head's room for shared steps: for each query row, and for the batch.
+  int64_t imageBytes = 0, spareImageBytes = 0;
   Size segments, finished, rowRecords, workerRecords, counters, images;
 };
 

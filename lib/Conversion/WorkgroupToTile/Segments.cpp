@@ -132,8 +132,9 @@ static void describeSegment(KernelBuilder &b, const SweepPlan &plan,
   if (!plan.readsCache())
     scratch.write(b, index, SegmentField::Base, segment.base);
 
+  // Every segment does, as bad rows of a neighbour may hide a sequence's first.
   if (plan.sharesSteps())
-    clearSharingCounters(b, plan, sequence);
+    describeSharing(b, plan, sequence, rows, whole.tokens);
 
   Layout layout = Layout::rowMajor(llvm::PowerOf2Ceil(plan.queryTokens), 1, 1,
                                    b.target.lanes);

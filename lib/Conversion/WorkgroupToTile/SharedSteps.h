@@ -4,6 +4,7 @@
 #ifndef KVQ_LIB_CONVERSION_WORKGROUPTOTILE_SHAREDSTEPS_H
 #define KVQ_LIB_CONVERSION_WORKGROUPTOTILE_SHAREDSTEPS_H
 
+#include "Sequences.h"
 #include "SweepPlan.h"
 
 namespace mlir::kvq::wg {
@@ -12,9 +13,10 @@ namespace mlir::kvq::wg {
 void declareSharedSteps(KernelBuilder &b, const SweepPlan &plan, Value sequence,
                         Value kvHead, Value length);
 
-/// A kernel ahead of the sweep's must do this.
-void clearSharingCounters(KernelBuilder &b, const SweepPlan &plan,
-                          Value sequence);
+/// For the `segments` kernel: says how much of a sequence of `length` tokens is
+/// shared and where, and clears its counters.
+void describeSharing(KernelBuilder &b, const SweepPlan &plan, Value sequence,
+                     const SequenceRows &rows, Value length);
 
 } // namespace mlir::kvq::wg
 

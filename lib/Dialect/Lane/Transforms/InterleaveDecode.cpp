@@ -149,8 +149,14 @@ static void delayAll(ArrayRef<Operation *> loads, Operation *point) {
 }
 
 /// Halfway through a run of a group's products, the codes that they have used
-/// up leave registers for the loads that only later ones need.
+/// up leave registers for the loads that only later ones need. A long run has
+/// the fewest to spare, so some of its loads wait longer if L2 has been warmed.
 static void loadAmongProducts(Block *step) {
+  if (step->getOps<LdsMmaOp>().empty())
+    return;
+  constexpr size_t longRun = 8;
+  bool isWarmed = step->walk([](WarmOp) { return WalkResult::interrupt(); })
+                      .wasInterrupted();
   SmallVector<Operation *> loads;
   SmallVector<Operation *> products;
   for (Operation &op : *step) {
@@ -162,8 +168,11 @@ static void loadAmongProducts(Block *step) {
       products.push_back(&op);
     if (!isa<gpu::BarrierOp, VoteOp, scf::YieldOp>(op))
       continue;
-    if (products.size() > 2)
-      delayAll(loads, products[products.size() / 2]);
+    if (size_t count = products.size(); count > 2) {
+      size_t late = isWarmed && count >= longRun ? 3 * loads.size() / 8 : 0;
+      delayAll(ArrayRef(loads).drop_back(late), products[count / 2]);
+      delayAll(ArrayRef(loads).take_back(late), products[3 * count / 4]);
+    }
     loads.clear();
     products.clear();
   }

@@ -108,11 +108,11 @@ static bool isShortOfRegisters(scf::ForOp loop) {
          llvm::none_of(loop.getResultTypes(), isWide);
 }
 
-/// Such as a mask's, which few steps take.
-static SmallVector<Block *> findArithmeticBranches(scf::ForOp loop) {
+/// Those that few steps take: a mask's, and where consumers score periods.
+static SmallVector<Block *> findRareBranches(scf::ForOp loop) {
   SmallVector<Block *> found;
   loop.walk([&](scf::IfOp branch) {
-    if (branch.getNumResults() != 0 && isPure(branch))
+    if (branch.getNumResults() != 0 ? isPure(branch) : !branch.thenBlock()->getOps<MmaOp>().empty())
       found.push_back(branch.thenBlock());
   });
   return found;
@@ -146,7 +146,7 @@ struct RecomputeIndicesPass
         if (isShortOfRegisters(loop))
           Stretch(loop.getBody()->begin(), loop.getBody()->end(), indices)
               .recompute();
-        for (Block *branch : findArithmeticBranches(loop))
+        for (Block *branch : findRareBranches(loop))
           Stretch(branch->begin(), branch->end(), indices).recompute();
       }
     }

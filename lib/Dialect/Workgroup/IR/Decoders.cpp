@@ -180,10 +180,10 @@ double DecodeJob::slotsPerToken(Decoder decoder,
                   instruction.m() * instruction.k());
 }
 
-/// The power of two that lifts a codebook's smallest levels out of f16's
-/// subnormals, as far as its largest leaves room.
+/// The power of two that lifts the squares of a codebook's smallest levels out
+/// of f16's subnormals, as far as its largest leaves room.
 static double findLift(ArrayRef<float> levels) {
-  constexpr int lowestWanted = -10;
+  constexpr int lowestWanted = -7;
   constexpr int highestAllowed = 13;
   int wanted = 0;
   int allowed = 40;

@@ -15,7 +15,8 @@ int64_t countConsumerRegisters(const Sweep &sweep, ScheduleAttr schedule,
                                bool keepsScores) {
   // Beside the output and the scores.
   constexpr int64_t workingRegisters = 40;
-  // In place of the scores', those that join the groups' channels into rows.
+  // In place of the scores', those that join the groups' channels into rows to
+  // rotate.
   constexpr int64_t exchangeRegisters = 32;
   // A sketch has scores of its own, as each further stored part of the keys
   // does unless it can add to the first's.
@@ -33,8 +34,9 @@ int64_t countConsumerRegisters(const Sweep &sweep, ScheduleAttr schedule,
   if (keepsScores || scoresTwice || keys.hasExactScale())
     scores += scores / 4;
   int64_t shares = schedule.getChannelWaves();
+  bool joinsChannels = shares > 1 && sweep.parts(Side::Value).front().rotation;
   return countRegisters(paddedChannels(sweep.valueChannels()) / shares) +
-         std::max(scores, shares > 1 ? exchangeRegisters : 0) +
+         std::max(scores, joinsChannels ? exchangeRegisters : 0) +
          workingRegisters;
 }
 

@@ -147,11 +147,18 @@ bool Sweep::realigns() const {
   return needsRealigning(*target, geometry.sections(Side::Value).front());
 }
 
+/// A rotation needs whole rows in each wave. So do good stores, unless a wave
+/// is a consumer, which has long runs of channels.
+bool Sweep::joinsChannels() const {
+  return sharesOutTokens() ||
+         (channelWaves() > 1 && parts(Side::Value).front().rotation);
+}
+
 /// Enough teams must read a step to make up for saving it. They gain least
 /// where the producers keep up with ease.
 int64_t Sweep::countRowsWorthSharing(int64_t teamQueries) const {
   int64_t readers =
-      realigns() || valueChannels() >= mostLdsOperandRows ? 12 : 32;
+      isLaborious() || valueChannels() >= mostLdsOperandRows ? 12 : 32;
   return llvm::divideCeil(readers * teamQueries, group);
 }
 

@@ -50,9 +50,16 @@ static void combine(SoftmaxStepOp op, const Sweep &sweep) {
   auto below = [&](Value shift) {
     return withoutPadding(b, sweep, b.sub(logits, b.expand(shift, logits)), 0);
   };
-  Value largest = b.fill(shapeOf(logits), op.getLargestLog2());
-  Value overflows =
-      anyInTeam(b, *sweep.target, b.less(largest, below(op.getShift())));
+  // Positive floats are in the order of their bits, and every chip has a
+  // maximum of three integers.
+  Value largest = b.materialize(
+      tileType(shapeOf(logits), b.getI32Type()),
+      llvm::bit_cast<int32_t>(static_cast<float>(op.getLargestLog2())));
+  Value overflows = anyInTeam(
+      b, *sweep.target,
+      arith::CmpIOp::create(b, arith::CmpIPredicate::sgt,
+                            b.reinterpret(below(op.getShift()), b.getI32Type()),
+                            largest));
   SmallVector<Value> state{op.getShift()};
   llvm::append_range(state, op.getSums());
   state = b.changeIf(overflows, state, [&] {

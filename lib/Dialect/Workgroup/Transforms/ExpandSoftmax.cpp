@@ -146,8 +146,7 @@ SmallVector<Value> Softmax::finish(TileBuilder &b, const Sums &sums) const {
     for (Value *result : {&output, &logMass})
       *result = withoutPadding(b, sweep, *result, 0);
   output = b.transpose(output);
-  // A rotation needs whole rows in each wave.
-  if (sweep.channelWaves() > 1)
+  if (sweep.joinsChannels())
     output = ConvertLayoutOp::create(b, output.getType(), output,
                                      /*buffer=*/Value());
   return {output, b.transpose(logMass)};

@@ -11,6 +11,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::kvq::wg {
 #define GEN_PASS_DEF_STAGEINLDSPASS
@@ -94,6 +95,22 @@ static void exchangeCodesEarly(LdsStoreOp store, const Sweep &sweep) {
   for (Operation *user : llvm::to_vector(buffer->getUsers()))
     if (first && isa<LdsLoadOp>(user) && user != first)
       user->moveAfter(first);
+}
+
+/// What the waves exchange apart from the weights needs no barrier of its own,
+/// if it is stored before their vote.
+static void storeBeforeVote(VoteOp vote) {
+  IRRewriter rewriter(vote);
+  for (auto store : llvm::to_vector(vote->getBlock()->getOps<LdsStoreOp>())) {
+    // This moves no read of LDS, such as the shift's.
+    if (store->isBeforeInBlock(vote) ||
+        failed(moveValueDefinitions(rewriter, store.getValue(), vote)))
+      continue;
+    if (Operation *buffer = store.getBuffer().getDefiningOp();
+        vote->getBlock() == buffer->getBlock() && vote->isBeforeInBlock(buffer))
+      buffer->moveBefore(vote);
+    store->moveBefore(vote);
+  }
 }
 
 /// The queries are the right operands that come from outside a step's loop.
@@ -265,6 +282,7 @@ static void stageSteps(ForEachSplitOp splits) {
   if (sweep.multipliesAsGroup() || sweep.hasProducers())
     splits.walk(keepRareScalarsInLds);
   splits.walk(stageFp4Codes);
+  splits.walk(storeBeforeVote);
   if (sweep.sharesOutTokens())
     splits.walk([&](LdsStoreOp store) { exchangeCodesEarly(store, sweep); });
   if (sweep.hasProducers()) {

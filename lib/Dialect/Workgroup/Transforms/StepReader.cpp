@@ -8,6 +8,8 @@
 namespace mlir::kvq::wg {
 
 static constexpr double evenNorm = 0x1p8;
+/// The most that one f16 factor makes of a masked code.
+static constexpr double maskedCodeUnit = 0x1p-9;
 
 Value placeValues(TileBuilder &b, Value channels, const Decoding &decoding) {
   Value inPacket = b.rem(channels, decoding.gainPeriod());
@@ -52,14 +54,23 @@ Value StepReader::dropNonFinite(Value condition, Value bias) {
 Value StepReader::shiftFp4(Type type, Value ratios) const {
   auto shifted = llvm::map_to_vector(
       decoding.levels, [](float level) { return level * fp4ShiftGain; });
-  Value tile =
-      DecodeOp::create(b, type, Decoder::Fp4Shift, packets, /*scales=*/Value(),
-                       /*table=*/Value(), /*learned=*/{}, shifted,
-                       /*fnuz=*/false, /*period=*/nullptr);
-  Value &lifted = ratios && !decoding.isStaged ? ratios : tile;
-  lifted = b.mul(lifted, 1 / fp4ShiftGain);
-  return ratios ? b.mul(tile, b.expand(b.resize(ratios, b.getF16Type()), tile))
-                : tile;
+  auto shift = [&]() -> Value {
+    return DecodeOp::create(b, type, Decoder::Fp4Shift, packets,
+                            /*scales=*/Value(), /*table=*/Value(),
+                            /*learned=*/{}, shifted,
+                            /*fnuz=*/false, /*period=*/nullptr);
+  };
+  auto spread = [&](Value factors) {
+    return b.expand(b.resize(factors, b.getF16Type()), shapeOf(type));
+  };
+  if (ratios && !decoding.isStaged) {
+    Value tile = shift();
+    return b.mul(tile, spread(b.mul(ratios, 1 / fp4ShiftGain)));
+  }
+  // A producer has no room for the tile while its ratios change lanes.
+  Value factors = ratios ? spread(ratios) : Value();
+  Value tile = b.mul(shift(), 1 / fp4ShiftGain);
+  return factors ? b.mul(tile, factors) : tile;
 }
 
 Value StepReader::decode(Decoder decoder, const DecodedLevels &decoded,
@@ -188,22 +199,29 @@ void StepReader::foldScale() {
   folded = b.mul(folded, b.expand(b.resize(factor, b.getF16Type()), folded));
 }
 
-/// The same for evenly spaced levels. Their scale and offset are f16 already,
-/// so f16 holds a small row exactly, and only a large one needs a unit.
+/// Masked codes are subnormal, and each has its place value. This gives all
+/// levels `liftedGain`.
+Value StepReader::lift(Value levels) const {
+  if (decoding.decoder != Decoder::BitArithmetic)
+    return levels;
+  Value channels = b.iota(perColumn(shapeOf(levels)), Axis::Column);
+  Value lifts = b.mul(b.reciprocal(placeValues(b, channels, decoding)),
+                      maskedCodeUnit / decoding.unfoldedGain());
+  return b.mul(levels, b.expand(b.resize(lifts, b.getF16Type()), levels));
+}
+
+double StepReader::liftedGain() const {
+  return decoding.decoder == Decoder::BitArithmetic ? maskedCodeUnit
+                                                    : decoding.unfoldedGain();
+}
+
+/// `foldScale` for evenly spaced levels. Their scale and offset are f16
+/// already, so f16 holds a small row exactly, and only a large one needs a
+/// unit.
 void StepReader::foldScaleAndOffset() {
-  // The most that one f16 factor makes of a masked code, which is subnormal.
-  constexpr double maskedCodeUnit = 0x1p-9;
   constexpr double largeUnit = 1 / maskedCodeUnit, leastLarge = 0x1p15;
   Type f16 = b.getF16Type();
-  folded = levels(/*finite=*/false);
-  double gain = decoding.unfoldedGain();
-  if (decoding.decoder == Decoder::BitArithmetic) {
-    Value channels = b.iota(perColumn(shapeOf(folded)), Axis::Column);
-    Value lifts = b.mul(b.reciprocal(placeValues(b, channels, decoding)),
-                        maskedCodeUnit / gain);
-    folded = b.mul(folded, b.expand(b.resize(lifts, f16), folded));
-    gain = maskedCodeUnit;
-  }
+  folded = lift(levels(/*finite=*/false));
   Value scale = b.resize(stored.scale, f16);
   Value offset = b.resize(stored.offset, f16);
   // The sum bounds the row, and half of what multiplies the levels.
@@ -223,16 +241,16 @@ void StepReader::foldScaleAndOffset() {
     number = b.mul(number, byUnit(number, factor, factor / largeUnit));
     return b.expand(b.select(isFinite, number, 0), folded);
   };
-  folded = b.fma(folded, spread(scale, 1 / gain), spread(offset, 1));
+  folded = b.fma(folded, spread(scale, 1 / liftedGain()), spread(offset, 1));
 }
 
-/// The power of two that brings each row well within f16's range. It is NaN if
-/// a factor is not finite.
+/// The power of two that brings each row, and its levels' factors, within f16's
+/// range. It is NaN if a factor is not finite.
 Value StepReader::unitOfRows() const {
-  constexpr double usualSize = 0x1p10;
   float largest = 0;
   for (float level : decoding.levels)
     largest = std::fmax(largest, level);
+  double usualSize = 0x1p14 * std::min(1.0, largest * liftedGain());
   Value sizes = math::AbsFOp::create(b, factors.scale);
   sizes = factors.offset
               ? b.fma(sizes, largest, math::AbsFOp::create(b, factors.offset))
@@ -243,27 +261,27 @@ Value StepReader::unitOfRows() const {
   return b.fma(b.reduceRows(Combiner::Sum, sizes), 0, unit);
 }
 
-/// Works the row out in f32, over its unit, and rounds it once.
+/// Works the row out over its unit, and rounds it once. Beside an offset the
+/// scale is an f16 already, and any other is the sum of two.
 void StepReader::multiplyOut() {
+  Type f16 = b.getF16Type();
   Value isFinite = b.equal(foldedScale, foldedScale);
   Value inverse = b.reciprocal(foldedScale);
-  Value codes =
-      b.resize(decode(decoding.decoder, decoding.decoded, /*ratios=*/{}),
-               b.getF32Type());
-  if (decoding.decoder == Decoder::BitArithmetic) {
-    Value channels = b.iota(perColumn(shapeOf(codes)), Axis::Column);
-    codes =
-        b.mul(codes, b.expand(b.reciprocal(placeValues(b, channels, decoding)),
-                              codes));
-  }
-  auto spread = [&](Value groups) {
+  Value codes = lift(decode(decoding.decoder, decoding.decoded, /*ratios=*/{}));
+  auto overUnit = [&](Value groups) {
     groups = b.mul(groups, b.expand(inverse, groups));
-    return b.expand(b.select(b.expand(isFinite, groups), groups, 0), codes);
+    return b.select(b.expand(isFinite, groups), groups, 0);
   };
-  Value scale = spread(b.mul(factors.scale, 1 / decoding.decoded.gain));
-  folded = b.resize(factors.offset ? b.fma(codes, scale, spread(factors.offset))
-                                   : b.mul(codes, scale),
-                    b.getF16Type());
+  auto spread = [&](Value groups) {
+    return b.expand(b.resize(groups, f16), codes);
+  };
+  Value scale = overUnit(b.mul(factors.scale, 1 / liftedGain()));
+  Value rest =
+      factors.offset
+          ? spread(overUnit(factors.offset))
+          : b.mul(codes, spread(b.sub(scale, b.resize(b.resize(scale, f16),
+                                                      b.getF32Type()))));
+  folded = b.fma(codes, spread(scale), rest);
 }
 
 DecodedLevels StepReader::sketchLevels() const {

@@ -31,6 +31,8 @@ private:
   Value inverseNorm(Value squares) const;
   void evenOutRows();
   void foldScale();
+  Value lift(Value levels) const;
+  double liftedGain() const;
   void foldScaleAndOffset();
   Value unitOfRows() const;
   void multiplyOut();

@@ -23,8 +23,8 @@ def RecomputeIndicesPass
     LLVM computes a lane's indices once for the kernel, and spills those that
     only the start and the end of a split use. So the ops up to a loop of matrix
     instructions, and those after it, each start from a `kvq_lane.pin` of the
-    thread's number. So does a branch of plain arithmetic in the loop, such as
-    a mask's, which few steps take.
+    thread's number. So do the branches that few steps take: those of plain
+    arithmetic, such as a mask's, and the one that scores periods.
   }];
 }
 

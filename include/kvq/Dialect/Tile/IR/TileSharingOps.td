@@ -10,7 +10,7 @@ def Tile_SharedStepsOp : Tile_Op<"shared_steps", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     That holds for the steps within the first `tokens` tokens. All those workgroups
     give the same operands. At `images` they have `bytes` bytes to keep such steps
-    in, and at `counters` eight i32 that were zero at the kernel's start.
+    in, and at `counters` five i32 that were zero at the kernel's start.
   }];
   let arguments = (ins I32:$tokens, GlobalPointer:$pointer, I64:$images, I64:$bytes,
                        I64:$counters);

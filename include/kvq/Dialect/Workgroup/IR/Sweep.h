@@ -130,6 +130,10 @@ struct Sweep {
   Decoding decoding(Side side, size_t part = 0) const;
   /// Whether the cache's rows must be realigned as they are loaded.
   bool realigns() const;
+  /// Whether decoding has rows to realign, or scales for groups of channels.
+  bool isLaborious() const {
+    return realigns() || decoding(Side::Value).groups > 1;
+  }
   /// Whether the cache has slots whose codes are not aligned in full.
   bool canCopySlots() const;
   Packing packing(const RowPart &part) const;
@@ -159,6 +163,8 @@ struct Sweep {
   bool keepsScalarsInLds() const {
     return multipliesAsGroup() && !schedule.getLoadAhead();
   }
+  /// Whether they hand each other their channels of the output at the end.
+  bool joinsChannels() const;
   /// Those that take different queries.
   int64_t queryWaves() const { return teamWaves() / channelWaves(); }
   /// Whether each step is decoded into LDS, for waves of different queries.

@@ -16,6 +16,8 @@ namespace mlir::kvq::wg {
 /// More, over all units, would push warmed lines out of L2 before their use.
 static constexpr int64_t mostWarmedBytesPerUnit = 72 << 10;
 static constexpr int64_t mostWarmedSteps = 4;
+/// Preparing the queries and awaiting the first pages take as long as these.
+static constexpr int64_t splitCostTokens = 96;
 
 namespace {
 struct WaveShape {
@@ -49,6 +51,10 @@ private:
                          int64_t step) const {
     return mostWarmedBytesPerUnit * countSharers(shape) / waves / step /
            tokenBytes;
+  }
+  bool staysWarm(const WaveShape &shape) const {
+    return sweep.canWarm() &&
+           countWarmSteps(shape, countWaves(shape), shape.tokens) > 1;
   }
   Footprint measure(WaveShape shape);
   bool fits(const WaveShape &shape) {
@@ -167,17 +173,24 @@ WaveShape ScheduleSearch::choose() {
   // Once L2 is warmed, twice the waves do more than a longer step. That holds
   // for long runs of aligned rows. The waves' exchanges need a third of the
   // LDS.
-  WaveShape light{usual.queries, 2 * usual.tokens, usualRegisters / 2};
   bool streams =
       target.warmsRanges && sweep.batch.window == 0 && countQueries() <= block;
-  if (streams && (!sweep.realigns() || suitsCopies(sweep)) && fits(light) &&
-      3 * measure(light).sharedLdsBytes <= 2 * target.maxLdsBytesPerWorkgroup)
-    return fitTokens({usual.queries, usual.tokens, light.registers});
+  auto suitsMoreWaves = [&](const WaveShape &light) {
+    return streams && (!sweep.realigns() || suitsCopies(sweep)) &&
+           fits(light) &&
+           3 * measure(light).sharedLdsBytes <=
+               2 * target.maxLdsBytesPerWorkgroup;
+  };
+  WaveShape light{usual.queries, usual.tokens, usualRegisters / 2};
+  if (suitsMoreWaves({light.queries, 2 * light.tokens, light.registers}))
+    return fitTokens(light);
+  // Scoring periods takes as many registers in the shortest step.
+  if (streams && staysWarm(light) && !sweep.batch.ropeTable &&
+      suitsMoreWaves(light))
+    return light;
   // Other rows gain from half as many waves again, while L2 stays warmed.
-  WaveShape medium{light.queries, light.tokens, 2 * usualRegisters / 3};
-  if (streams && sweep.canWarm() &&
-      countWarmSteps(medium, countWaves(medium), medium.tokens) > 1 &&
-      fits(medium))
+  WaveShape medium{usual.queries, 2 * usual.tokens, 2 * usualRegisters / 3};
+  if (streams && staysWarm(medium) && fits(medium))
     return medium;
 
   // Twice the registers halve the waves. That is worth it to stop spilling, to
@@ -233,6 +246,9 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       findCopyPitch(CacheGeometry(sweep.batch.cache.getType()).slot());
   int64_t warmSteps = countWarmSteps(shape, waves, step);
   bool warms = options.warm && sweep.canWarm() && warmSteps > 1;
+  // Twice the waves have half the tokens each.
+  bool countsStarts =
+      shape.registers == usualRegisters / 2 && options.splits == 0;
   return ScheduleDraft{
       .waveQueries = shape.queries,
       .stepTokens = step,
@@ -244,7 +260,9 @@ FailureOr<ScheduleAttr> ScheduleSearch::run() {
       .loadAhead = loadsAhead,
       .queryInLds = shape.keepsQueryInLds,
       .copySlots =
-          suitsCopies(sweep) && leavesRoom(target, waves * step * pitch)}
+          suitsCopies(sweep) && leavesRoom(target, waves * step * pitch),
+      .splitCost =
+          countsStarts ? llvm::divideCeilSigned(splitCostTokens, step) : 0}
       .build(sweep.batch.op->getContext());
 }
 

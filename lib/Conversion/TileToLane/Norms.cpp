@@ -139,11 +139,11 @@ static Values squaredNorm(LaneBuilder &b, SquaredNormOp op,
     square = squaresOfBytes;
   else if (target.hasHalfDot && from.registerOf({0, 1}) == 1)
     square = squaresByDot;
+  else if (from.registerOf({0, 1}) == 1 && suitsHalves(op))
+    square = squaresInHalves;
   // A wave's own products are slow between those of its group.
   else if (target.normInstruction && op.getInstruction() && from.waves.empty())
     square = squaresByProduct;
-  else if (from.registerOf({0, 1}) == 1 && suitsHalves(op))
-    square = squaresInHalves;
   Values sums = square(b, op, lane.getSource());
   return {b.reduceLanes(Combiner::Sum, b.vectorOf(sums), from, layoutOf(op))};
 }

@@ -112,10 +112,17 @@ void SplitExpander::beginStep(TokensOp op) {
   }
   if (plan.schedule.getWarmSteps() == 0)
     return;
-  // Behind the last product, the addresses delay none of the step's own work.
-  for (Operation &product : *loop.getBody())
-    if (isa<MatmulOp, GroupMatmulOp>(product))
-      b.setInsertionPointAfter(&product);
+  // Behind a product, the addresses delay none of the step's own work. The
+  // first is best, if registers are free there.
+  auto products =
+      llvm::filter_to_vector(llvm::make_pointer_range(*loop.getBody()),
+                             llvm::IsaPred<MatmulOp, GroupMatmulOp>);
+  bool isShortOfRegisters = !plan.schedule.getLoadAhead() ||
+                            plan.valueChannels() > mostLdsOperandRows ||
+                            (plan.realigns() && !plan.schedule.getCopySlots());
+  if (!products.empty())
+    b.setInsertionPointAfter(isShortOfRegisters ? products.back()
+                                                : products.front());
   warmAhead(step, plan.schedule.getWarmSteps());
 }
 

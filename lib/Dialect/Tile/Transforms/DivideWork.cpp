@@ -36,6 +36,7 @@ private:
   Value unitsOf(Value steps, Value piece = {});
   Value countUnits(Value piece = {});
   Value totalOf(Value counts);
+  Value countWorthwhileSplits(Value units);
   std::pair<Value, Value> locate(Value unit, Value counts, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
   Share shareOf(Value worker, Value workers, Value steps);
@@ -234,22 +235,47 @@ void Divider::walk(Value first, Share share) {
               });
 }
 
+/// A split's time falls with their number, and the merge's grows with it. The
+/// sum is least at about the square root of each sequence's tokens.
+Value Divider::countWorthwhileSplits(Value units) {
+  // Fewer save the merge no time.
+  constexpr int64_t mergedAtOnce = 64;
+  auto toFloat = [&](Value count) -> Value {
+    return arith::UIToFPOp::create(b, b.getF32Type(), count);
+  };
+  Value batch = toFloat(b.max(op.getBatch(), 1));
+  Value square = b.mul(
+      b.fma(toFloat(units), step, b.mul(batch, mergedAtOnce * mergedAtOnce)),
+      batch);
+  Value root = b.min(b.mul(square, b.rsqrt(square)), INT32_MAX);
+  return arith::FPToUIOp::create(b, b.getI32Type(), root);
+}
+
 /// A worker whose share spans two sequences starts twice. So if there are
 /// workers enough, each instead takes a piece of one, no longer than a share.
 void Divider::balanceBatch(int64_t workers) {
   Value counts = countUnits();
   Value units = totalOf(counts);
   Value piece;
+  Value sharers = b.i32(workers);
   if (op.getStartCost()) {
-    piece = b.ceilDiv(units, workers);
-    Value countsOfPieces = countUnits(piece);
-    Value pieces = totalOf(countsOfPieces);
-    Value fit = b.atMost(pieces, workers);
-    piece = b.select(fit, piece, 0);
-    units = b.select(fit, pieces, units);
-    counts = b.select(b.matching(fit, counts), countsOfPieces, counts);
+    sharers = b.min(countWorthwhileSplits(units), workers);
+    auto cutIntoPieces = [&]() -> SmallVector<Value> {
+      Value longest = b.div(b.add(units, b.sub(sharers, 1)), sharers);
+      Value countsOfPieces = countUnits(longest);
+      Value pieces = totalOf(countsOfPieces);
+      Value fit = b.atMost(pieces, workers);
+      return {b.select(fit, longest, 0), b.select(fit, pieces, units),
+              b.select(b.matching(fit, counts), countsOfPieces, counts)};
+    };
+    // One sequence has no ends to span, and no time to lose.
+    SmallVector<Value> cut =
+        b.changeIf(b.less(b.i32(1), op.getBatch()), {b.i32(0), units, counts},
+                   cutIntoPieces);
+    std::tie(piece, units, counts) = std::tuple(cut[0], cut[1], cut[2]);
+    sharers = b.select(b.equal(piece, 0), sharers, workers);
   }
-  Share share = shareOf(op.getWorker(), b.i32(workers), units);
+  Share share = shareOf(op.getWorker(), sharers, units);
   b.when(b.less(share.begin, share.end), [&] {
     auto [first, unitsBefore] = locate(share.begin, counts, piece);
     SmallVector<Value> own{b.sub(share.begin, unitsBefore),

@@ -225,10 +225,15 @@ static void addStages(ForEachSplitOp splits, const Sweep &sweep) {
   });
 }
 
-static void keepQueriesInLds(ForEachSplitOp splits) {
-  splits.walk([](MatmulOp product) {
+/// Those that only a rare branch takes are not worth a register where LDS is
+/// ample.
+static void keepQueriesInLds(ForEachSplitOp splits, const Sweep &sweep) {
+  splits.walk([&](MatmulOp product) {
     Value queries = product.getRhs();
-    if (!isQueries(queries, product))
+    bool isRare = isa<scf::IfOp>(product->getParentOp()) &&
+                  sweep.target->maxLdsBytesOnRequest != 0;
+    if (!isQueries(queries, product) ||
+        !(isRare || sweep.schedule.getQueryInLds()))
       return;
     TileBuilder b(product.getLoc(), product.getContext());
     b.setInsertionPointAfterValue(queries);
@@ -289,8 +294,7 @@ static void stageSteps(ForEachSplitOp splits) {
     stageOperands(splits, sweep);
     addStages(splits, sweep);
   }
-  if (sweep.schedule.getQueryInLds() || sweep.hasProducers())
-    keepQueriesInLds(splits);
+  keepQueriesInLds(splits, sweep);
 }
 
 namespace {

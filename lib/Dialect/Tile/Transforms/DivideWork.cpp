@@ -11,6 +11,9 @@ namespace mlir::kvq::tile {
 #define GEN_PASS_DEF_DIVIDEWORKPASS
 #include "kvq/Dialect/Tile/Transforms/Passes.h.inc"
 
+/// Fewer splits of a sequence save the merge no time.
+static constexpr int64_t mergedAtOnce = 64;
+
 namespace {
 /// Steps, or units, from `begin` up to `end`.
 struct Share {
@@ -37,6 +40,7 @@ private:
   Value countUnits(Value piece = {});
   Value totalOf(Value counts);
   Value countWorthwhileSplits(Value units);
+  SmallVector<Value> shareOutStarts(int64_t workers, Value counts, Value units);
   std::pair<Value, Value> locate(Value unit, Value counts, Value piece);
   Value nextAfter(Value sequence, Value isEmpty);
   Share shareOf(Value worker, Value workers, Value steps);
@@ -238,12 +242,10 @@ void Divider::walk(Value first, Share share) {
 /// A split's time falls with their number, and the merge's grows with it. The
 /// sum is least at about the square root of each sequence's tokens.
 Value Divider::countWorthwhileSplits(Value units) {
-  // Fewer save the merge no time.
-  constexpr int64_t mergedAtOnce = 64;
   auto toFloat = [&](Value count) -> Value {
     return arith::UIToFPOp::create(b, b.getF32Type(), count);
   };
-  Value batch = toFloat(b.max(op.getBatch(), 1));
+  Value batch = toFloat(op.getBatch());
   Value square = b.mul(
       b.fma(toFloat(units), step, b.mul(batch, mergedAtOnce * mergedAtOnce)),
       batch);
@@ -253,29 +255,41 @@ Value Divider::countWorthwhileSplits(Value units) {
 
 /// A worker whose share spans two sequences starts twice. So if there are
 /// workers enough, each instead takes a piece of one, no longer than a share.
+/// Gives that length or zero, the counts, and the worker's share of them.
+SmallVector<Value> Divider::shareOutStarts(int64_t workers, Value counts,
+                                           Value units) {
+  // A prefill's steps take far longer than their merge.
+  Value sharers = op.getAscending()
+                      ? b.i32(workers)
+                      : b.min(countWorthwhileSplits(units), workers);
+  Value longest = b.div(b.add(units, b.sub(sharers, 1)), sharers);
+  Value countsOfPieces = countUnits(longest);
+  Value pieces = totalOf(countsOfPieces);
+  Value fit = b.atMost(pieces, workers);
+  Share share =
+      shareOf(op.getWorker(), b.select(b.isNot(fit), sharers, workers),
+              b.select(fit, pieces, units));
+  return {b.select(fit, longest, 0),
+          b.select(b.matching(fit, counts), countsOfPieces, counts),
+          share.begin, share.end};
+}
+
 void Divider::balanceBatch(int64_t workers) {
   Value counts = countUnits();
   Value units = totalOf(counts);
   Value piece;
-  Value sharers = b.i32(workers);
-  if (op.getStartCost()) {
-    sharers = b.min(countWorthwhileSplits(units), workers);
-    auto cutIntoPieces = [&]() -> SmallVector<Value> {
-      Value longest = b.div(b.add(units, b.sub(sharers, 1)), sharers);
-      Value countsOfPieces = countUnits(longest);
-      Value pieces = totalOf(countsOfPieces);
-      Value fit = b.atMost(pieces, workers);
-      return {b.select(fit, longest, 0), b.select(fit, pieces, units),
-              b.select(b.matching(fit, counts), countsOfPieces, counts)};
-    };
-    // One sequence has no ends to span, and no time to lose.
+  Share share = shareOf(op.getWorker(), b.i32(workers), units);
+  if (std::optional<uint64_t> cost = op.getStartCost()) {
+    // The smallest batch has a worker for each step, and no time to lose.
+    Value isLarger =
+        b.less(b.i32(std::min<int64_t>(workers, mergedAtOnce + *cost)), units);
     SmallVector<Value> cut =
-        b.changeIf(b.less(b.i32(1), op.getBatch()), {b.i32(0), units, counts},
-                   cutIntoPieces);
-    std::tie(piece, units, counts) = std::tuple(cut[0], cut[1], cut[2]);
-    sharers = b.select(b.equal(piece, 0), sharers, workers);
+        b.changeIf(isLarger, {b.i32(0), counts, share.begin, share.end},
+                   [&] { return shareOutStarts(workers, counts, units); });
+    piece = cut[0];
+    counts = cut[1];
+    share = {cut[2], cut[3]};
   }
-  Share share = shareOf(op.getWorker(), sharers, units);
   b.when(b.less(share.begin, share.end), [&] {
     auto [first, unitsBefore] = locate(share.begin, counts, piece);
     SmallVector<Value> own{b.sub(share.begin, unitsBefore),

@@ -91,7 +91,8 @@ Layout RuleCollector::scalarLayout(const TileShape &shape) const {
 }
 
 void RuleCollector::visitDecode(DecodeOp op) {
-  if (auto load = findLoad(op); isDecodedInRows(load))
+  LoadSectionOp load = findLoad(op);
+  if (isDecodedInRows(load))
     suggest(LayoutRule::Anchor, op, fixed(decodedLayout(load)));
   loadFor(op.getCodesMutable(), reduced(op, op));
   Proposal packets = reduced(op, op.getCodes());
@@ -101,8 +102,14 @@ void RuleCollector::visitDecode(DecodeOp op) {
       std::optional<Layout> layout = packets();
       return layout ? layout->withRowMajorRegisters() : layout;
     };
-  // Masks take two tokens from a word, as a transposing load leaves them.
-  if (op.getDecoder() == Decoder::BitArithmetic && target.transposesValues)
+  // Masks take two tokens from a word, as a transposing load leaves them. So
+  // does the index of a table, where the registers hold those words for longer.
+  bool looksUpExchanged =
+      op.getDecoder() == Decoder::PairLut && !op.getScales() && load &&
+      load.getSide() == Side::Value && sweep && sweep->multipliesAsGroup() &&
+      sweep->schedule.getLoadAhead() && findPart(load).encoding.getBits() == 4;
+  if (looksUpExchanged ||
+      (op.getDecoder() == Decoder::BitArithmetic && target.transposesValues))
     packets = [packets, element = getElementTypeOrSelf(op.getCodes()),
                &target = target] {
       std::optional<Layout> layout = packets();

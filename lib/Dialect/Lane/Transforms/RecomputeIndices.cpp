@@ -112,7 +112,9 @@ static bool isShortOfRegisters(scf::ForOp loop) {
 static SmallVector<Block *> findRareBranches(scf::ForOp loop) {
   SmallVector<Block *> found;
   loop.walk([&](scf::IfOp branch) {
-    if (branch.getNumResults() != 0 ? isPure(branch) : !branch.thenBlock()->getOps<MmaOp>().empty())
+    if (branch.getNumResults() != 0
+            ? isPure(branch)
+            : !branch.thenBlock()->getOps<MmaOp>().empty())
       found.push_back(branch.thenBlock());
   });
   return found;

@@ -24,7 +24,7 @@ struct DecodeJob {
   int64_t tableBytes() const;
   /// bf16 for bf16 codes, and otherwise f16.
   FloatType operandType() const;
-  /// Whether each element must be worked out in f32. A product can take no
+  /// Whether each element must be multiplied out. A product can take no
   /// offset for each group, and f16 no scale of many bits.
   bool multipliesOut() const {
     return groups > 1 && (encoding.hasOffset() || encoding.getCodeType());
@@ -104,12 +104,12 @@ struct Decoding : DecodeJob {
   DecodedLevels decoded;
   /// Whether it gives values that are keys too.
   bool servesScores;
-  /// Whether the row is worked out in f32, and rounded to f16 just once.
+  /// Whether the row is multiplied out, and rounded to f16 just once.
   bool roundsOnce;
   /// Whether a row's scale and offset go into its levels. A team does that
   /// once, where each of its queries would otherwise apply them. Keys cannot:
   /// the rounding of their elements would move the logits too far, unless they
-  /// are multiplied out in f32.
+  /// are rounded only once.
   bool foldsFactors;
   /// The waves that share out the channels to decode.
   int64_t channelWaves = 1;
